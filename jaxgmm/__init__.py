@@ -1,0 +1,82 @@
+"""Fast Gaussian mixtures in JAX, with trainers and scorers as plugins."""
+
+from jaxgmm.core.axes import principal_axes
+from jaxgmm.core.components import reseed, split
+from jaxgmm.core.floors import clamp
+from jaxgmm.core.geometry import covariances
+from jaxgmm.core.maximisation import expected_log_likelihood, m_step, map_step
+from jaxgmm.core.model import GMM
+from jaxgmm.core.native import available as has_cpu_kernel
+from jaxgmm.core.populations import stack
+from jaxgmm.core.statistics import Stats
+from jaxgmm.fitting.checked import (
+    adapt,
+    aic,
+    bic,
+    component_log_probs,
+    e_step,
+    evaluate_population,
+    log_prob,
+    predict,
+    responsibilities,
+    rotate,
+    sample,
+    start,
+)
+from jaxgmm.fitting.many import fit_many
+from jaxgmm.fitting.pure import run
+from jaxgmm.fitting.results import FitInterrupted, FitResult
+from jaxgmm.fitting.scoring import score, score_many
+from jaxgmm.fitting.selection import Selection, select
+from jaxgmm.fitting.single import fit, fit_stream
+from jaxgmm.protocols import Scorer, Trainer
+from jaxgmm.registry import Register, hookimpl, plugins, register_scorer, register_trainer, scorer, trainer
+from jaxgmm.storage import load, save
+
+__all__ = [
+    "GMM",
+    "FitInterrupted",
+    "FitResult",
+    "Register",
+    "Scorer",
+    "Selection",
+    "Stats",
+    "Trainer",
+    "adapt",
+    "aic",
+    "bic",
+    "clamp",
+    "component_log_probs",
+    "covariances",
+    "e_step",
+    "evaluate_population",
+    "expected_log_likelihood",
+    "fit",
+    "fit_many",
+    "fit_stream",
+    "has_cpu_kernel",
+    "hookimpl",
+    "load",
+    "log_prob",
+    "m_step",
+    "map_step",
+    "plugins",
+    "predict",
+    "principal_axes",
+    "register_scorer",
+    "register_trainer",
+    "reseed",
+    "responsibilities",
+    "rotate",
+    "run",
+    "sample",
+    "save",
+    "score",
+    "score_many",
+    "scorer",
+    "select",
+    "split",
+    "stack",
+    "start",
+    "trainer",
+]

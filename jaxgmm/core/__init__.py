@@ -1,0 +1,1 @@
+"""Pure, jitted mathematics. Nothing here reads files or knows a plugin."""

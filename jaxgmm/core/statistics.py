@@ -1,0 +1,141 @@
+"""What a pass over the data measures."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgmm.core.geometry import diagonal_along_axes, matrix_along_axes, outer
+from jaxgmm.core.model import GMM
+from jaxgmm.core.precision import einsum, is_traced, matmul
+
+MOMENTS = ("diagonal", "scatter", "full")
+
+
+class Sums(NamedTuple):
+    """The part of ``Stats`` that adds over rows."""
+
+    total_log_likelihood: Array
+    total_weight: Array
+    counts: Any = None
+    first: Any = None
+    second: Any = None
+    scatter: Any = None
+    full: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Stats:
+    """Sums over rows, with the model that measured them. ``a + b`` adds the sums of one model.
+
+    With ``r`` a row's weight times a component's responsibility, and ``y = (x - means[k]) @ axes``:
+
+    Attributes:
+        model: the model measured.
+        total_log_likelihood: the weighted sum over the rows.
+        total_weight: the sum of the rows' weights.
+        counts: (K,) the sums of ``r``.
+        first: (K, D) the sums of ``r * y``.
+        second: (K, D) the sums of ``r * y * y``.
+        scatter: (D, D) the sum of ``r * outer(y, y)`` over components too, for ``moments="scatter"``.
+        full: (K, D, D) the sums of ``r * outer(y, y)``, for ``moments="full"``.
+        floor: (D,) the variance floor of the fit that made them, which ``m_step`` applies by default.
+    """
+
+    model: GMM
+    total_log_likelihood: Array
+    total_weight: Array
+    counts: Array
+    first: Array
+    second: Array
+    scatter: Array | None = None
+    full: Array | None = None
+    floor: Array | None = None
+
+    @property
+    def log_likelihood(self) -> Array:
+        """The mean per row."""
+        return self.total_log_likelihood / self.total_weight
+
+    @property
+    def sums(self) -> Sums:
+        return Sums(*(getattr(self, name) for name in Sums._fields))
+
+    def replace(self, **changes: Any) -> Stats:
+        return replace(self, **changes)
+
+    def __add__(self, other: Stats) -> Stats:
+        if not isinstance(other, Stats):
+            return NotImplemented
+        if not _same_model(self.model, other.model):
+            raise ValueError("only statistics measured with one model can be added")
+        if jax.tree.structure(self.sums) != jax.tree.structure(other.sums):
+            raise ValueError("only statistics measured with the same `moments` can be added")
+        return self.replace(**jax.tree.map(lambda a, b: a + b, self.sums, other.sums)._asdict())
+
+    def __radd__(self, other: int) -> Stats:
+        """Lets ``sum`` start from 0."""
+        return self if other == 0 else NotImplemented
+
+    def widened(self, variances: Array | float) -> Stats:
+        """As if each row had independent noise of these variances, (D,) or (K, D), in its columns."""
+        added = self.counts[:, None] * jnp.broadcast_to(variances, self.first.shape)
+        axes = self.model.axes
+        return self.replace(
+            second=self.second + diagonal_along_axes(self.model, added),
+            scatter=None if self.scatter is None else self.scatter + matrix_along_axes(axes, added.sum(0)),
+            full=None if self.full is None else self.full + matrix_along_axes(axes, added),
+        )
+
+
+def _same_model(a: GMM, b: GMM) -> bool:
+    if a.covariance != b.covariance or a.means.shape != b.means.shape:
+        return False
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    return is_traced((a, b)) or all(p is q or np.array_equal(p, q) for p, q in pairs)
+
+
+def resolve_moments(model: GMM, moments: str | None) -> str:
+    """The moments asked for; by default, those that the family's M-step needs."""
+    if moments is not None and moments not in MOMENTS:
+        raise ValueError(f"moments must be one of {', '.join(MOMENTS)}; got {moments!r}")
+    if moments is None:
+        return {"tied": "scatter", "full": "full"}.get(model.covariance, "diagonal")
+    # Components with axes of their own have no common coordinates to pool in.
+    return "full" if moments == "scatter" and model.covariance == "full" else moments
+
+
+def products_about_means(products: Array, counts: Array, first: Array, means: Array) -> Array:
+    """Move sums of ``outer(y, y)``, pooled or not, from the origin to the means; ``first`` is about those."""
+    halfway = first + counts[:, None] * means / 2
+    cross = matmul(means.T, halfway) if products.ndim == 2 else outer(means, halfway)
+    return products - (cross + cross.mT)
+
+
+def safe_counts(stats: Stats) -> Array:
+    """(K, 1) counts that can be divided by: an empty component's sums are zero anyway."""
+    return jnp.where(stats.counts > 0, stats.counts, 1)[:, None]
+
+
+def within_scatter(stats: Stats) -> Array:
+    """(D, D) the mean covariance of the components about their new means, along shared axes."""
+    if stats.scatter is None and stats.full is None:
+        raise ValueError('these statistics hold no scatter: measure them with e_step(..., moments="scatter")')
+    pooled = stats.scatter if stats.full is None else stats.full.sum(0)
+    return (pooled - einsum("kd,ke->de", stats.first, stats.first / safe_counts(stats))) / stats.counts.sum()
+
+
+def blank_statistics(model: GMM, moments: str | None) -> Stats:
+    """The statistics of no rows."""
+    moments, (k, dims) = resolve_moments(model, moments), model.means.shape
+    zeros = partial(jnp.zeros, dtype=model.dtype)
+    sums = [zeros(shape) for shape in [(), (), (k,), (k, dims), (k, dims)]]
+    scatter = zeros((dims, dims)) if moments == "scatter" else None
+    return Stats(model, *sums, scatter, zeros((k, dims, dims)) if moments == "full" else None, zeros(dims))

@@ -1,0 +1,1 @@
+"""The one loop that runs any trainer, and how data reaches it."""

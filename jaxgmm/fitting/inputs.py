@@ -1,0 +1,167 @@
+"""Checks on what callers pass in. They run on the host, before any compiled code."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm.core.model import FIELDS, GMM, check_shapes
+from jaxgmm.core.precision import is_traced
+
+CHECKED_AT_ONCE = 2**18
+
+
+def as_numbers(values: Any, name: str) -> np.ndarray:
+    """A real NumPy array, without a copy where possible."""
+    if np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked entries; drop or fill them")
+    if hasattr(values, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "OV":  # a DataFrame of mixed types, or bfloat16
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular table of numbers{_text_columns(values)}: {error}"
+        ) from None
+    if array.dtype.kind not in "fiub":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}; convert it first")
+    return array
+
+
+def _text_columns(values: Any) -> str:
+    dtypes = getattr(values, "dtypes", None)
+    odd = (
+        [name for name, dtype in dtypes.items() if dtype.kind not in "fiub"]
+        if hasattr(dtypes, "items")
+        else []
+    )
+    return f" (see column {odd[0]!r})" if odd else ""
+
+
+def as_rows(x: Any, name: str = "x", columns: int | None = None) -> np.ndarray:
+    """``x`` as (N, D), its values not yet checked. A 1-D array is one column."""
+    rows = as_numbers(x, name)
+    check_table_shape(rows.shape, name, columns)
+    return rows[:, None] if rows.ndim == 1 else rows
+
+
+def check_table_shape(shape: tuple[int, ...], name: str, columns: int | None) -> None:
+    if len(shape) not in (1, 2) or shape[1:] == (0,):
+        raise ValueError(f"{name} must have shape (rows, columns); got {shape}")
+    found = shape[1] if len(shape) == 2 else 1
+    if columns is not None and found != columns:
+        hint = f"; for a single row, pass {name}[None]" if shape == (columns,) else ""
+        raise ValueError(f"{name} has {found} columns, but {columns} are expected{hint}")
+
+
+def check_finite(rows: np.ndarray, name: str, first_row: int = 0) -> None:
+    if rows.dtype.kind != "f":
+        return
+    step = max(1, CHECKED_AT_ONCE // rows.shape[1])
+    for begin in range(0, len(rows), step):
+        finite = np.isfinite(rows[begin : begin + step])
+        if not finite.all():
+            row, column = np.argwhere(~finite)[0]
+            value = rows[begin + row, column]
+            raise ValueError(
+                f"{name} holds {'NaN' if np.isnan(value) else 'an infinite value'} in row "
+                f"{first_row + begin + row}, column {column}; drop or fill such rows"
+            )
+
+
+def as_weights(weights: Any, rows: int, name: str = "weights") -> np.ndarray | None:
+    if weights is None:
+        return None
+    array = as_numbers(weights, name)
+    if array.shape != (rows,):
+        raise ValueError(f"{name} must have one entry for each of the {rows} rows; got shape {array.shape}")
+    if len(bad := np.flatnonzero(~(np.isfinite(array) & (array >= 0)))):
+        raise ValueError(f"{name} must be finite and not negative; row {bad[0]} has {array[bad[0]]}")
+    return array
+
+
+def as_members(arrays: Any, weights: Any) -> list[tuple[Any, Any, str, str]]:
+    """Each of several arrays with its weights, and the names that errors give the two."""
+    if isinstance(arrays, Mapping | str) or hasattr(arrays, "columns") or getattr(arrays, "ndim", 0) == 2:
+        raise ValueError(
+            f"expected a list of arrays, each of (rows, columns); got one {type(arrays).__name__}"
+        )
+    arrays = list(arrays)
+    weights = [None] * len(arrays) if weights is None else list(weights)
+    if len(weights) != len(arrays):
+        raise ValueError(
+            f"weights must have an entry for each of the {len(arrays)} arrays; got {len(weights)}"
+        )
+    pairs = enumerate(zip(arrays, weights, strict=True))
+    return [(x, own, f"member {index}", f"the weights of member {index}") for index, (x, own) in pairs]
+
+
+def as_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
+    return int(value)
+
+
+def as_key_data(key: Any) -> np.ndarray:
+    """The two words of a threefry key, from an integer or a JAX key."""
+    if isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    words = np.asarray(key)
+    if words.dtype == np.uint32 and words.shape in ((2,), (4,)):
+        return words[-2:]
+    if words.dtype.kind in "iu" and words.ndim == 0:
+        return np.array(divmod(int(words) % 2**64, 2**32), np.uint32)
+    raise ValueError(f"key must be an integer or a single JAX key; got {key!r}")
+
+
+def as_key(key: Any) -> jax.Array:
+    if not is_traced(key):
+        return wrap_key(as_key_data(key))
+    return jax.random.key(key) if key.ndim == 0 and jax.dtypes.issubdtype(key.dtype, np.integer) else key
+
+
+def wrap_key(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def check_model(model: Any, name: str = "model", single: bool = False) -> None:
+    """That this is a mixture. Traced values cannot be checked, and are let through."""
+    if not isinstance(model, GMM):
+        hint = "; pass its .model" if hasattr(model, "model") else ""
+        raise ValueError(f"{name} must be a GMM, not a {type(model).__name__}{hint}")
+    if single and model.is_stack:
+        raise ValueError(f"{name} must be a single model, not a stack of {len(model.weights)}")
+    if is_traced(model):
+        return
+    check_shapes(model)
+    arrays = {field: np.asarray(a) for field in FIELDS if (a := getattr(model, field)) is not None}
+    for field, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise ValueError(f"the {field} of {name} are not all finite")
+    if arrays["variances"].min() <= 0:
+        raise ValueError(f"the variances of {name} must be positive")
+    if arrays["weights"].min() < 0 or np.abs(arrays["weights"].sum(-1) - 1).max() > 0.02:
+        raise ValueError(f"the weights of {name} must not be negative, and must sum to 1")
+    _check_structure(model.covariance, arrays, name)
+
+
+def _check_structure(covariance: str, arrays: dict[str, np.ndarray], name: str) -> None:
+    variances = arrays["variances"]
+    tied_over = {"spherical": (-1, "column"), "tied": (-2, "component")}.get(covariance)
+    if tied_over and not np.allclose(variances, variances.take([0], tied_over[0]), rtol=1e-4, atol=0):
+        raise ValueError(
+            f"{name} is {covariance}, so its variances must be the same for every {tied_over[1]}"
+        )
+    if covariance == "common-axes":
+        check_orthogonal(arrays["axes"], f"the axes of {name}")
+    elif "axes" in arrays and not np.linalg.slogdet(arrays["axes"])[0].all():
+        raise ValueError(f"the axes of {name} must be invertible")
+
+
+def check_orthogonal(axes: np.ndarray, name: str) -> None:
+    if not np.allclose(axes.mT @ axes, np.eye(axes.shape[-1]), atol=1e-3):
+        raise ValueError(f"{name} must be orthogonal; other shared axes make a 'semi-tied' model")

@@ -1,0 +1,126 @@
+"""One data set made ready for the loop: its dtype, its starts and its floor."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar, cast
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgmm.core import starts
+from jaxgmm.core.floors import FLOOR_SHARE
+from jaxgmm.core.model import GMM, float32_resolves, in_family
+from jaxgmm.fitting.compiled import top_level
+from jaxgmm.fitting.hosts import Cluster
+from jaxgmm.fitting.inputs import wrap_key
+from jaxgmm.fitting.loop import Settings, default_tolerance
+from jaxgmm.fitting.padding import pad, padded_length
+from jaxgmm.fitting.plans import LEARNT_AXES, Plan
+from jaxgmm.fitting.sources import Source
+from jaxgmm.fitting.surveys import Survey, draw_sample, rounded_columns, survey
+
+T = TypeVar("T")
+
+SAMPLE_ROWS = 4096
+SAMPLE_ROWS_PER_COMPONENT = 16
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def once(method: Callable[["Job"], T]) -> T:
+    """A cached property. Python 3.11's own holds one lock for all instances, which would queue the threads."""
+
+    def get(job: "Job") -> T:
+        if method.__name__ not in vars(job):
+            vars(job)[method.__name__] = method(job)
+        return vars(job)[method.__name__]
+
+    return cast(T, property(get, doc=method.__doc__))
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    source: Source
+    cluster: Cluster
+    overview: Survey
+    dtype: np.dtype
+    length: int  # the padded number of rows, over all processes
+
+    @classmethod
+    def of(cls, plan: Plan, source: Source, cluster: Cluster) -> "Job":
+        overview = survey(source, cluster)
+        plan.check_data(source.name, overview.counted, len(overview.means))
+        spreads = overview.variances[overview.variances > 0]
+        # Beyond these, squares and floors leave float32's range.
+        extreme = np.any((spreads < 1e-20) | (spreads > 1e24)) or np.abs(overview.means).max() > 1e14
+        asked = (overview.wide and jax.config.jax_enable_x64) or any(m.dtype == FLOAT64 for m in plan.given)
+        dtype = FLOAT64 if extreme or asked else FLOAT32
+        return cls(plan, source, cluster, overview, dtype, padded_length(sum(overview.rows_by_process)))
+
+    def in_float64(self) -> "Job":
+        return replace(self, dtype=FLOAT64)
+
+    def resolving_its_start(self) -> "Job":
+        """In float64 if the start already shows that float32 will not do."""
+        return self.in_float64() if self.narrowing_shows_in(self.starts[0]) else self
+
+    @once
+    def _sample(self) -> tuple[np.ndarray, np.ndarray]:
+        size = min(self.length, padded_length(max(SAMPLE_ROWS, SAMPLE_ROWS_PER_COMPONENT * self.plan.k), 2))
+        x, weights = draw_sample(self.source, self.overview, size, self.plan.key, self.cluster)
+        return pad(x, weights, size, self.dtype, weights.mean())
+
+    @once
+    def starts(self) -> GMM:
+        """A stack, on the host, of every start that the plan needs."""
+        plan = self.plan
+        with jax.enable_x64(self.dtype == FLOAT64):
+            made = [
+                _start(plan.key, np.uint32(index), *self._sample, plan.k, plan.method, plan.covariance)
+                for index in range(len(plan.given), plan.num_starts)
+            ]
+        return jax.tree.map(lambda *leaves: np.stack(leaves).astype(self.dtype), *plan.given, *made)
+
+    @once
+    def settings(self) -> Settings:
+        plan, spread = self.plan, self.overview.variances
+        floor = plan.floor
+        if floor is None:  # core.floors.default_floor, without the cost of compiling it
+            pooled = self.starts.weights[0] @ _column_variances(self.starts[0])
+            floor = FLOOR_SHARE * np.where(spread > 0, np.minimum(pooled, spread), pooled)
+        tolerance = plan.tolerance
+        if tolerance is None:
+            tolerance = default_tolerance(plan.trainer, plan.k, len(spread))
+        floor = np.broadcast_to(floor, spread.shape).astype(self.dtype)
+        return Settings(floor, np.int32(plan.max_steps), self.dtype.type(tolerance))
+
+    def narrowing_shows_in(self, model: GMM) -> bool:
+        """Whether rounding the data to float32 may have shaped this model."""
+        if self.dtype == FLOAT64 or not self.overview.wide:
+            return False
+        model = jax.device_get(model)
+        variances, floor = _column_variances(model), self.settings.floor
+        floored = variances <= 1.01 * floor
+        # At the floor, the floor decides, unless rounding is what made every component a point.
+        blurred = ~float32_resolves(np.asarray(model.means), np.where(floored, 1e4 * variances, variances))
+        suspect = blurred[model.weights > 0].any(0) | (floored.all(0) & (self.overview.variances > 0))
+        return bool(
+            suspect.any() and (suspect & rounded_columns(self.source, len(floor), self.cluster)).any()
+        )
+
+
+def _column_variances(model: GMM) -> np.ndarray:
+    variances = np.asarray(model.variances, np.float64)
+    if model.axes is None:
+        return variances
+    return (variances[:, None, :] @ np.linalg.inv(np.asarray(model.axes, np.float64)) ** 2)[:, 0]
+
+
+@partial(top_level, static=("k", "method", "covariance"))
+def _start(key: Array, index: Array, x: Array, weights: Array, k: int, method: str, covariance: str) -> GMM:
+    # The first start uses the key as it is, so that `start(key, x, k)` gives the same one.
+    key = wrap_key(key + index * np.array([0x9E3779B9, 0x7F4A7C15], np.uint32))
+    model = starts.start(key, x, k, method, "diag" if covariance in LEARNT_AXES else covariance, weights)
+    return in_family(model, covariance)

@@ -1,0 +1,121 @@
+"""A fit's options, checked once."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm import registry
+from jaxgmm.core.model import GMM, check_family
+from jaxgmm.core.starts import check_method
+from jaxgmm.fitting.inputs import as_count, as_key_data, as_numbers, check_model
+from jaxgmm.protocols import Trainer
+
+LEARNT_AXES = ("common-axes", "semi-tied")
+
+
+@dataclass(frozen=True)
+class Plan:
+    k: int
+    trainer: Trainer
+    covariance: str  # of the starts
+    method: str
+    given: tuple[GMM, ...]  # starts from the caller, on the host; `method` makes any more that are needed
+    restarts: int
+    max_steps: int
+    tolerance: float | None
+    floor: np.ndarray | None
+    key: np.ndarray
+
+    @property
+    def num_starts(self) -> int:
+        return self.restarts * self.trainer.num_starts
+
+    def check_data(self, name: str, rows: int, columns: int) -> None:
+        if rows < self.k:
+            raise ValueError(
+                f"{name} has {rows} rows with weight, too few for {self.k} components; "
+                "bring more rows or ask for fewer components"
+            )
+        if self.given and self.given[0].num_dimensions != columns:
+            raise ValueError(f"{name} has {columns} columns, but start has {self.given[0].num_dimensions}")
+        if self.floor is not None and self.floor.shape not in ((), (columns,)):
+            raise ValueError(
+                f"floor must be a number or have one entry for each of {name}'s {columns} columns"
+            )
+
+
+def make_plan(
+    k: int,
+    *,
+    trainer: str | Trainer = "em",
+    covariance: str | None = None,
+    start: str | GMM = "k-means++",
+    restarts: int = 1,
+    max_steps: int | None = None,
+    tolerance: float | None = None,
+    floor: Any = None,
+    key: Any = 0,
+) -> Plan:
+    k, restarts = as_count(k, "the number of components"), as_count(restarts, "restarts")
+    trainer = registry.trainer(trainer)
+    given = () if isinstance(start, str) else _given_starts(start, k, restarts * trainer.num_starts)
+    method = start if isinstance(start, str) else "k-means++"
+    check_method(method)
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+        raise ValueError(f"tolerance must be a number, zero or more; got {tolerance!r}")
+    if floor is not None:
+        floor = as_numbers(floor, "floor").astype(np.float64)
+        if not np.all(np.isfinite(floor) & (floor >= 0)):
+            raise ValueError(f"floor must be finite and not negative; got {floor}")
+    max_steps = min(
+        as_count(trainer.max_steps if max_steps is None else max_steps, "max_steps", 0), 2**31 - 2
+    )
+    family = _start_family(trainer, covariance, given)
+    return Plan(k, trainer, family, method, given, restarts, max_steps, tolerance, floor, as_key_data(key))
+
+
+def _given_starts(start: GMM, k: int, most: int) -> tuple[GMM, ...]:
+    check_model(start, "start")
+    if start.num_components != k:
+        raise ValueError(f"start has {start.num_components} components, but {k} were asked for")
+    start = jax.device_get(start)
+    if start.is_stack and len(start.weights) > most:
+        raise ValueError(f"start holds {len(start.weights)} models, but the fit uses {most}; raise restarts")
+    return tuple(start[i] for i in range(len(start.weights))) if start.is_stack else (start,)
+
+
+def _start_family(trainer: Trainer, covariance: str | None, given: tuple[GMM, ...]) -> str:
+    if covariance is not None:
+        check_family(covariance)
+    family = given[0].covariance if given else "diag" if covariance in (None, *LEARNT_AXES) else covariance
+    assert family is not None
+    check_serves(trainer, family)
+    if covariance in (None, family):
+        return family
+    if covariance not in LEARNT_AXES:
+        raise ValueError(
+            f"start is a {family!r} model, but covariance is {covariance!r}; leave covariance out"
+        )
+    if _family_learnt(trainer) != covariance:
+        raise ValueError(
+            f"{type(trainer).__name__} does not learn {covariance!r} axes; use trainer={covariance!r}"
+        )
+    return family
+
+
+def _family_learnt(trainer: Trainer) -> str:
+    """What the trainer makes of diagonal starts."""
+    ones = np.ones((trainer.num_starts, 2, 2), np.float32)
+    starts = GMM(ones[..., 0] / 2, ones, ones)
+    return jax.eval_shape(lambda: trainer.models(trainer.init(jax.random.key(0), starts))).covariance
+
+
+def check_serves(trainer: Trainer, covariance: str) -> None:
+    if covariance not in trainer.families:
+        raise ValueError(
+            f"the trainer {type(trainer).__name__} cannot fit {covariance!r} covariances; "
+            f"it takes {', '.join(trainer.families)}"
+        )

@@ -1,0 +1,90 @@
+"""Choosing the number of components."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm.fitting import checked
+from jaxgmm.fitting.hosts import Cluster
+from jaxgmm.fitting.inputs import as_count, as_key_data, check_finite
+from jaxgmm.fitting.jobs import Job
+from jaxgmm.fitting.many import run_jobs
+from jaxgmm.fitting.plans import make_plan
+from jaxgmm.fitting.reporting import Progress
+from jaxgmm.fitting.results import FitResult
+from jaxgmm.fitting.sources import ArraySource
+
+CRITERIA = ("bic", "aic", "held-out")
+HELD_OUT_SHARE = 0.2
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Selection(FitResult):
+    """The winning fit, and how every candidate did.
+
+    Attributes:
+        components: the number chosen.
+        criterion: "bic" or "aic", where lower wins, or "held-out", a mean log-likelihood, where higher wins.
+        scores: the criterion for each number of components.
+        candidates: the fit that each score came from.
+    """
+
+    components: int = field(metadata={"static": True})
+    criterion: str = field(metadata={"static": True})
+    scores: dict[int, float]
+    candidates: dict[int, FitResult] = field(repr=False)
+
+
+def select(
+    x: Any,
+    components: Iterable[int],
+    criterion: str = "bic",
+    *,
+    weights: Any = None,
+    progress: Progress = False,
+    mesh: Any = None,
+    **options: Any,
+) -> Selection:
+    """Fit each number of components, and return the best. The options are those of ``fit``.
+
+    "held-out" scores each candidate on a random fifth of the rows, and then fits the winner again on all.
+    """
+    if criterion not in CRITERIA:
+        raise ValueError(f"criterion must be one of {', '.join(CRITERIA)}; got {criterion!r}")
+    listed = components if isinstance(components, Iterable) else ()
+    if not (sizes := sorted({as_count(k, "each number of components") for k in listed})):
+        raise ValueError(f"components must list the numbers to try, such as range(1, 13); got {components!r}")
+    whole, cluster = ArraySource.of(x, weights), Cluster.of(mesh)
+
+    def fit_each(source: ArraySource, sizes: list[int]) -> dict[int, FitResult]:
+        jobs = [Job.of(make_plan(k, **options), source, Cluster()) for k in sizes]
+        return dict(zip(sizes, run_jobs(jobs, cluster, progress), strict=True))
+
+    if criterion == "held-out":
+        train, test = _split(whole, as_key_data(options.get("key", 0)))
+        fits = fit_each(train, sizes)
+        scores = {k: float(checked.evaluate_population(fits[k].model, test.x, test.weights)) for k in sizes}
+        best = max(sizes, key=scores.__getitem__)
+        winner = fit_each(whole, [best])[best]
+    else:
+        fits, rows = fit_each(whole, sizes), checked.total_weight(whole.x, whole.weights)
+        scores = {k: checked.penalised(criterion, fits[k].model, fits[k].log_likelihood, rows) for k in sizes}
+        best = min(sizes, key=scores.__getitem__)
+        winner = fits[best]
+    return Selection(**vars(winner), components=best, criterion=criterion, scores=scores, candidates=fits)
+
+
+def _split(source: ArraySource, key: np.ndarray) -> tuple[ArraySource, ArraySource]:
+    check_finite(source.x, source.name)  # before the rows are renumbered
+    weights = np.ones(len(source.x)) if source.weights is None else source.weights
+    order = np.random.default_rng(key).permutation(np.flatnonzero(weights))
+    held = max(1, round(HELD_OUT_SHARE * len(order)))
+    train, test = np.sort(order[held:]), np.sort(order[:held])
+    return (
+        ArraySource(source.x[train], weights[train], "x, less its held-out rows,"),
+        ArraySource(source.x[test], weights[test], "the held-out rows"),
+    )

@@ -1,0 +1,149 @@
+"""Rows on the host, from an array or from chunks, checked and cut into even blocks."""
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxgmm.fitting.inputs import as_rows, as_weights, check_finite
+from jaxgmm.fitting.padding import aligned_zeros
+
+Part = tuple[np.ndarray, np.ndarray | None]  # rows, and their weights unless all are 1
+
+MAPPED_CHUNK_BYTES = 2**23
+
+
+class Source(Protocol):
+    name: str
+
+    def parts(self) -> Iterator[Part]:
+        """One pass over the rows. The first pass checks them."""
+
+
+@dataclass
+class ArraySource:
+    x: np.ndarray
+    weights: np.ndarray | None
+    name: str
+    checked: bool = False
+
+    @classmethod
+    def of(cls, x: Any, weights: Any, name: str = "x", weights_name: str = "weights") -> "ArraySource":
+        rows = as_rows(x, name)
+        return cls(rows, as_weights(weights, len(rows), weights_name), name)
+
+    def parts(self) -> Iterator[Part]:
+        if not self.checked:
+            check_finite(self.x, self.name)
+            self.checked = True
+        yield self.x, self.weights
+
+
+@dataclass
+class MappedSource:
+    """A memory-mapped array, read a slice at a time."""
+
+    array: ArraySource
+    mapping: mmap.mmap | None
+    name: str = "x"
+    checked: bool = False
+
+    @classmethod
+    def of(cls, x: np.memmap, weights: Any) -> "MappedSource":
+        base: Any = x
+        while isinstance(base, np.ndarray):
+            base = base.base
+        # Pages of a read-only map can be handed back without loss; a copy-on-write map's would lose its edits.
+        return cls(
+            ArraySource.of(x, weights), base if x.mode == "r" and hasattr(mmap, "MADV_DONTNEED") else None
+        )
+
+    def parts(self) -> Iterator[Part]:
+        x, weights = self.array.x, self.array.weights
+        step = max(1, MAPPED_CHUNK_BYTES // x[:1].nbytes)
+        for begin in range(0, len(x), step):
+            if not self.checked:
+                check_finite(x[begin : begin + step], self.name, begin)
+            yield x[begin : begin + step], None if weights is None else weights[begin : begin + step]
+            if self.mapping is not None and begin // step % 8 == 7:
+                self.mapping.madvise(mmap.MADV_DONTNEED)
+        self.checked = True
+
+
+@dataclass
+class ChunkSource:
+    """Chunks from a function. Every pass must bring the same ones, which a checksum for each confirms."""
+
+    chunks: Callable[[], Iterable[Any]]
+    name: str = "the stream"
+    columns: int | None = None
+    checksums: list[int] = field(default_factory=list)
+
+    def parts(self) -> Iterator[Part]:
+        first_pass, count = not self.checksums, 0
+        for count, chunk in enumerate(self.chunks(), 1):
+            name = f"chunk {count - 1}"
+            x, weights = self._unpack(chunk, name)
+            checksum = hash((x.shape, _sum_of_words(x), None if weights is None else _sum_of_words(weights)))
+            if first_pass:
+                check_finite(x, name)
+                self.checksums.append(checksum)
+            elif count > len(self.checksums) or checksum != self.checksums[count - 1]:
+                check_finite(x, name)
+                raise ValueError(
+                    f"{name} is not what it was on the first pass; every pass must yield the same"
+                )
+            yield x, weights
+        if count == 0 and first_pass:
+            raise ValueError("the stream is empty: chunk 0 never came")
+        if count < len(self.checksums):
+            raise ValueError(
+                f"chunk {count} did not come on a later pass, though the first had {len(self.checksums)} chunks; "
+                "the function must return a fresh iterable each time"
+            )
+
+    def _unpack(self, chunk: Any, name: str) -> Part:
+        weighted = isinstance(chunk, tuple) and len(chunk) == 2 and np.ndim(chunk[0]) == 2
+        x = as_rows(chunk[0] if weighted else chunk, name, self.columns)
+        if self.columns is None and np.ndim(chunk[0] if weighted else chunk) == 1:
+            raise ValueError(
+                f"{name} is 1-D, and might be a row or a column; yield arrays of (rows, columns)"
+            )
+        self.columns = x.shape[1]
+        return x, as_weights(chunk[1], len(x), f"the weights of {name}") if weighted else None
+
+
+def _sum_of_words(array: np.ndarray) -> int:
+    """A checksum that costs no more than reading the array. It ignores the order of the rows, as a fit does."""
+    word = np.dtype(f"u{min(array.itemsize, 8)}")
+    return int((array if array.itemsize <= 8 else array.astype(np.float64)).view(word).sum(dtype=word))
+
+
+def even_blocks(
+    parts: Iterable[Part], rows: int, dtype: np.dtype, weight_unit: float = 1.0, buffers: int = 1
+) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+    """Blocks of exactly ``rows`` rows, their weights, and how many are real; so the chunking changes nothing.
+
+    A block's memory is used again ``buffers`` blocks later.
+    """
+    ring: list[tuple[np.ndarray, np.ndarray]] = []
+    made = filled = 0
+    for x, weights in parts:
+        taken = 0
+        while taken < len(x):
+            if len(ring) <= made % buffers:
+                ring.append((aligned_zeros((rows, x.shape[1]), dtype), aligned_zeros((rows,), dtype)))
+            block, block_weights = ring[made % buffers]
+            count = min(rows - filled, len(x) - taken)
+            source, target = slice(taken, taken + count), slice(filled, filled + count)
+            block[target] = x[source]
+            block_weights[target] = (1 if weights is None else weights[source]) / np.float64(weight_unit)
+            taken, filled = taken + count, filled + count
+            if filled == rows:
+                yield block, block_weights, rows
+                made, filled = made + 1, 0
+    if filled:
+        block_weights[filled:] = 0
+        yield block, block_weights, filled

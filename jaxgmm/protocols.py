@@ -1,0 +1,115 @@
+"""What a trainer and a scorer are."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgmm.core.components import reseed
+from jaxgmm.core.model import AXES_RANK, GMM, in_family
+from jaxgmm.core.statistics import Stats, blank_statistics
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A training method: a frozen dataclass of options, with pure methods.
+
+    A trainer never reads the data. The loop measures ``models(state)`` in one pass and hands the statistics
+    to ``step``; it also owns stopping, the history, the variance floor and the best model.
+
+    For one model and an update from its statistics, override ``update`` alone. For a population, override
+    ``init``, ``models`` and ``step``. The properties are static, and may be overridden by class attributes
+    or fields.
+    """
+
+    @property
+    def num_starts(self) -> int:
+        """How many starting models ``init`` receives."""
+        return 1
+
+    @property
+    def moments(self) -> str | None:
+        """What each pass measures, as for ``e_step``."""
+        return None
+
+    @property
+    def batch_rows(self) -> int | None:
+        """If set, ``step`` runs after each random minibatch of about this many rows."""
+        return None
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        """The covariance families that it can start from."""
+        return tuple(AXES_RANK)
+
+    @property
+    def accelerate(self) -> bool:
+        """Whether the loop may extrapolate from ``update``'s results. For a smooth, deterministic update."""
+        return False
+
+    @property
+    def max_steps(self) -> int:
+        return 1000
+
+    @property
+    def tolerance(self) -> float | None:
+        """The least gain in mean log-likelihood a step; None follows the size of the model."""
+        return None
+
+    @property
+    def patience(self) -> int:
+        """The number of steps over which that gain is averaged."""
+        return 10
+
+    def update(self, key: Array, stats: Stats) -> GMM:
+        """The next model, from the statistics of ``stats.model``."""
+        raise NotImplementedError(f"{type(self).__name__} must define update, or else step")
+
+    def init(self, key: Array, starts: GMM) -> Any:
+        """The state, any pytree, from a stack of ``num_starts`` models. The first is plain EM's start."""
+        if type(self).update is Trainer.update:
+            return starts
+        # The state keeps one structure, so it begins in the family that `update` returns.
+        updated = jax.eval_shape(lambda: self.update(key, blank_statistics(starts[0], self.moments)))
+        return in_family(starts, updated.covariance)
+
+    def models(self, state: Any) -> GMM:
+        """The stack that the next pass measures."""
+        return state
+
+    def measure(self, state: Any, x: Array, weights: Array) -> Any:
+        """Any further pytree that adds over blocks of rows. Rows with zero weight must add nothing."""
+        return None
+
+    def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
+        """The next state. ``stats`` has a leading axis, with an entry for each of ``models(state)``."""
+
+        def renew(key: Array, stats: Stats) -> GMM:
+            return reseed(self.update(key, stats))
+
+        count = len(stats.counts)
+        if count == 1:
+            return renew(key, jax.tree.map(lambda leaf: leaf[0], stats))[jnp.newaxis]
+        return jax.vmap(renew)(jax.random.split(key, count), stats)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A way to compare models on one sequence of frames: a frozen dataclass of options, with a pure method."""
+
+    def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
+        """(S,) a score for each of a stack of models; higher is likelier. Rows of zero weight are padding."""
+        raise NotImplementedError(f"{type(self).__name__} must define score")
+
+
+def check_options(plugin: Trainer | Scorer) -> None:
+    """Equal instances share compiled code, so every option must take part in the comparison."""
+    name = type(plugin).__name__
+    if hidden := set(vars(plugin)) - {field.name for field in fields(plugin)}:
+        raise ValueError(f"{name}'s option {min(hidden)!r} must be a field: use @dataclass(frozen=True)")
+    try:
+        hash(plugin)
+    except TypeError as error:
+        raise ValueError(f"{name}'s options must be hashable, such as numbers and tuples: {error}") from None

@@ -1,0 +1,147 @@
+"""Trainers and scorers by name. Plugins are found at the first look-up, never on import."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import pluggy
+
+from jaxgmm.protocols import Scorer, Trainer, check_options
+
+hookspec = pluggy.HookspecMarker("jaxgmm")
+hookimpl = pluggy.HookimplMarker("jaxgmm")
+
+Register = Callable[[str, Callable[..., Any]], None]
+THIS_PROCESS = "this process"
+
+
+class Hooks:
+    @hookspec
+    def register_trainers(self, register: Register) -> None:
+        """Call ``register(name, factory)`` for each trainer; ``factory(**options)`` returns a ``Trainer``."""
+
+    @hookspec
+    def register_scorers(self, register: Register) -> None:
+        """Call ``register(name, factory)`` for each scorer; ``factory(**options)`` returns a ``Scorer``."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    factory: Callable[..., Any]
+    origin: str
+
+
+class Registry:
+    """``trainers`` and ``scorers`` map names to entries; ``problems`` describes plugins that went wrong."""
+
+    def __init__(self, points: Iterable[EntryPoint] = ()) -> None:
+        self.trainers: dict[str, Entry] = {}
+        self.scorers: dict[str, Entry] = {}
+        self.problems: list[str] = []
+        self._tables = {"trainer": self.trainers, "scorer": self.scorers}
+        self._clashes: dict[tuple[str, str], str] = {}
+        for point in points:
+            origin = f"{point.value} ({point.dist.name})" if point.dist else point.value
+            try:
+                offers = _offers(point.load())
+            except (Exception, SystemExit) as error:
+                self.problems.append(f"plugin {origin} is broken: {type(error).__name__}: {error}")
+                continue
+            for kind, name, factory in offers:
+                self._add(kind, name, Entry(factory, origin))
+
+    def _add(self, kind: str, name: str, entry: Entry) -> None:
+        holder = self._tables[kind].setdefault(name, entry)
+        if holder.factory is not entry.factory:
+            clash = f"the {kind} name {name!r} is claimed by both {holder.origin} and {entry.origin}"
+            self._clashes[kind, name] = clash
+            self.problems.append(clash)
+
+    def register(self, kind: str, name: str, factory: Callable[..., Any]) -> None:
+        _check_offer(kind, name, factory)
+        holder = self._tables[kind].get(name)
+        if holder is not None and holder.origin != THIS_PROCESS:
+            raise ValueError(f"the {kind} name {name!r} belongs to {holder.origin}; choose another")
+        self._tables[kind][name] = Entry(factory, THIS_PROCESS)
+
+    def create(self, kind: str, name: str, options: dict[str, Any]) -> Any:
+        if clash := self._clashes.get((kind, name)):
+            raise ValueError(f"{clash}; uninstall one of them")
+        if name not in self._tables[kind]:
+            known = ", ".join(sorted(self._tables[kind])) or "none (is jaxgmm installed?)"
+            raise ValueError(
+                "; ".join([f"unknown {kind} {name!r}; the known ones are {known}", *self.problems])
+            )
+        factory = self._tables[kind][name].factory
+        signature = inspect.signature(factory)
+        try:
+            signature.bind(**options)
+        except TypeError as error:
+            offered = ", ".join(signature.parameters) or "none"
+            raise ValueError(f"{kind} {name!r}: {error}; its options are {offered}") from None
+        return factory(**options)
+
+
+def _check_offer(kind: str, name: str, factory: Callable[..., Any]) -> None:
+    if not isinstance(name, str) or not name or not callable(factory):
+        raise ValueError(f"a {kind} is registered with a name and a class; got {name!r} and {factory!r}")
+
+
+def _offers(plugin: object) -> list[tuple[str, str, Callable[..., Any]]]:
+    """All that one plugin registers. It has a manager to itself, so that its faults touch no other."""
+    manager = pluggy.PluginManager("jaxgmm")
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    offers = []
+
+    def register(kind: str, name: str, factory: Callable[..., Any]) -> None:
+        _check_offer(kind, name, factory)
+        offers.append((kind, name, factory))
+
+    manager.hook.register_trainers(register=partial(register, "trainer"))
+    manager.hook.register_scorers(register=partial(register, "scorer"))
+    return offers
+
+
+@cache
+def plugins() -> Registry:
+    """The installed trainers and scorers, and any problems in loading them."""
+    registry = Registry(entry_points(group="jaxgmm"))
+    for problem in registry.problems:
+        warnings.warn(problem, RuntimeWarning, stacklevel=2)
+    return registry
+
+
+def _resolve(kind: str, base: type, choice: Any, options: dict[str, Any]) -> Any:
+    if options and not isinstance(choice, str):
+        raise ValueError(f"options go with a {kind}'s name, not with an instance")
+    plugin = plugins().create(kind, choice, options) if isinstance(choice, str) else choice
+    if not isinstance(plugin, base):
+        raise ValueError(f"{kind} must be a name or an instance of jaxgmm.{base.__name__}; got {plugin!r}")
+    check_options(plugin)  # type: ignore[arg-type]
+    return plugin
+
+
+def trainer(name: str | Trainer, /, **options: Any) -> Trainer:
+    """The trainer of that name, with these options: ``trainer("genetic", population=16)``."""
+    return _resolve("trainer", Trainer, name, options)
+
+
+def scorer(name: str | Scorer, /, **options: Any) -> Scorer:
+    """The scorer of that name, with these options."""
+    return _resolve("scorer", Scorer, name, options)
+
+
+def register_trainer(name: str, factory: Callable[..., Trainer]) -> None:
+    """Name a trainer class without packaging it. Registering the name again replaces it."""
+    plugins().register("trainer", name, factory)
+
+
+def register_scorer(name: str, factory: Callable[..., Scorer]) -> None:
+    """Name a scorer class without packaging it. Registering the name again replaces it."""
+    plugins().register("scorer", name, factory)

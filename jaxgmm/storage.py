@@ -1,0 +1,132 @@
+"""Model files: safetensors with a versioned, checksummed header, written atomically."""
+
+import hashlib
+import json
+import os
+import secrets
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxgmm.core.model import FIELDS, GMM
+from jaxgmm.fitting.inputs import check_model
+
+MODEL_FORMAT = 1
+PathLike = str | os.PathLike[str]
+
+
+def save(path: PathLike, model: GMM) -> None:
+    """Write a model, or a stack. Whatever happens, ``path`` holds either the old file or the new one."""
+    check_model(model)
+    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), {"covariance": model.covariance})
+
+
+def load(path: PathLike) -> GMM:
+    """Read a model in the dtype that it was saved in. The file is checked, and no code is run from it."""
+    arrays, header = read_file(path, "model", MODEL_FORMAT)
+    try:
+        return model_from_arrays(arrays, header.get("covariance", ""))
+    except ValueError as error:
+        raise ValueError(f"{path} does not hold a valid model: {error}") from None
+
+
+def model_to_arrays(model: GMM, prefix: str = "") -> dict[str, np.ndarray]:
+    return {prefix + name: np.asarray(a) for name in FIELDS if (a := getattr(model, name)) is not None}
+
+
+def model_from_arrays(arrays: Mapping[str, np.ndarray], covariance: str, prefix: str = "") -> GMM:
+    if missing := [name for name in FIELDS[:3] if prefix + name not in arrays]:
+        raise ValueError(f"the {missing[0]} are missing")
+    found = {name: arrays[prefix + name] for name in FIELDS if prefix + name in arrays}
+    model = GMM(**found, covariance=covariance)
+    if found["means"].dtype == np.float64 and not jax.config.jax_enable_x64:
+        model = model.replace(**found)  # NumPy keeps the precision that JAX would drop
+    check_model(model)
+    return model
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) -> str:
+    layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    digest = hashlib.sha256(json.dumps([description, layout], sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].reshape(-1).view(np.uint8))
+    return digest.hexdigest()
+
+
+def write_file(
+    path: PathLike,
+    kind: str,
+    version: int,
+    arrays: Mapping[str, Any],
+    header: Mapping[str, Any],
+    private: bool = False,
+) -> None:
+    """Write named arrays and a JSON header. ``private`` lets only the owner read the file."""
+    # safetensors stores a strided array's memory as it lies, which would scramble the values.
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    description = json.loads(json.dumps({"kind": kind, "format": version, "header": header}))
+    description["sha256"] = _checksum(tensors, description)
+    content = safetensors.numpy.save(tensors, metadata={"jaxgmm": json.dumps(description, sort_keys=True)})
+    try:
+        _replace_atomically(Path(path).resolve(), content, private)
+    except OSError as error:  # name the caller's file, not the temporary one
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _replace_atomically(target: Path, content: bytes, private: bool) -> None:
+    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.partial")
+    kept_mode = stat.S_IMODE(target.stat().st_mode) if target.exists() and not private else None
+    mode = 0o600 if private or kept_mode is not None else 0o666
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        if kept_mode is not None:
+            temporary.chmod(kept_mode)
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if os.name == "posix":  # the rename lasts only once its folder is on disk
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def read_file(path: PathLike, kind: str, newest_version: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and header of a file that ``write_file`` wrote, once its kind, format and checksum hold."""
+    Path(path).open("rb").close()  # for the system's own error on a missing file or a folder
+    try:
+        with safetensors.safe_open(os.fspath(path), "np") as file:
+            description = _description(path, (file.metadata() or {}).get("jaxgmm"), kind, newest_version)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no __iter__)
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(
+            f"{path} is not a jaxgmm {kind} file, or is cut short or damaged ({error})"
+        ) from None
+    if description.pop("sha256", None) != _checksum(arrays, description):
+        raise ValueError(f"{path} was altered or damaged: its shapes or values do not match its checksum")
+    return arrays, description["header"]
+
+
+def _description(path: PathLike, text: str | None, kind: str, newest_version: int) -> dict[str, Any]:
+    try:
+        description = json.loads(text or "")
+        found, version, _ = description["kind"], int(description["format"]), dict(description["header"])
+    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
+        raise ValueError(f"{path} is not a jaxgmm {kind} file: it has no valid jaxgmm header") from None
+    if found != kind:
+        raise ValueError(f"{path} is a jaxgmm {found} file, not a {kind} file")
+    if version > newest_version:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to {newest_version}: upgrade jaxgmm"
+        )
+    return description

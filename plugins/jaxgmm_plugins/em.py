@@ -1,0 +1,27 @@
+"""Expectation-maximisation."""
+
+from dataclasses import dataclass
+
+from jax import Array
+
+import jaxgmm
+
+
+@dataclass(frozen=True)
+class EM(jaxgmm.Trainer):
+    """Plain maximum likelihood, for every covariance family.
+
+    Attributes:
+        accelerate: let the loop extrapolate along EM's path, keeping only what raises the likelihood.
+            A fit with ``tolerance=0`` is never accelerated.
+    """
+
+    accelerate: bool = True
+
+    def update(self, key: Array, stats: jaxgmm.Stats) -> jaxgmm.GMM:
+        return jaxgmm.m_step(stats)
+
+
+@jaxgmm.hookimpl
+def register_trainers(register: jaxgmm.Register) -> None:
+    register("em", EM)

@@ -1,0 +1,122 @@
+"""Minibatch gradient ascent with any optax optimiser."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jaxgmm
+from jaxgmm import GMM
+from jaxgmm_plugins._options import at_least
+
+
+class Descent(NamedTuple):
+    origin: GMM
+    moves: dict[str, Array]  # from the origin, free of units
+    optimiser: Any
+    updates: Array
+
+
+@dataclass(frozen=True)
+class Gradient(jaxgmm.Trainer):
+    """Follow the gradient of the log-likelihood, a minibatch at a time. A step is one epoch.
+
+    Parameters are measured from the start, in its own deviations, so one learning rate suits any units.
+    The gradient comes from the E-step's statistics, and so costs no backward pass over the rows.
+
+    Attributes:
+        optimiser: an optax factory, such as ``optax.adam``, or its name. Not an instance: those never
+            compare equal, and each would compile afresh.
+        learning_rate: passed to the factory; a number or an optax schedule.
+        options: further arguments for the factory, as a dict.
+        batch_rows: rows in a minibatch, or None for all of them.
+        half_life: updates after which the moves are scaled by a half; they go on shrinking as one over
+            the square root, so that the minibatches' noise dies down.
+    """
+
+    optimiser: str | Callable[..., Any] = "adam"
+    learning_rate: float | Callable[..., Any] = 0.05
+    options: Any = ()
+    batch_rows: int | None = 1024
+    half_life: float = 100.0
+
+    max_steps = 500
+    tolerance = 1e-5
+    patience = 20
+
+    def __post_init__(self) -> None:
+        if isinstance(self.options, Mapping):
+            object.__setattr__(self, "options", tuple(sorted(self.options.items())))
+        at_least(self, half_life=1.0, **({} if self.batch_rows is None else {"batch_rows": 1}))
+        self._build()
+
+    def _build(self) -> Any:
+        import optax  # slow to import, and no other trainer needs it
+
+        factory = getattr(optax, self.optimiser, None) if isinstance(self.optimiser, str) else self.optimiser
+        if not callable(factory):
+            raise ValueError(
+                f"optimiser must be an optax factory, such as optax.adam, or its name; got {self.optimiser!r}"
+            )
+        try:
+            return optax.with_extra_args_support(
+                factory(learning_rate=self.learning_rate, **dict(self.options))
+            )
+        except TypeError as error:
+            raise ValueError(f"the optimiser does not take these options: {error}") from None
+
+    def init(self, key: Array, starts: GMM) -> Descent:
+        origin = jaxgmm.reseed(starts[0])
+        k, dims = origin.means.shape
+        shapes = {
+            "weights": (k,),
+            "means": (k, dims),
+            "variances": {"spherical": (k, 1), "tied": (1, dims)}.get(origin.covariance, (k, dims)),
+        }
+        if origin.axes is not None and origin.covariance in ("tied", "full"):
+            shapes["axes"] = origin.axes.shape
+        moves = {name: jnp.zeros(shape, origin.dtype) for name, shape in shapes.items()}
+        return Descent(origin, moves, self._build().init(moves), jnp.int32(0))
+
+    def models(self, state: Descent) -> GMM:
+        return _moved(state.origin, state.moves)[None]
+
+    def step(self, key: Array, state: Descent, stats: jaxgmm.Stats, measured: None) -> Descent:
+        own = jax.tree.map(lambda leaf: leaf[0], stats)
+
+        def loss(moves: dict[str, Array]) -> Array:
+            return -jaxgmm.expected_log_likelihood(own, jaxgmm.clamp(_moved(state.origin, moves), own.floor))
+
+        value, slope = jax.value_and_grad(loss)(state.moves)
+        with jax.default_matmul_precision("highest"):
+            updates, optimiser = self._build().update(
+                slope, state.optimiser, state.moves, value=value, grad=slope, value_fn=loss
+            )
+        damping = jax.lax.rsqrt(1 + 3 * state.updates.astype(value.dtype) / self.half_life)
+        moves = jax.tree.map(lambda move, update: move + damping * update, state.moves, updates)
+        return Descent(state.origin, moves, optimiser, state.updates + 1)
+
+
+def _moved(origin: GMM, moves: dict[str, Array]) -> GMM:
+    deviations = jnp.sqrt(origin.variances)
+    shift, axes = moves["means"] * deviations, origin.axes
+    if axes is not None:
+        shift = jnp.matmul(shift[:, None, :], jnp.linalg.inv(axes), precision="highest")[:, 0]
+    if axes is not None and "axes" in moves:
+        scale = deviations if origin.covariance == "full" else deviations[0]
+        shear = jnp.triu(moves["axes"], 1) * scale[..., None, :] / scale[..., :, None]
+        axes = axes + jnp.matmul(axes, shear, precision="highest")
+    return origin.replace(
+        weights=jax.nn.softmax(jnp.log(origin.weights) + moves["weights"]),
+        means=origin.means + shift,
+        variances=origin.variances * jnp.exp(moves["variances"]),
+        axes=axes,
+    )
+
+
+@jaxgmm.hookimpl
+def register_trainers(register: jaxgmm.Register) -> None:
+    register("gradient", Gradient)

@@ -1,0 +1,37 @@
+"""What pyproject.toml cannot say: the two package roots, and the optional CPU kernel."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from setuptools import Extension, find_namespace_packages, setup
+
+NATIVE = "jaxgmm/core/native"
+
+
+def kernel() -> list[Extension]:
+    """The kernel, on platforms for which pyproject.toml asks for XLA's headers."""
+    jaxlib = find_spec("jaxlib")
+    if jaxlib is None:
+        return []
+    return [
+        Extension(
+            "jaxgmm.core.native._kernel",
+            sources=[f"{NATIVE}/binding.cc"],
+            depends=[f"{NATIVE}/{name}.h" for name in ("threads", "tile", "vectors")],
+            include_dirs=[str(Path(jaxlib.submodule_search_locations[0], "include"))],
+            extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden"],
+            py_limited_api=True,
+            optional=True,  # without a compiler, plain XLA does the same job
+        )
+    ]
+
+
+setup(
+    packages=[
+        *find_namespace_packages(include=["jaxgmm", "jaxgmm.*"], exclude=["*__pycache__"]),
+        "jaxgmm_plugins",
+    ],
+    package_dir={"jaxgmm": "jaxgmm", "jaxgmm_plugins": "plugins/jaxgmm_plugins"},
+    ext_modules=kernel(),
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,17 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+# Must come before JAX's first operation. Mesh tests share rows among these.
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(scope="session")
+def speech():
+    """The folder of real recordings, with `an4` and `librispeech` in it."""
+    folder = os.environ.get("JAXGMM_SPEECH")
+    if not folder:
+        pytest.skip("set JAXGMM_SPEECH to run the tests on real speech")
+    return Path(folder)
