@@ -45,7 +45,7 @@ def model_from_arrays(arrays: Mapping[str, np.ndarray], covariance: str, prefix:
         raise ValueError(f"the {missing[0]} are missing")
     found = {name: arrays[prefix + name] for name in FIELDS if prefix + name in arrays}
     model = GMM(**found, covariance=covariance)
-    if found["means"].dtype == np.float64 and not jax.config.jax_enable_x64:
+    if found["means"].dtype == np.float64 and not jax.enable_x64.value:
         model = model.replace(**found)  # NumPy keeps the precision that JAX would drop
     check_model(model)
     return model

@@ -106,11 +106,11 @@ def _in_one_dtype(values: list[Any]) -> list[Any]:
     if any(array.dtype.kind in "cOSUMm" for array in arrays):
         raise ValueError("a model's weights, means, variances and axes must be real numbers")
     wide = arrays[1].dtype == np.float64 or (arrays[1].dtype.kind in "iu" and arrays[2].dtype == np.float64)
-    if wide and not jax.config.jax_enable_x64 and not any(isinstance(a, jax.core.Tracer) for a in arrays):
+    if wide and not jax.enable_x64.value and not any(isinstance(a, jax.core.Tracer) for a in arrays):
         means, variances = np.asarray(arrays[1]), np.asarray(arrays[2])
         if means.shape == variances.shape and _narrowing_matters(means, variances):
             return [np.asarray(array, np.float64) for array in arrays]
-    dtype = np.float64 if wide and jax.config.jax_enable_x64 else np.float32
+    dtype = np.float64 if wide and jax.enable_x64.value else np.float32
     return [a.astype(dtype) if isinstance(a, Array) else jax.device_put(a.astype(dtype)) for a in arrays]
 
 

@@ -4,8 +4,10 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxgmm.core import native
 from jaxgmm.core.blocks import any_in_batch
 from jaxgmm.core.densities import predict
 from jaxgmm.core.expectation import measure
@@ -18,12 +20,22 @@ DRAW_GROUP = 64
 EXPANDED_LIMIT = 1e-4
 
 
+def uniforms(key: Array, shape: tuple[int, ...]) -> Array:
+    """Numbers in [0, 1) from MurmurHash3's finaliser. ``jax.random`` would take longer to compile than to run."""
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) * np.uint32(0x9E3779B9)
+    for word in (key if key.dtype == jnp.uint32 else jax.random.key_data(key))[-2:]:
+        bits = bits + word
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return (bits >> 8).astype(jnp.float32) / 2**24
+
+
 def seeding_draws(key: Array, candidates: int, k: int) -> Array:
-    """The uniform numbers that ``greedy_kmeans_pp`` consumes, for several candidates."""
-    return jax.random.uniform(key, (candidates, k, 2 + int(math.log(k))), jnp.float32)
+    """The numbers that ``greedy_kmeans_pp`` consumes, for several candidates."""
+    return uniforms(key, (candidates, k, 2 + int(math.log(k))))
 
 
-def _draw(masses: Array, uniforms: Array) -> Array:
+def _draw(masses: Array, draws: Array) -> Array:
     """Rows in proportion to ``masses``: first a group, then a row in it, which spares a long cumulative sum."""
     groups = jnp.pad(masses, (0, -len(masses) % DRAW_GROUP)).reshape(-1, DRAW_GROUP)
 
@@ -34,7 +46,7 @@ def _draw(masses: Array, uniforms: Array) -> Array:
         return index, target - before[index]
 
     totals = groups.sum(1)
-    group, remainder = jax.vmap(locate, (None, 0))(totals, uniforms.astype(masses.dtype) * totals.sum())
+    group, remainder = jax.vmap(locate, (None, 0))(totals, draws.astype(masses.dtype) * totals.sum())
     return group * DRAW_GROUP + jax.vmap(locate)(groups[group], remainder)[0]
 
 
@@ -43,13 +55,19 @@ def greedy_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
 
     Each seed is the best of a few rows drawn in proportion to their squared distance from the seeds so far.
     """
+    if z.dtype == jnp.float32 and native.available():
+        return native.on_cpu(native.nearest_seeds, _portable_kmeans_pp, draws, z, weights)
+    return _portable_kmeans_pp(draws, z, weights)
+
+
+def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
     columns, lengths = z.T, (z * z).sum(1)
     too_close = EXPANDED_LIMIT * (weights * lengths).sum()
 
     def add_seed(carry: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-        (nearest, labels), (index, uniforms) = carry, step
+        (nearest, labels), (index, own) = carry, step
         masses = weights * jnp.where(index == 0, 1, nearest)
-        trials = _draw(jnp.where(masses.sum() > 0, masses, weights), uniforms)
+        trials = _draw(jnp.where(masses.sum() > 0, masses, weights), own)
         distances = lax.cond(
             any_in_batch(masses.sum() < too_close),
             lambda: ((columns[None] - z[trials][:, :, None]) ** 2).sum(1),
@@ -70,7 +88,7 @@ def lbg(key: Array, z: Array, weights: Array, k: int) -> Array:
     Where ``k`` is no power of two, the last round splits the cells with the most distortion.
     """
     slots = jnp.arange(k)
-    nudges = 0.01 * jax.random.normal(key, (k, z.shape[1]), jnp.float32).astype(z.dtype)
+    nudges = 0.02 * (uniforms(key, (k, z.shape[1])).astype(z.dtype) - 0.5)
 
     def quantiser(centres: Array, used: Array | int) -> GMM:
         """Components this narrow make the E-step's assignments hard."""

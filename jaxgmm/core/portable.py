@@ -1,36 +1,25 @@
-"""The pass over the data in plain XLA, for every device and family.
-
-There are two forms. The *expanded* one multiplies out the squares, so that a block costs two matrix
-products; it cancels when a component lies many deviations from the centre of the data. The *direct* one
-takes differences from each mean first. The model shows which is needed.
-
-Blocks are transposed on arrival: rows on the last axis vectorise best.
-"""
+"""The pass over the data in plain XLA, for every device and family, in the cheapest form that is accurate."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgmm.core.blocks import any_in_batch, block_rows, map_blocks, sum_blocks
-from jaxgmm.core.geometry import (
-    column_variances,
-    diagonals,
-    log_peaks,
-    matrix_along_axes,
-)
+from jaxgmm.core.blocks import any_in_batch, block_rows, map_blocks
+from jaxgmm.core.forms import Direct, Expanded, Form, Mixed, exponentiate
 from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import einsum, matmul
-from jaxgmm.core.statistics import Sums, products_about_means
+from jaxgmm.core.statistics import Sums
 
 T = TypeVar("T")
 
-# Squared deviations from the centre, summed over columns, up to which the expanded form may be used.
-# Its error in a log-density is about this times the dtype's epsilon.
+# The most of Expanded.reaches that a component may have in that form.
 EXPANDED_REACH = {np.dtype(np.float32): 2048.0, np.dtype(np.float64): 2.0**16}
+# Multiplications in a direct pass beyond which a second form, and a third, repay their compilation.
+WORTH_EXPANDING, WORTH_MIXING = 2**19, 2**25
+MIXED_SHARE = 8  # one component in so many
 PROBE_ROWS = 512
 
 
@@ -41,172 +30,28 @@ def data_centre(x: Array, weights: Array) -> Array:
     return lax.stop_gradient(jnp.where(counted, x[::stride], 0).sum(0) / jnp.maximum(counted.sum(), 1))
 
 
-@dataclass
-class Form:
-    """A model made ready for blocks. ``moments`` is None where only likelihoods are wanted."""
-
-    model: GMM
-    centre: Array
-    moments: str | None
-
-    def __post_init__(self) -> None:
-        self.own_axes = self.model.covariance == "full"
-        self.shared_axes = None if self.own_axes else self.model.axes
-        self.peaks = log_peaks(self.model)
-        self.means = self.place(self.model.means.T).T
-
-    def place(self, columns: Array) -> Array:
-        """From the data's coordinates to those that the form works in."""
-        centred = columns - self.centre[:, None]
-        return centred if self.shared_axes is None else matmul(self.shared_axes.T, centred)
-
-    @property
-    def width(self) -> int:
-        """Numbers a row in the widest intermediate."""
-        raise NotImplementedError
-
-    def log_joint(self, columns: Array) -> tuple[Array, Array]:
-        """(K, B) log(weight * density), and whatever ``moment_sums`` reuses."""
-        raise NotImplementedError
-
-    def moment_sums(self, shares: Array, scales: Array, reused: Array) -> dict[str, Array]:
-        """The block's sums, for responsibilities times weights of ``shares * scales``."""
-        raise NotImplementedError
-
-    def finish(self, sums: Sums) -> Sums:
-        return sums
-
-    def block_sums(self, rows: Array, weights: Array) -> Sums:
-        # A row without weight may hold anything.
-        log_joint, reused = self.log_joint(jnp.where(weights != 0, rows.T, self.centre[:, None]))
-        shares, totals, log_densities = exponentiate(log_joint)
-        moments = self.moment_sums(shares, weights / totals, reused) if self.moments else {}
-        return Sums(jnp.where(weights != 0, weights * log_densities, 0).sum(), weights.sum(), **moments)
-
-    def sums(self, x: Array, weights: Array, copies: int) -> Sums:
-        return self.finish(sum_blocks(self.block_sums, x, weights, block_rows(copies * self.width)))
-
-
-def exponentiate(log_joint: Array) -> tuple[Array, Array, Array]:
-    """Unnormalised responsibilities (K, B), their totals (B,) and the log-densities (B,), with one ``exp``."""
-    top = lax.stop_gradient(jnp.maximum(log_joint.max(0), jnp.finfo(log_joint.dtype).min))
-    shares = jnp.exp(log_joint - top)
-    totals = shares.sum(0)
-    return shares, totals, top + jnp.log(totals)
-
-
-class Direct(Form):
-    def place(self, columns: Array) -> Array:
-        return columns if self.shared_axes is None else super().place(columns)
-
-    @property
-    def width(self) -> int:
-        return self.means.size
-
-    def log_joint(self, columns: Array) -> tuple[Array, Array]:
-        gaps = self.place(columns)[None] - self.means[:, :, None]
-        if self.own_axes:
-            gaps = einsum("kde,kdb->keb", self.model.axes, gaps)
-        distances = (gaps * (0.5 / self.model.variances)[:, :, None] * gaps).sum(1)
-        return self.peaks[:, None] - distances, gaps
-
-    def moment_sums(self, shares: Array, scales: Array, reused: Array) -> dict[str, Array]:
-        responsibilities = shares * scales[None]
-        weighted = responsibilities[:, None, :] * reused
-        sums = {"counts": responsibilities.sum(1), "first": weighted.sum(2)}
-        if self.moments == "diagonal":
-            return sums | {"second": (weighted * reused).sum(2)}
-        full = einsum("kdb,keb->kde", weighted, reused)
-        products = {"full": full} if self.moments == "full" else {"scatter": full.sum(0)}
-        return sums | {"second": diagonals(full)} | products
-
-
-class Expanded(Form):
-    """Features are ``[1, y, y * y]``, followed by the products of different columns where those count."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        dims = self.model.num_dimensions
-        self.pairs = np.triu_indices(dims if self.own_axes or self.moments == "full" else 0, 1)
-        if self.own_axes:
-            assert self.model.axes is not None
-            precision = matrix_along_axes(self.model.axes.mT, 1 / self.model.variances)
-            self.precisions, linear = diagonals(precision), matmul(precision, self.means[:, :, None])[..., 0]
-            cross = [-precision[:, *self.pairs]]
-        else:
-            self.precisions, cross = 1 / self.model.variances, []
-            linear = self.means * self.precisions
-        # Finite, because a matrix product may pad its operands with zeros, and 0 * inf is NaN.
-        peaks = jnp.maximum(self.peaks, jnp.finfo(self.peaks.dtype).min / 2)
-        constant = peaks - (self.means * linear).sum(1) / 2
-        self.coefficients = jnp.concatenate([constant[:, None], linear, -self.precisions / 2, *cross], axis=1)
-
-    @property
-    def cancels(self) -> Array:
-        extent = self.means**2 + (column_variances(self.model) if self.own_axes else 0)
-        reach = jnp.where(self.model.weights != 0, (extent * self.precisions).sum(1), 0).max()
-        return any_in_batch(reach > EXPANDED_REACH[self.model.dtype])
-
-    @property
-    def width(self) -> int:
-        return max(self.model.num_components, 2 * self.model.num_dimensions + len(self.pairs[0]))
-
-    def log_joint(self, columns: Array) -> tuple[Array, Array]:
-        y = self.place(columns)
-        if len(self.pairs[0]):
-            extended, every = jnp.concatenate([jnp.ones_like(y[:1]), y]), np.arange(len(y)) + 1
-            left = np.concatenate([[0], every, every, self.pairs[0] + 1])
-            right = np.concatenate([[0], 0 * every, every, self.pairs[1] + 1])
-            features = extended[left] * extended[right]
-        else:
-            features = jnp.concatenate([jnp.ones_like(y[:1]), y, y * y])
-        return matmul(self.coefficients, features[: self.coefficients.shape[1]]), features
-
-    def moment_sums(self, shares: Array, scales: Array, reused: Array) -> dict[str, Array]:
-        """Sums about the centre, with every feature's in ``first``; ``finish`` sorts them out."""
-        if len(reused) < len(shares):  # scale the smaller operand
-            sums = {"first": einsum("kb,fb->kf", shares, reused * scales[None])}
-        else:
-            sums = {"first": einsum("kb,fb->kf", shares * scales[None], reused)}
-        if self.moments == "scatter":
-            y = reused[1 : 1 + self.model.num_dimensions]
-            sums["scatter"] = einsum("db,eb->de", y * (scales * shares.sum(0))[None], y)
-        return sums
-
-    def finish(self, sums: Sums) -> Sums:
-        if self.moments is None:
-            return sums
-        dims = self.model.num_dimensions
-        counts, linear, quadratic = sums.first[:, 0], sums.first[:, 1 : 1 + dims], sums.first[:, 1 + dims :]
-        first = linear - counts[:, None] * self.means
-        second = quadratic[:, :dims] - self.means * (linear + first)
-        sums = sums._replace(counts=counts, first=first, second=second)
-        if self.moments == "scatter":
-            return sums._replace(scatter=products_about_means(sums.scatter, counts, first, self.means))
-        if self.moments == "diagonal" and not self.own_axes:
-            return sums
-        position = np.diag(np.arange(dims))
-        position[self.pairs] = position[self.pairs[::-1]] = dims + np.arange(len(self.pairs[0]))
-        full = products_about_means(quadratic[:, position], counts, first, self.means)
-        if self.own_axes and (axes := self.model.axes) is not None:
-            first, full = matmul(first[:, None, :], axes)[:, 0], matmul(axes.mT, matmul(full, axes))
-        return sums._replace(
-            first=first, second=diagonals(full), full=full if self.moments == "full" else None
-        )
-
-
-def _in_best_form(run: Callable[[Form], T], model: GMM, centre: Array, moments: str | None) -> T:
-    direct = Direct(model, centre, moments)
+def _in_best_form(run: Callable[[Form], T], model: GMM, centre: Array, moments: str | None, rows: int) -> T:
+    direct, (k, dims) = Direct(model, centre, moments), model.means.shape
+    pairwise = direct.own_axes or moments == "full"
+    work = rows * k * dims * (dims if pairwise or moments == "scatter" else 1)
     # Products of every pair of columns repay their cost only when enough components share them.
-    if (direct.own_axes or moments == "full") and model.num_dimensions > 8 * model.num_components:
+    if work < WORTH_EXPANDING or (pairwise and dims > 8 * k):
         return run(direct)
-    expanded = Expanded(model, centre, moments)
-    return lax.cond(expanded.cancels, lambda: run(direct), lambda: run(expanded))
+    expanded, few = Expanded(model, centre, moments), k // MIXED_SHARE
+    tight = (expanded.reaches > EXPANDED_REACH[model.dtype]).sum()
+    if work < WORTH_MIXING or not few:
+        return lax.cond(any_in_batch(tight > 0), partial(run, direct), partial(run, expanded))
+    choice = any_in_batch(tight > 0).astype(jnp.int32) + any_in_batch(tight > few)
+    return lax.switch(
+        choice, [partial(run, expanded), lambda: run(Mixed(expanded, few)), partial(run, direct)]
+    )
 
 
 def sums(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Sums:
     """``copies`` is how many models run side by side under ``vmap``: blocks shrink to match."""
-    return _in_best_form(lambda form: form.sums(x, weights, copies), model, data_centre(x, weights), moments)
+    return _in_best_form(
+        lambda form: form.sums(x, weights, copies), model, data_centre(x, weights), moments, len(x)
+    )
 
 
 def model_centre(model: GMM) -> Array:
@@ -218,9 +63,11 @@ def for_each_row(reduce: Callable[[Array], Array], model: GMM, x: Array, copies:
     """``reduce`` takes a block's (K, B) log(weight * density) to an array with B rows."""
 
     def run(form: Form) -> Array:
-        return map_blocks(lambda rows: reduce(form.log_joint(rows.T)[0]), x, block_rows(copies * form.width))
+        return map_blocks(
+            lambda rows: reduce(form.in_order(form.log_joint(rows.T)[0])), x, block_rows(copies * form.width)
+        )
 
-    return _in_best_form(run, model, model_centre(model), None)
+    return _in_best_form(run, model, model_centre(model), None, len(x))
 
 
 def log_densities(model: GMM, x: Array, copies: int) -> Array:

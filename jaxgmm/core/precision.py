@@ -36,7 +36,7 @@ def keeps_float64(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if jax.config.jax_enable_x64 or not any(map(_holds_float64_model, (*args, *kwargs.values()))):
+        if jax.enable_x64.value or not any(map(_holds_float64_model, (*args, *kwargs.values()))):
             return function(*args, **kwargs)
         if is_traced((args, kwargs)):
             raise ValueError(

@@ -49,12 +49,10 @@ def start(key: Array, x: Array, k: int, method: str, covariance: str, weights: A
         return reseed(refined(partitions.lbg(key, z, weights, k), 1).model)
 
     # Standardised columns miss thin, slanted clusters, and whitened ones miss round clusters in a line.
-    views = jnp.stack([z, _whitened(z, weights)])
-
-    def candidate(choice: tuple[Array, Array]) -> Stats:
-        return refined(partitions.greedy_kmeans_pp(choice[0], views[choice[1]], weights), TRIAL_STEPS)
-
-    tried = lax.map(candidate, (partitions.seeding_draws(key, 4, k), jnp.array([0, 0, 1, 1])))
+    views = jnp.repeat(jnp.stack([z, _whitened(z, weights)]), 2, axis=0)
+    draws = partitions.seeding_draws(key, len(views), k)
+    labels = jax.vmap(partitions.greedy_kmeans_pp, (0, 0, None))(draws, views, weights)
+    tried = lax.map(partial(refined, steps=TRIAL_STEPS), labels)
     return reseed(tried.model[jnp.argmax(jnp.nan_to_num(tried.log_likelihood, nan=-jnp.inf))])
 
 
@@ -88,7 +86,8 @@ def _cell_statistics(
     anchors = x[jnp.maximum(rows, 0)]
     gaps = x - anchors[labels]
     weighted = weights[:, None] * gaps
-    counts, first, second = per_cell(weights), per_cell(weighted), per_cell(weighted * gaps)
+    sums = per_cell(jnp.concatenate([weighted, weighted * gaps, weights[:, None]], axis=1))
+    first, second, counts = sums[:, : x.shape[1]], sums[:, x.shape[1] : -1], sums[:, -1]
     pooled = (
         jnp.maximum(second - first**2 / jnp.where(counts > 0, counts, 1)[:, None], 0).sum(0) / counts.sum()
     )

@@ -208,7 +208,7 @@ def start(
         return starts.start(inputs.as_key(key), jnp.asarray(x), k, method, covariance, weights)
     starts.check_method(method)
     plan = make_plan(k, trainer=Trainer(), covariance=covariance, start=method, key=key)
-    job, x64 = Job.of(plan, ArraySource.of(x, weights), Cluster()), jax.config.jax_enable_x64
+    job, x64 = Job.of(plan, ArraySource.of(x, weights), Cluster()), jax.enable_x64.value
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
         job = job.resolving_its_start()
     return job.starts[0] if job.dtype == FLOAT64 and not x64 else jax.device_put(job.starts[0])

@@ -5,7 +5,6 @@ Every fit has two leading axes, (members, restarts). Members have rows of their 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -16,16 +15,12 @@ from jax.sharding import PartitionSpec
 from jaxgmm.core.blocks import compensated_add
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting.acceleration import choose
+from jaxgmm.fitting.compiler import top_level
 from jaxgmm.fitting.hosts import AXIS, ROWS, Cluster
-from jaxgmm.fitting.inputs import wrap_key
 from jaxgmm.fitting.loop import Fit, Loop, Settings
 from jaxgmm.protocols import Trainer
 
 MOST_PASSES = 256  # in one call
-
-
-def top_level(function: Callable[..., Any], static: tuple[str, ...]) -> Callable[..., Any]:
-    return jax.jit(function, static_argnames=static)
 
 
 @dataclass(frozen=True)
@@ -68,14 +63,12 @@ def _map(function: Callable[..., Any], size: int) -> Callable[..., Any]:
     return lambda *args: jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda a: a[0], args)))
 
 
-@partial(top_level, static=("batch",))
+@top_level("batch")
 def begin(batch: Batch, keys: Array, starts: GMM, settings: Settings) -> Fit:
-    return batch.spread(
-        lambda own, *_: batch.loop.begin(wrap_key(own[0]), *own[1:]), (keys, starts, settings)
-    )
+    return batch.spread(lambda own, *_: batch.loop.begin(*own), (keys, starts, settings))
 
 
-@partial(top_level, static=("batch",))
+@top_level("batch")
 def advance(batch: Batch, fits: Fit, x: Array, weights: Array, passes: Array) -> tuple[Fit, Array]:
     """Several passes over rows in memory, and their likelihoods."""
     return batch.spread(
@@ -83,7 +76,7 @@ def advance(batch: Batch, fits: Fit, x: Array, weights: Array, passes: Array) ->
     )
 
 
-@partial(top_level, static=("batch",))
+@top_level("batch")
 def open_pass(batch: Batch, fits: Fit) -> tuple[GMM, Any, Any]:
     """For a stream: the models that the pass measures, their sums so far, and the state."""
 
@@ -97,7 +90,7 @@ def open_pass(batch: Batch, fits: Fit) -> tuple[GMM, Any, Any]:
     return batch.spread(for_fit, fits)
 
 
-@partial(top_level, static=("batch",))
+@top_level("batch")
 def add_block(batch: Batch, fits: Fit, tally: Any, index: Array, x: Array, weights: Array) -> Any:
     def for_fit(own: Any, rows: Any, index: Array) -> Any:
         fit, (models, running, state) = own
@@ -107,7 +100,7 @@ def add_block(batch: Batch, fits: Fit, tally: Any, index: Array, x: Array, weigh
     return batch.spread(for_fit, (fits, tally), (x, weights), index)
 
 
-@partial(top_level, static=("batch",))
+@top_level("batch")
 def close_pass(batch: Batch, fits: Fit, tally: Any) -> tuple[Fit, Array]:
     def for_fit(own: Any, *_: Any) -> tuple[Fit, Array]:
         fit, (models, running, state) = own

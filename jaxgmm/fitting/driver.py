@@ -20,7 +20,7 @@ Report = Callable[[FitResult], None]
 
 def drive(jobs: list[Job], feed: Feed, report: Report | None = None) -> list[FitResult]:
     """Fit jobs of one shape and dtype side by side. ``report`` hears of the first after each burst."""
-    x64 = jax.config.jax_enable_x64
+    x64 = jax.enable_x64.value
     if len(jobs) == 1:
         jobs = [jobs[0].resolving_its_start()]
     with jax.enable_x64(x64 or jobs[0].dtype == FLOAT64):

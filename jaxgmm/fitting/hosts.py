@@ -33,7 +33,7 @@ class Cluster:
 
     @property
     def local_devices(self) -> list[Any]:
-        return [jax.config.jax_default_device] if self.mesh is None else self.mesh.local_devices
+        return [jax.default_device.value] if self.mesh is None else self.mesh.local_devices
 
     @property
     def is_shared(self) -> bool:

@@ -121,7 +121,9 @@ def as_key_data(key: Any) -> np.ndarray:
 def as_key(key: Any) -> jax.Array:
     if not is_traced(key):
         return wrap_key(as_key_data(key))
-    return jax.random.key(key) if key.ndim == 0 and jax.dtypes.issubdtype(key.dtype, np.integer) else key
+    if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return wrap_key(jax.random.key_data(key)[-2:])
+    return wrap_key(key[-2:]) if key.ndim else jax.random.key(key, impl="threefry2x32")
 
 
 def wrap_key(words: Any) -> jax.Array:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar, cast
 
 import jax
@@ -12,7 +11,7 @@ from jax import Array
 from jaxgmm.core import starts
 from jaxgmm.core.floors import FLOOR_SHARE
 from jaxgmm.core.model import GMM, float32_resolves, in_family
-from jaxgmm.fitting.compiled import top_level
+from jaxgmm.fitting.compiler import top_level
 from jaxgmm.fitting.hosts import Cluster
 from jaxgmm.fitting.inputs import wrap_key
 from jaxgmm.fitting.loop import Settings, default_tolerance
@@ -55,7 +54,7 @@ class Job:
         spreads = overview.variances[overview.variances > 0]
         # Beyond these, squares and floors leave float32's range.
         extreme = np.any((spreads < 1e-20) | (spreads > 1e24)) or np.abs(overview.means).max() > 1e14
-        asked = (overview.wide and jax.config.jax_enable_x64) or any(m.dtype == FLOAT64 for m in plan.given)
+        asked = (overview.wide and jax.enable_x64.value) or any(m.dtype == FLOAT64 for m in plan.given)
         dtype = FLOAT64 if extreme or asked else FLOAT32
         return cls(plan, source, cluster, overview, dtype, padded_length(sum(overview.rows_by_process)))
 
@@ -118,7 +117,7 @@ def _column_variances(model: GMM) -> np.ndarray:
     return (variances[:, None, :] @ np.linalg.inv(np.asarray(model.axes, np.float64)) ** 2)[:, 0]
 
 
-@partial(top_level, static=("k", "method", "covariance"))
+@top_level("k", "method", "covariance", quick=True)
 def _start(key: Array, index: Array, x: Array, weights: Array, k: int, method: str, covariance: str) -> GMM:
     # The first start uses the key as it is, so that `start(key, x, k)` gives the same one.
     key = wrap_key(key + index * np.array([0x9E3779B9, 0x7F4A7C15], np.uint32))

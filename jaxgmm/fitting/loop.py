@@ -67,13 +67,13 @@ class Loop:
     devices: int = 1
 
     def begin(self, key: Array, starts: GMM, settings: Settings) -> Fit:
-        init_key, key = jax.random.split(key)
-        state = self.trainer.init(init_key, starts)
+        """``key`` is two raw words."""
+        state = self.trainer.init(wrap_key(~key), starts)
         if self.trainer.accelerate:
             state = Accelerated(self.trainer).init(state, jnp.asarray(settings.tolerance > 0))
         lowest, no = jnp.array(-jnp.inf, starts.dtype), jnp.array(False)
         record = Record(self._proposed(state)[0], lowest, jnp.int32(-1), lowest, jnp.int32(0), no, no, ~no)
-        return _firmly_typed(Fit(jax.random.key_data(key), settings, state, record))
+        return _firmly_typed(Fit(key, settings, state, record))
 
     def _proposed(self, state: Any) -> GMM:
         models = state.trial if self.trainer.accelerate else self.trainer.models(state)

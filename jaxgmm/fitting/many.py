@@ -55,7 +55,7 @@ def fit_many(
 
 def run_jobs(jobs: list[Job], cluster: Cluster, progress: Progress) -> list[FitResult]:
     """Batches go to threads, which keep every core and device busy, and spend nothing on finished fits."""
-    jobs, devices, x64 = _with_shared_lengths(jobs), cluster.local_devices, jax.config.jax_enable_x64
+    jobs, devices, x64 = _with_shared_lengths(jobs), cluster.local_devices, jax.enable_x64.value
     abandoned = threading.Event()
 
     def stop_if_abandoned(_: FitResult) -> None:

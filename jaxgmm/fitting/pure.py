@@ -12,7 +12,7 @@ from jaxgmm.core.expectation import rows_for, weights_for
 from jaxgmm.core.floors import default_floor
 from jaxgmm.core.model import GMM
 from jaxgmm.core.precision import keeps_float64
-from jaxgmm.fitting.inputs import as_key, wrap_key
+from jaxgmm.fitting.inputs import as_key
 from jaxgmm.fitting.loop import Loop, Settings, default_tolerance
 from jaxgmm.fitting.plans import check_serves
 from jaxgmm.fitting.results import FitResult
@@ -67,7 +67,7 @@ def _run(
         floor = default_floor(starts[0], _column_variances(x, weights))
     floor = jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:])
     loop = Loop(trainer)
-    fit = loop.begin(wrap_key(jax.random.key_data(key)[-2:]), starts, Settings(floor, max_steps, tolerance))
+    fit = loop.begin(jax.random.key_data(key), starts, Settings(floor, max_steps, tolerance))
     fit, history = loop.advance(fit, x, weights, max_steps + 1, max_steps + 1)
     record = fit.record
     return FitResult(record.best, record.log_likelihood, history[1:], record.steps, record.converged)

@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxgmm.core import portable
 from jaxgmm.core.blocks import any_in_batch
+from jaxgmm.core.forms import Direct
 from jaxgmm.core.geometry import along_axes, log_peaks
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Sums, products_about_means
@@ -25,8 +26,8 @@ T = TypeVar("T")
 
 LN2 = math.log(2)
 # A responsibility below this times the component's weight is dropped. All such rows together hold less
-# than this share of the count that the weight implies: about float32's rounding.
-NEGLIGIBLE = 2.0**-22
+# than this share of the count that the weight implies, and in practice about float32's rounding.
+NEGLIGIBLE = 2.0**-19
 
 
 @cache
@@ -77,6 +78,11 @@ def _call(name: str, length: int, model: GMM, x: Array, weights: Array) -> tuple
     return result, means
 
 
+def nearest_seeds(draws: Array, z: Array, weights: Array) -> Array:
+    labels = jax.ShapeDtypeStruct(weights.shape, jnp.int32)
+    return jax.ffi.ffi_call("jaxgmm_seed", labels, vmap_method="broadcast_all")(z, weights, draws)
+
+
 def log_densities(model: GMM, x: Array) -> Array:
     return _call("jaxgmm_densities", len(x), model, x, jnp.ones(len(x), x.dtype))[0] * LN2
 
@@ -90,7 +96,7 @@ def sums(model: GMM, x: Array, weights: Array, moments: str | None, copies: int)
     within = (model.weights[:, None] * model.variances).sum(0)
     return lax.cond(
         any_in_batch(jnp.any(between > portable.EXPANDED_REACH[model.dtype] * within)),
-        lambda: portable.Direct(model, centre, moments).sums(x, weights, copies),
+        lambda: Direct(model, centre, moments).sums(x, weights, copies),
         lambda: _kernel_sums(model, x, weights, moments),
     )
 

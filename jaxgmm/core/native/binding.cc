@@ -1,8 +1,9 @@
-// The kernel's two entry points, as XLA custom calls, and the Python module that hands them to JAX.
+// The kernel's entry points, as XLA custom calls, and the Python module that hands them to JAX.
 // Every array may have the same number of leading batch axes, each of full length or of length 1.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include "seeding.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -120,20 +121,34 @@ ffi::Error Statistics(ffi::ThreadPool pool, bool rotate, Out out, ffi::Remaining
   }));
 }
 
+// Each row's nearest seed. Here every array has all of the batch axes in full.
+ffi::Error Seed(ffi::ThreadPool pool, In z, In weights, In draws, ffi::ResultBuffer<ffi::S32> labels) {
+  const int64_t dims = z.dimensions().back(), rows = weights.dimensions().back();
+  const int64_t trials = draws.dimensions().back(), seeds = draws.dimensions()[draws.dimensions().size() - 2];
+  std::fill_n(labels->typed_data(), labels->element_count(), 0);
+  return Outcome(ParallelFor(pool, pool.num_threads(), weights.element_count() / rows, [&](int64_t member) {
+    const FlushSubnormals flush;
+    Seeding(z.typed_data() + member * rows * dims, weights.typed_data() + member * rows, rows, dims)
+        .Run(draws.typed_data() + member * seeds * trials, seeds, trials, labels->typed_data() + member * rows);
+  }));
+}
+
 auto Signature() {
   return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("rotate").Ret<In>().RemainingArgs();
 }
 
 XLA_FFI_DEFINE_HANDLER(kDensities, Densities, Signature());
 XLA_FFI_DEFINE_HANDLER(kStatistics, Statistics, Signature());
+XLA_FFI_DEFINE_HANDLER(
+    kSeed, Seed, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<In>().Arg<In>().Arg<In>().Ret<ffi::Buffer<ffi::S32>>());
 
 PyObject* Handlers(PyObject*, PyObject*) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return PyDict_New();
   const auto capsule = [](XLA_FFI_Handler* handler) {
     return PyCapsule_New(reinterpret_cast<void*>(handler), nullptr, nullptr);
   };
-  return Py_BuildValue("{sNsN}", "jaxgmm_densities", capsule(kDensities), "jaxgmm_statistics",
-                       capsule(kStatistics));
+  return Py_BuildValue("{sNsNsN}", "jaxgmm_densities", capsule(kDensities), "jaxgmm_statistics",
+                       capsule(kStatistics), "jaxgmm_seed", capsule(kSeed));
 }
 
 PyMethodDef methods[] = {

@@ -14,10 +14,7 @@
 namespace jaxgmm {
 
 constexpr int kTileRows = 256;  // a row's position must fit a byte
-constexpr int kStrip = 4 * kLanes;
 constexpr int kStride = kTileRows + 16;  // not a power of two, which would crowd a few cache sets
-
-inline int64_t RoundUp(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
 
 // Component k's log2(weight * density) is offsets[k] - sum(precisions[k] * (y - means[k])^2), where
 // y is (x - centre) @ axes, or x itself if there are no axes.

@@ -14,6 +14,9 @@ namespace jaxgmm {
 
 using Vec = __m256;
 constexpr int kLanes = 8;
+constexpr int kStrip = 4 * kLanes;  // rows that are worked on together
+
+inline int64_t RoundUp(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
 
 AVX2 inline Vec Splat(float value) { return _mm256_set1_ps(value); }
 AVX2 inline Vec Load(const float* from) { return _mm256_loadu_ps(from); }

@@ -1,0 +1,82 @@
+"""What the benchmarks share: timing, test data, and printing."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - began
+
+
+def interleaved(measurements: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """Each one's median, taken in turns so that a busy spell on the machine falls on all alike."""
+    rounds = [{name: measure() for name, measure in measurements.items()} for _ in range(repeats)]
+    return {name: statistics.median(taken[name] for taken in rounds) for name in measurements}
+
+
+def step_timer(fit: Callable[[int], Any], steps: int) -> Callable[[], float]:
+    """Seconds a step, from two warm fits of different lengths, so that starting and checking cancel."""
+    fit(1), fit(1 + steps)
+    return lambda: (seconds(lambda: fit(1 + steps)) - seconds(lambda: fit(1))) / steps
+
+
+def timer(call: Callable[[], Any]) -> Callable[[], float]:
+    return lambda: seconds(call)
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Rows to fit: real ones from a file, or else overlapping clusters with correlated columns."""
+
+    path: Path | None = None
+
+    def __str__(self) -> str:
+        return self.path.name if self.path else "synthetic"
+
+    def take(self, rows: int, columns: int, offset: int = 0) -> np.ndarray:
+        if self.path:
+            frames = np.load(self.path, mmap_mode="r")
+            if len(frames) < rows or frames.shape[1] < columns:
+                raise SystemExit(f"{self.path} is {frames.shape}, but this case needs {(rows, columns)}")
+            begin = offset % (len(frames) - rows + 1)
+            return np.array(frames[begin : begin + rows, :columns], np.float32)
+        random = np.random.default_rng(offset)
+        mixing = np.eye(columns) + random.normal(size=(columns, columns)) / columns**0.5 / 2
+        centres = random.normal(size=(1024, 8)) @ random.normal(size=(8, columns)) / 2
+        noise = random.standard_normal((rows, columns), np.float32) @ mixing.astype(np.float32)
+        return noise + centres.astype(np.float32)[random.integers(1024, size=rows)]
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    return f"{names[0].split(':')[1].strip()}, {len(names)} cores" if names else platform.machine()
+
+
+def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    table = Table(title=Text(title))
+    for index, name in enumerate(header):
+        table.add_column(Text(name), justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=170)).print(table)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return "" if value is None else str(value)

@@ -1,0 +1,89 @@
+// Greedy k-means++, as in partitions.py.
+#pragma once
+
+#include <cfloat>
+#include <numeric>
+#include <vector>
+
+#include "vectors.h"
+
+namespace jaxgmm {
+
+class Seeding {
+ public:
+  Seeding(const float* z, const float* weights, int64_t rows, int64_t dims)
+      : z_(z), rows_(rows), dims_(dims) {
+    while (rows_ > 1 && weights[rows_ - 1] == 0) --rows_;
+    padded_ = RoundUp(rows_, kStrip);
+    weights_.assign(weights, weights + rows_);
+    weights_.resize(padded_);
+    strips_.resize(padded_ * dims);
+    for (int64_t row = 0; row < rows_; ++row)
+      for (int64_t d = 0; d < dims; ++d)
+        strips_[row / kStrip * kStrip * dims + d * kStrip + row % kStrip] = z[row * dims + d];
+  }
+
+  // `draws` holds `trials` uniform numbers for each of `seeds` seeds. Labels must begin as zeros.
+  AVX2 void Run(const float* draws, int64_t seeds, int64_t trials, int32_t* labels) const {
+    std::vector<float> nearest(padded_, FLT_MAX), tried(trials * padded_), masses = weights_;
+    std::vector<int64_t> picks(trials);
+    for (int64_t seed = 0; seed < seeds; ++seed) {
+      const int64_t count = seed == 0 ? 1 : trials;
+      if (!Draw(masses, draws + seed * trials, count, picks.data())) return;  // every row is a seed already
+      const float* const best = &tried[TryEach(picks.data(), count, nearest.data(), tried.data()) * padded_];
+      for (int64_t row = 0; row < rows_; ++row) {
+        labels[row] = best[row] < nearest[row] ? seed : labels[row];
+        nearest[row] = best[row];
+        masses[row] = weights_[row] * best[row];
+      }
+    }
+  }
+
+ private:
+  AVX2 bool Draw(const std::vector<float>& masses, const float* uniforms, int64_t count, int64_t* picks) const {
+    std::vector<double> ends(padded_ / kStrip);
+    double total = 0;
+    for (size_t strip = 0; strip < ends.size(); ++strip) {
+      const float* const at = &masses[strip * kStrip];
+      ends[strip] = total += SumOfLanes(Load(at) + Load(at + 8) + Load(at + 16) + Load(at + 24));
+    }
+    if (!(total > 0)) return false;
+    for (int64_t i = 0; i < count; ++i) {
+      const double target = uniforms[i] * total;
+      const int64_t strip = std::upper_bound(ends.begin(), ends.end() - 1, target) - ends.begin();
+      double before = strip ? ends[strip - 1] : 0;
+      picks[i] = strip * kStrip;
+      for (int64_t row = strip * kStrip; row < (strip + 1) * kStrip && before <= target; before += masses[row++])
+        if (masses[row] > 0) picks[i] = row;
+    }
+    return true;
+  }
+
+  // Writes the distances to the nearest seed that each pick would leave, and returns the best pick's position.
+  AVX2 int64_t TryEach(const int64_t* picks, int64_t count, const float* nearest, float* tried) const {
+    std::vector<double> potentials(count);
+    for (int64_t row = 0; row < padded_; row += kStrip)
+      for (int64_t i = 0; i < count; ++i) {
+        Vec distance[4] = {}, potential = Splat(0);
+        for (int64_t d = 0; d < dims_; ++d)
+          for (int v = 0; v < 4; ++v) {
+            const Vec gap = Load(&strips_[row * dims_ + d * kStrip + v * kLanes]) - Splat(z_[picks[i] * dims_ + d]);
+            distance[v] = Fma(gap, gap, distance[v]);
+          }
+        for (int v = 0; v < 4; ++v) {
+          const int64_t at = row + v * kLanes;
+          distance[v] = _mm256_min_ps(distance[v], Load(nearest + at));
+          Store(tried + i * padded_ + at, distance[v]);
+          potential = Fma(distance[v], Load(&weights_[at]), potential);
+        }
+        potentials[i] += SumOfLanes(potential);
+      }
+    return std::min_element(potentials.begin(), potentials.end()) - potentials.begin();
+  }
+
+  const float* const z_;
+  int64_t rows_, dims_, padded_;
+  std::vector<float> weights_, strips_;  // strips_ holds (strip, column, row in strip)
+};
+
+}  // namespace jaxgmm
