@@ -17,7 +17,7 @@ def kernel() -> list[Extension]:
         Extension(
             "jaxgmm.core.native._kernel",
             sources=[f"{NATIVE}/binding.cc"],
-            depends=[f"{NATIVE}/{name}.h" for name in ("seeding", "threads", "tile", "vectors")],
+            depends=[f"{NATIVE}/{name}.h" for name in ("products", "seeding", "threads", "tile", "vectors")],
             include_dirs=[str(Path(jaxlib.submodule_search_locations[0], "include"))],
             extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden"],
             py_limited_api=True,

@@ -25,7 +25,7 @@ def _for_each_model(function: Callable[[GMM, Array, int], Array], model: GMM, x:
 
 def _log_densities(model: GMM, x: Array, copies: int) -> Array:
     elsewhere = partial(portable.log_densities, copies=copies)
-    if native.serves(model):
+    if native.serves(model.dtype):
         return native.on_cpu(native.log_densities, elsewhere, model, x)
     return elsewhere(model, x)
 

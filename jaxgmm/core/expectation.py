@@ -35,9 +35,9 @@ def measure(model: GMM, x: Array, weights: Array, moments: str | None, copies: i
             return jax.tree.map(lambda leaf: leaf[None], measure(model[0], x, weights, moments, copies))
         return jax.vmap(lambda member: measure(member, x, weights, moments, copies))(model)
     elsewhere = partial(portable.sums, moments=moments, copies=copies)
-    if not native.serves(model, moments):
+    if not native.serves(model.dtype):
         return elsewhere(model, x, weights)
-    return native.on_cpu(partial(native.sums, moments=moments, copies=copies), elsewhere, model, x, weights)
+    return native.on_cpu(partial(native.sums, moments=moments), elsewhere, model, x, weights)
 
 
 @partial(jax.jit, static_argnames="moments")

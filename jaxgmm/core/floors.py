@@ -4,7 +4,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxgmm.core.blocks import any_in_batch
 from jaxgmm.core.geometry import (
     column_variances,
     diagonal_along_axes,
@@ -75,9 +74,23 @@ def _above(matrix: Array, bound: Array, noise: Array) -> Array:
     """The likeliest covariance, for data with covariance ``matrix``, that is at least ``bound``."""
     jitter = 4 * matrix.shape[-1] * jnp.finfo(matrix.dtype).eps
     fixed, bound = lax.stop_gradient((matrix, bound + diagonal_matrices(jnp.maximum(noise, jitter))))
-    too_thin = jnp.isnan(jnp.linalg.cholesky(fixed - bound)).any((-2, -1), keepdims=True)
-    raised = lax.cond(any_in_batch(too_thin.any()), _raise_to, lambda matrix, _: matrix, fixed, bound)
-    return jnp.where(too_thin, raised, matrix)
+    too_thin = jnp.isnan(jnp.linalg.cholesky(fixed - bound)).any((-2, -1))
+    square = (-1, *matrix.shape[-2:])
+    raised = _raise_where(too_thin.reshape(-1), fixed.reshape(square), bound.reshape(square))
+    return jnp.where(too_thin[..., None, None], raised.reshape(matrix.shape), matrix)
+
+
+def _raise_where(wanted: Array, matrices: Array, bounds: Array) -> Array:
+    """Eigendecompositions are dear and few components need one, so they are taken a group at a time."""
+    group = -(-len(wanted) // 8)
+
+    def raise_group(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        left, raised = carry
+        chosen = jnp.nonzero(left, size=group, fill_value=len(left))[0]
+        values = _raise_to(*(array.at[chosen].get(mode="clip") for array in (matrices, bounds)))
+        return left.at[chosen].set(False, mode="drop"), raised.at[chosen].set(values, mode="drop")
+
+    return lax.while_loop(lambda carry: carry[0].any(), raise_group, (wanted, matrices))[1]
 
 
 def _raise_to(matrix: Array, bound: Array) -> Array:

@@ -139,7 +139,9 @@ class Expanded(Form):
     def log_joint(self, columns: Array) -> tuple[Array, Array]:
         y = self.place(columns)
         if len(self.pairs[0]):
-            extended, every = jnp.concatenate([jnp.ones_like(y[:1]), y]), np.arange(len(y)) + 1
+            # The barrier stops XLA from redoing the transposition for every product.
+            extended = lax.optimization_barrier(jnp.concatenate([jnp.ones_like(y[:1]), y]))
+            every = np.arange(len(y)) + 1
             left = np.concatenate([[0], every, every, self.pairs[0] + 1])
             right = np.concatenate([[0], 0 * every, every, self.pairs[1] + 1])
             features = extended[left] * extended[right]

@@ -55,7 +55,7 @@ def greedy_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
 
     Each seed is the best of a few rows drawn in proportion to their squared distance from the seeds so far.
     """
-    if z.dtype == jnp.float32 and native.available():
+    if native.serves(z.dtype):
         return native.on_cpu(native.nearest_seeds, _portable_kmeans_pp, draws, z, weights)
     return _portable_kmeans_pp(draws, z, weights)
 

@@ -78,7 +78,8 @@ def _cell_statistics(
 ) -> tuple[Stats, Callable[[Array], Array]]:
     """The statistics of a hard partition, and what to widen a component by for a given count.
 
-    Widening by one row's worth of the pooled variance keeps a cell of one or two rows from collapsing.
+    Widening by a row's worth of the pooled variance keeps a cell of one or two rows from collapsing. A full
+    covariance needs a row for each column.
     """
     per_cell = partial(jax.ops.segment_sum, segment_ids=labels, num_segments=k)
     # Measuring from a row of the cell leaves exact zeros where the cell has no spread.
@@ -100,4 +101,9 @@ def _cell_statistics(
     if covariance == "full":
         full = lax.map(lambda cell: matmul(weighted.T * (labels == cell)[None], gaps), jnp.arange(k))
         stats = stats.replace(full=full)
-    return stats, lambda counts: pooled[None] / jnp.maximum(counts, 1)[:, None] + point_masses[None]
+    rows_added = x.shape[1] if covariance == "full" else 1
+
+    def widening(counts: Array) -> Array:
+        return (rows_added / (counts + rows_added))[:, None] * pooled[None] + point_masses[None]
+
+    return stats, widening

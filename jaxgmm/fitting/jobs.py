@@ -67,7 +67,8 @@ class Job:
 
     @once
     def _sample(self) -> tuple[np.ndarray, np.ndarray]:
-        size = min(self.length, padded_length(max(SAMPLE_ROWS, SAMPLE_ROWS_PER_COMPONENT * self.plan.k), 2))
+        each = max(SAMPLE_ROWS_PER_COMPONENT, 3 * len(self.overview.means) * (self.plan.covariance == "full"))
+        size = min(self.length, padded_length(max(SAMPLE_ROWS, each * self.plan.k), 2))
         x, weights = draw_sample(self.source, self.overview, size, self.plan.key, self.cluster)
         return pad(x, weights, size, self.dtype, weights.mean())
 

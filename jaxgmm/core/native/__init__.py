@@ -1,4 +1,4 @@
-"""The pass over the data as one fused CPU kernel, for float32 models without per-component axes.
+"""The pass over the data as one fused CPU kernel, for float32.
 
 It is an XLA custom call, so it runs under ``jit`` and ``vmap`` like any other operation. Other devices, and
 every derivative, take the portable pass. So does a build without the kernel, or ``JAXGMM_PORTABLE=1``.
@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxgmm.core import portable
 from jaxgmm.core.blocks import any_in_batch
-from jaxgmm.core.forms import Direct
 from jaxgmm.core.geometry import along_axes, log_peaks
-from jaxgmm.core.model import GMM
+from jaxgmm.core.model import AXES_RANK, GMM, in_family
 from jaxgmm.core.statistics import Sums, products_about_means
 
 T = TypeVar("T")
@@ -44,8 +44,8 @@ def available() -> bool:
     return bool(handlers)
 
 
-def serves(model: GMM, moments: str | None = None) -> bool:
-    return model.dtype == jnp.float32 and "full" not in (model.covariance, moments) and available()
+def serves(dtype: np.dtype) -> bool:
+    return dtype == np.float32 and available()
 
 
 def on_cpu(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: Any) -> T:
@@ -59,11 +59,13 @@ def on_cpu(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: An
     return either(*arguments)
 
 
-def _call(name: str, length: int, model: GMM, x: Array, weights: Array) -> tuple[Array, Array]:
+def _call(
+    name: str, length: int, model: GMM, x: Array, weights: Array, moments: str | None = None
+) -> tuple[Array, Array]:
     """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2."""
-    rotate = model.axes is not None
-    centre = portable.model_centre(model) if rotate else model.means[0]
-    means = along_axes(model, model.means - centre[None]) if rotate else model.means
+    matrices = AXES_RANK[model.covariance] or 0
+    centre = portable.model_centre(model) if matrices == 1 else model.means[0]
+    means = along_axes(model, model.means - centre[None]) if matrices == 1 else model.means
     result = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct((length,), x.dtype), vmap_method="expand_dims")(
         x,
         weights,
@@ -73,7 +75,8 @@ def _call(name: str, length: int, model: GMM, x: Array, weights: Array) -> tuple
         NEGLIGIBLE * model.weights,
         centre,
         centre if model.axes is None else model.axes,
-        rotate=rotate,
+        axes=np.int32(matrices),
+        products=np.int32(1 if moments == "scatter" else 2 if moments == "full" else 0),
     )
     return result, means
 
@@ -87,29 +90,31 @@ def log_densities(model: GMM, x: Array) -> Array:
     return _call("jaxgmm_densities", len(x), model, x, jnp.ones(len(x), x.dtype))[0] * LN2
 
 
-def sums(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Sums:
+def sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:
     if moments != "scatter":
         return _kernel_sums(model, x, weights, moments)
-    # The kernel's scatter is a second moment about the centre, which cancels for clusters far apart.
-    centre = portable.model_centre(model)
-    between = (model.weights[:, None] * along_axes(model, model.means - centre[None]) ** 2).sum(0)
-    within = (model.weights[:, None] * model.variances).sum(0)
-    return lax.cond(
-        any_in_batch(jnp.any(between > portable.EXPANDED_REACH[model.dtype] * within)),
-        lambda: Direct(model, centre, moments).sums(x, weights, copies),
-        lambda: _kernel_sums(model, x, weights, moments),
-    )
+
+    def component_by_component() -> Sums:
+        sums = _kernel_sums(model, x, weights, "full")
+        return sums._replace(scatter=sums.full.sum(0), full=None)
+
+    # The cheap scatter is a second moment about the centre, which cancels for clusters far apart.
+    centred = along_axes(model, model.means - portable.model_centre(model)[None])
+    between, within = ((model.weights[:, None] * part).sum(0) for part in (centred**2, model.variances))
+    cancels = any_in_batch(jnp.any(between > portable.EXPANDED_REACH[model.dtype] * within))
+    # The kernel centres only what it rotates.
+    rotated = in_family(model, "common-axes") if model.axes is None else model
+    return lax.cond(cancels, component_by_component, lambda: _kernel_sums(rotated, x, weights, moments))
 
 
 def _kernel_sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:
     k, dims = model.means.shape
-    if moments == "scatter" and model.axes is None:  # the kernel centres only what it rotates
-        model = model.replace(axes=jnp.eye(dims, dtype=model.dtype), covariance="common-axes")
-    sizes = [2] + ([k, k * dims, k * dims] if moments else []) + [dims * dims] * (moments == "scatter")
-    packed, means = _call("jaxgmm_statistics", sum(sizes), model, x, weights)
-    totals, *parts = lax.split(packed, sizes)
-    if moments is None:
-        return Sums(totals[0] * LN2, totals[1])
-    counts, first, second = parts[0], parts[1].reshape(k, dims), parts[2].reshape(k, dims)
-    scatter = products_about_means(parts[3].reshape(dims, dims), counts, first, means) if parts[3:] else None
-    return Sums(totals[0] * LN2, totals[1], counts, first, second, scatter)
+    shapes: list[tuple[int, ...]] = [(), (), (k,), (k, dims), (k, dims)] if moments else [(), ()]
+    shapes += [(dims, dims)] if moments == "scatter" else [(k, dims, dims)] if moments == "full" else []
+    sizes = [math.prod(shape) for shape in shapes]
+    packed, means = _call("jaxgmm_statistics", sum(sizes), model, x, weights, moments)
+    parts = [part.reshape(shape) for part, shape in zip(lax.split(packed, sizes), shapes, strict=True)]
+    sums = Sums(parts[0] * LN2, *parts[1:5])
+    if moments == "scatter":
+        return sums._replace(scatter=products_about_means(parts[5], sums.counts, sums.first, means))
+    return sums._replace(full=parts[5]) if moments == "full" else sums

@@ -15,10 +15,12 @@ using In = ffi::Buffer<ffi::F32>;
 using Out = ffi::ResultBuffer<ffi::F32>;
 
 constexpr double kWorkPerThread = 4e5;  // below this many row-component-columns, waking a thread costs more
+constexpr int64_t kPartialSumBytes = 1 << 29;
 
 class Batch {
  public:
-  Batch(ffi::RemainingArgs& arguments, bool rotate, int64_t pool_threads) : rotate_(rotate) {
+  Batch(ffi::RemainingArgs& arguments, int32_t axes, int32_t products, int64_t pool_threads)
+      : axes_(Matrices(axes)), products_(Matrices(products)) {
     for (size_t i = 0; i < arguments.size(); ++i) arrays_.push_back(*arguments.get<In>(i));
     const auto x = arrays_[0].dimensions();
     const size_t rank = x.size() - 2;
@@ -29,19 +31,21 @@ class Batch {
     for (int64_t length : shape_) members *= length;
     rows = x[rank], dims = x[rank + 1], components = arrays_[2].dimensions()[rank];
     tiles = RoundUp(rows, kTileRows) / kTileRows;
-    const double work = double(members) * rows * components * (dims + 8);
+    matrices = products == kEach ? components : products == kShared;
+    const double work = double(members) * rows * components * (dims + 8) * (axes == kEach ? dims / 4 + 1 : 1);
     threads = std::max<int64_t>(1, std::min<double>(pool_threads, work / kWorkPerThread));
     // Each part of a member has sums of its own, so the result does not depend on which thread ran it.
     const int64_t wanted = threads == 1 ? 1 : 4 * threads / std::max<int64_t>(members, 1);
-    parts = std::max<int64_t>(1, std::min(wanted, tiles));
+    const int64_t affordable = kPartialSumBytes / ((2 * components + matrices * dims) * RoundUp(dims, kLanes) * 8);
+    parts = std::max<int64_t>(1, std::min({wanted, tiles, affordable}));
   }
 
   Problem operator[](int64_t member) const {
     const auto at = [&](int array) { return Slice(arrays_[array], member); };
-    return {rows, dims, components, at(0), at(1), at(2), at(3), at(4), at(5), at(6), rotate_ ? at(7) : nullptr};
+    return {rows, dims, components, axes_, products_, at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
   }
 
-  int64_t members = 1, rows, dims, components, tiles, threads, parts;
+  int64_t members = 1, rows, dims, components, matrices, tiles, threads, parts;
 
  private:
   const float* Slice(const In& array, int64_t member) const {
@@ -53,7 +57,7 @@ class Batch {
     return array.typed_data() + offset;
   }
 
-  const bool rotate_;
+  const Matrices axes_, products_;
   std::vector<In> arrays_;
   std::vector<int64_t> shape_;
 };
@@ -63,8 +67,9 @@ ffi::Error Outcome(bool allocated) {
 }
 
 // Each row's log2-density; zero for a row without weight.
-ffi::Error Densities(ffi::ThreadPool pool, bool rotate, Out out, ffi::RemainingArgs arguments) {
-  const Batch batch(arguments, rotate, pool.num_threads());
+ffi::Error Densities(ffi::ThreadPool pool, int32_t axes, int32_t products, Out out,
+                     ffi::RemainingArgs arguments) {
+  const Batch batch(arguments, axes, products, pool.num_threads());
   std::fill_n(out->typed_data(), out->element_count(), 0.f);
   return Outcome(ParallelFor(pool, batch.threads, batch.members * batch.parts, [&](int64_t task) {
     const FlushSubnormals flush;
@@ -91,16 +96,19 @@ void WriteTotals(const Sums* parts, const Batch& batch, float* out) {
     for (int64_t k = 0; k < batch.components; ++k)
       for (int64_t d = 0; d < batch.dims; ++d)
         write([&](const Sums& sums) { return (sums.*moment)[k * width + d]; });
-  for (int64_t i = 0; i < batch.dims && !parts->products.empty(); ++i)
-    for (int64_t j = 0; j < batch.dims; ++j)
-      write([&](const Sums& sums) { return sums.products[std::max(i, j) * width + std::min(i, j)]; });
+  for (int64_t k = 0; k < batch.matrices; ++k)
+    for (int64_t i = 0; i < batch.dims; ++i)
+      for (int64_t j = 0; j < batch.dims; ++j) {
+        const int64_t at = (k * batch.dims + std::max(i, j)) * width + std::min(i, j);
+        write([&](const Sums& sums) { return sums.products[at]; });
+      }
 }
 
-// The length of the result says how many of the sums are wanted.
-ffi::Error Statistics(ffi::ThreadPool pool, bool rotate, Out out, ffi::RemainingArgs arguments) {
-  const Batch batch(arguments, rotate, pool.num_threads());
+// A result of length 2 asks for the likelihood and the weight alone.
+ffi::Error Statistics(ffi::ThreadPool pool, int32_t axes, int32_t products, Out out,
+                     ffi::RemainingArgs arguments) {
+  const Batch batch(arguments, axes, products, pool.num_threads());
   const int64_t length = out->dimensions().back(), width = RoundUp(batch.dims, kLanes);
-  const bool products = length > 2 + batch.components * (1 + 2 * batch.dims);
   std::vector<Sums> sums(batch.members * batch.parts);
   std::vector<std::atomic<int64_t>> finished(batch.members);
   return Outcome(ParallelFor(pool, batch.threads, sums.size(), [&](int64_t task) {
@@ -110,7 +118,7 @@ ffi::Error Statistics(ffi::ThreadPool pool, bool rotate, Out out, ffi::Remaining
     own.counts.resize(length > 2 ? batch.components : 0);
     own.first.resize(own.counts.size() * width);
     own.second.resize(own.counts.size() * width);
-    own.products.resize(products ? batch.dims * width : 0);
+    own.products.resize(batch.matrices * batch.dims * width);
     Tile tile(batch[member]);
     for (int64_t row = task % batch.parts * kTileRows; row < batch.rows; row += batch.parts * kTileRows)
       if (tile.Read(row)) tile.AddSums(own);
@@ -134,7 +142,8 @@ ffi::Error Seed(ffi::ThreadPool pool, In z, In weights, In draws, ffi::ResultBuf
 }
 
 auto Signature() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<bool>("rotate").Ret<In>().RemainingArgs();
+  auto attributes = ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("axes").Attr<int32_t>("products");
+  return std::move(attributes).Ret<In>().RemainingArgs();
 }
 
 XLA_FFI_DEFINE_HANDLER(kDensities, Densities, Signature());
