@@ -1,0 +1,3 @@
+from jaxgmm.cli import main
+
+main()

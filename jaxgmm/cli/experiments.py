@@ -1,0 +1,182 @@
+"""The commands that train and compare models."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxgmm
+from jaxgmm import speakers
+from jaxgmm.cli import options
+from jaxgmm.cli.output import Json, UsageError, emit, progress_bar, say, table, warn
+from jaxgmm.speakers import Evaluation
+from jaxgmm.speakers.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.training import COMPONENTS, TRAINER
+
+SPEC = "NAME[:option=value,...]"
+COLUMNS = {
+    "Trainer": ("trainer", "{}"),
+    "Components": ("components", "{}"),
+    "Train (s)": ("train_seconds", "{:g}"),
+    "Test (s)": ("test_seconds", "{:g}"),
+    "Clips": ("clips", "{}"),
+    "Error %": ("error_percent", "{:.1f}"),
+    "EER %": ("eer_percent", "{:.1f}"),
+    "Log-likelihood": ("train_log_likelihood", "{:.3f}"),
+    "Named %": ("enrolled_named_percent", "{:.1f}"),
+    "Strangers %": ("strangers_accepted_percent", "{:.1f}"),
+}
+
+
+class Recipe(StrEnum):
+    classic = "classic"
+    adapted = "adapted"
+
+
+def evaluate(
+    corpus: Annotated[
+        Path | None, typer.Argument(help="A folder; by default the Japanese Vowels data.")
+    ] = None,
+    recipe: Annotated[
+        Recipe | None, typer.Option(help="Classic if given a trainer, a size or features.")
+    ] = None,
+    trainer: Annotated[
+        list[str] | None, typer.Option(metavar=SPEC, help="Repeat to compare several.")
+    ] = None,
+    components: Annotated[list[int] | None, typer.Option(min=1, help="The size; repeatable.")] = None,
+    test_seconds: Annotated[
+        list[float] | None, typer.Option(min=0.001, help="A test's length; repeatable.")
+    ] = None,
+    train_seconds: Annotated[
+        list[float] | None, typer.Option(min=0.001, help="For each speaker; repeatable.")
+    ] = None,
+    scorer: options.Scorer = None,
+    start: Annotated[
+        str | None, typer.Option(metavar="lbg|k-means++", help="For classic; lbg by default.")
+    ] = None,
+    background: Annotated[Path | None, typer.Option(help="For adapted; the packaged one by default.")] = None,
+    false_accept: options.FalseAccept = FALSE_ACCEPT,
+    frame_rate: Annotated[
+        float | None, typer.Option(help="Of .npy features; 100 a second by default.")
+    ] = None,
+    seed: options.Seed = 0,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw DET curves and a confusion matrix to this file.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train on a corpus, identify its test clips, and compare configurations."""
+    draw = plot and _drawer(plot)
+    with progress_bar() as progress:
+        results = speakers.evaluate(
+            corpus,
+            recipe=recipe and recipe.value,
+            trainers={text: options.plugin(jaxgmm.trainer, text) for text in trainer or []},
+            components=components,
+            train_seconds=train_seconds,
+            test_seconds=test_seconds,
+            scorer=options.plugin(jaxgmm.scorer, scorer) if scorer else None,
+            start=start,
+            background=background,
+            false_accept=false_accept,
+            frame_rate=frame_rate,
+            seed=seed,
+            progress=progress,
+        )
+    if as_json:
+        for result in results:
+            emit(result.summary())
+    else:
+        _print_results(str(corpus or "Japanese Vowels (Kudo, Toyama and Shimbo, 1999)"), results)
+    if draw:
+        draw(results)
+
+
+def _drawer(path: Path) -> Callable[[list[Evaluation]], None]:
+    """Checks all that it can before the long work begins."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        from jaxgmm.speakers.charts import plot_evaluations
+    except ImportError:
+        raise UsageError("--plot needs matplotlib, which jaxgmm's `plots` extra installs") from None
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise UsageError(f"--plot must name a picture, such as a .png, .svg or .pdf file; got {path}")
+    path.parent.stat()
+    return lambda results: plot_evaluations(results).savefig(path)
+
+
+def _print_results(corpus: str, results: list[Evaluation]) -> None:
+    rows = [result.summary() for result in results]
+    say(f"{corpus}: {rows[0]['speakers']} speakers, {rows[0]['recipe']} recipe")
+    columns = {
+        title: [None if row[key] is None else form.format(row[key]) for row in rows]
+        for title, (key, form) in COLUMNS.items()
+    }
+    table(columns, left=["Trainer"])
+    best = min(results, key=lambda result: result.error_percent)
+    if confused := best.most_confused():
+        where = " in the best row" if len(rows) > 1 else ""
+        say(
+            f"Most confused{where}: "
+            + ", ".join(f"{own} taken for {other} ({n})" for own, other, n in confused)
+        )
+    if unscored := max(row["unscored_clips"] for row in rows):
+        say(f"{unscored} clips had too little speech or bandwidth to score, and count as errors.")
+
+
+def background(
+    out: Annotated[Path, typer.Argument(help="The file to write.")],
+    folder: Annotated[Path, typer.Argument(help="Many people's speech: a sub-folder or a file for each.")],
+    trainer: Annotated[str, typer.Option(metavar=SPEC)] = TRAINER,
+    components: Annotated[int, typer.Option(min=1)] = COMPONENTS,
+    seed: options.Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Train a background model, for `enroll --background`."""
+    chosen = options.plugin(jaxgmm.trainer, trainer)
+    out.parent.stat()
+    if out.exists():
+        speakers.Background.load(out)  # nothing but another background may be replaced
+    with progress_bar() as progress:
+        model = speakers.train_background(folder, chosen, components, seed=seed, progress=progress)
+    model.save(out)
+    rates = [band.front_end.bandwidth_rate for band in (model.telephone, model.wide) if band]
+    if as_json:
+        emit({"file": str(out), "trainer": trainer, "components": components, "rates": rates})
+    else:
+        say(f"Wrote {out}: {components} components, for speech at {' and '.join(map(str, rates))} Hz.")
+
+
+def plugins(as_json: Json = False) -> None:
+    """List the installed trainers and scorers, and any plugin that failed to load."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the problems are printed below
+        registry = jaxgmm.plugins()
+    rows = [
+        {"kind": kind, "name": name, "options": _options(entry.factory), "origin": entry.origin}
+        | {"summary": (inspect.getdoc(entry.factory) or "").partition("\n")[0]}
+        for kind, entries in (("trainer", registry.trainers), ("scorer", registry.scorers))
+        for name, entry in sorted(entries.items())
+    ]
+    for row in rows:
+        if as_json:
+            emit(row)
+            continue
+        say(f"{row['kind']} {row['name']}, from {row['origin']}")
+        say(f"    {row['summary']}")
+        if row["options"]:
+            say(f"    Options: {', '.join(row['options'])}")
+    for problem in registry.problems:
+        warn(problem, "warning")
+
+
+def _options(factory: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(factory).parameters.values()
+    return [
+        p.name if p.default is p.empty else f"{p.name}={getattr(p.default, '__name__', p.default)}"
+        for p in parameters
+    ]

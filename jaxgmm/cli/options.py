@@ -1,0 +1,50 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from jaxgmm.cli.output import UsageError
+from jaxgmm.speakers.calibration import check_rate
+
+WORDS = {"true": True, "false": False, "none": None}
+
+
+def plugin(create: Callable[..., Any], text: str) -> Any:
+    """A trainer or a scorer from ``name`` or ``name:option=value,...``."""
+    name, _, listed = text.partition(":")
+    pairs = [pair.partition("=") for pair in listed.split(",") if listed]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise UsageError(f"{text!r} must be NAME or NAME:option=value,option=value")
+    try:
+        return create(
+            name, **{key.strip().replace("-", "_"): _value(value.strip()) for key, _, value in pairs}
+        )
+    except (ValueError, TypeError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _value(text: str) -> Any:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return WORDS.get(text.lower(), text)
+
+
+def _rate(text: str) -> float:
+    try:
+        rate = float(text[:-1]) / 100 if str(text).endswith("%") else float(text)
+        check_rate(rate)
+    except ValueError:
+        raise typer.BadParameter(f"must be between 0 and 1, such as 0.05 or 5%; got {text}") from None
+    return rate
+
+
+FalseAccept = Annotated[
+    float,
+    typer.Option(parser=_rate, metavar="RATE", help="The share of strangers' clips that may get a name."),
+]
+Scorer = Annotated[str | None, typer.Option(metavar="NAME[:option=value,...]", help="See `jaxgmm plugins`.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]

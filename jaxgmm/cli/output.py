@@ -1,0 +1,101 @@
+"""Tables, JSON lines, errors and progress. Users' text is printed as text, never as markup or controls."""
+
+import json
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jaxgmm.speakers import BadRecordings
+from jaxgmm.speakers.work import Progress, quiet
+
+FAILED, WRONG_USAGE, REJECTED = 1, 2, 3
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+
+class UsageError(ValueError):
+    """The command itself is wrong, whatever the files hold."""
+
+
+def printable(text: object) -> str:
+    unsafe = ("Cc", "Cs", "Zl", "Zp")
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in unsafe else c for c in str(text))
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def warn(text: object, kind: str = "error") -> None:
+    print(f"{kind}: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def emit(record: Mapping[str, Any]) -> None:
+    print(json.dumps(record, allow_nan=False), flush=True)
+
+
+def table(columns: Mapping[str, Sequence[Any]], left: Sequence[str] = ()) -> None:
+    """Columns that hold nothing but None are left out. No cell is ever cut short to fit the terminal."""
+    filled = {title: cells for title, cells in columns.items() if any(cell is not None for cell in cells)}
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in filled:
+        grid.add_column(Text(title), justify="left" if title in left else "right")
+    for row in zip(*filled.values(), strict=True):
+        grid.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
+    Console(width=10_000).print(grid)
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def run(*arguments: Any, **options: Any) -> None:
+        try:
+            command(*arguments, **options)
+        except BrokenPipeError:
+            raise
+        except (ValueError, OSError) as error:
+            for line in _lines(error):
+                warn(line)
+            raise typer.Exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED) from None
+
+    return run
+
+
+def _lines(error: Exception) -> Sequence[object]:
+    if isinstance(error, BadRecordings):
+        return error.errors
+    return [f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error]
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """One bar on standard error, if that is a terminal."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield quiet
+        return
+    columns = (
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+    )
+    # Redirecting sends output to the bar's terminal, which is right only if it was going there anyway.
+    console.soft_wrap = True
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def report(name: str, done: int, total: int) -> None:
+            bar.update(task, description=printable(name), completed=done, total=total)
+            bar.tasks[0].finished_time = None  # the next stage uses the same bar
+
+        yield report

@@ -1,0 +1,236 @@
+"""The commands that work on a roster."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import jaxgmm
+from jaxgmm.cli import options
+from jaxgmm.cli.output import FAILED, REJECTED, Json, UsageError, emit, progress_bar, say, table, warn
+from jaxgmm.speakers import (
+    Background,
+    BadRecording,
+    BadRecordings,
+    Enrolment,
+    Identification,
+    Roster,
+    Verification,
+)
+from jaxgmm.speakers.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.corpus import canonical, files_in, folder_name, recordings_of
+from jaxgmm.speakers.enrolment import advice
+from jaxgmm.speakers.roster import SHORTEST_STRETCH
+from jaxgmm.speakers.work import Progress
+
+RosterFile = Annotated[Path, typer.Argument(metavar="ROSTER", help="The roster's file.")]
+Paths = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER...")]
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+Answers = Iterator[tuple[str, Identification | BadRecording]]
+
+
+def enroll(
+    path: RosterFile,
+    paths: Paths,
+    name: Annotated[str | None, typer.Option(help="Enrol every file and folder as this one person.")] = None,
+    background: Annotated[Path | None, typer.Option(help="A new roster's background model.")] = None,
+    scorer: options.Scorer = None,
+    telephone: Annotated[
+        bool, typer.Option("--telephone", help="Make a new roster take 8 kHz speech.")
+    ] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Forget these people's earlier speech.")] = False,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out bad files, and go on.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Add people, or more of their speech. Each folder is one person, named after it."""
+    people = {name: paths} if name is not None else _by_folder(path, paths)
+    chosen = scorer and options.plugin(jaxgmm.scorer, scorer)
+    new = Roster(background, telephone=telephone or None)
+    with progress_bar() as progress, Roster.editing(path, new, progress) as roster:
+        if (background and not roster.band.is_from(Background.load(background))) or (
+            telephone and roster.band.front_end.bandwidth_rate > new.band.front_end.bandwidth_rate
+        ):
+            raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
+        if chosen:
+            roster.scorer = chosen
+        enrolments = roster.enroll_many(people, replace=replace, skip_bad=skip_bad, progress=progress)
+        skipped = [error for each in enrolments for error in each.skipped]
+        if not any(each.added_seconds or each.repeated for each in enrolments):
+            raise BadRecordings(skipped)
+        roster.calibrate(progress)
+        resembles = {each.name: roster.resembles(each.name) for each in enrolments if each.name in roster}
+    for error in skipped:
+        warn(error, "skipped")
+    _report_enrolments(roster, [each for each in enrolments if each.name in roster], resembles, as_json)
+
+
+def _by_folder(roster: Path, folders: list[Path]) -> dict[str, list[Path]]:
+    people: dict[str, list[Path]] = {}
+    command = f"jaxgmm enroll {shlex.quote(str(roster))}"
+    for folder in folders:
+        folder.stat()  # for the system's own error on a missing one
+        quoted, name = shlex.quote(str(folder)), folder_name(folder)
+        if not folder.is_dir():
+            raise UsageError(f"{folder} is a file, so say whose it is: {command} --name NAME {quoted}")
+        if (files := files_in(folder)) and all(file.parent != folder for file in files):
+            raise UsageError(
+                f"{folder} holds only sub-folders. If each is a person, run: {command} {quoted}/*/ ; "
+                f"if all are one person's, run: {command} --name {shlex.quote(name)} {quoted}"
+            )
+        if people.setdefault(name, [folder])[0].resolve() != folder.resolve():
+            raise UsageError(f"{people[name][0]} and {folder} have one name; enrol them with --name")
+    return people
+
+
+def _report_enrolments(
+    roster: Roster, enrolments: list[Enrolment], resembles: dict[str, list[str]], as_json: bool
+) -> None:
+    tips = [advice(each, roster.recordings(each.name), resembles[each.name]) for each in enrolments]
+    if as_json:
+        for each, tip in zip(enrolments, tips, strict=True):
+            skipped = [{"file": error.name, "error": error.reason} for error in each.skipped]
+            emit(vars(each) | {"skipped": skipped, "resembles": resembles[each.name], "advice": tip})
+        return
+    columns: dict[str, list[object]] = {
+        "Speaker": [each.name for each in enrolments],
+        "Speech (s)": [f"{each.speech_seconds:.1f}" for each in enrolments],
+        "New (s)": [f"{each.added_seconds:.1f}" for each in enrolments],
+        "Files already enrolled": [len(each.repeated) or None for each in enrolments],
+        "Advice": list(tips),
+    }
+    table(columns, left=["Speaker", "Advice"])
+    for pair in sorted({tuple(sorted([name, other])) for name in resembles for other in resembles[name]}):
+        say(f"Hard to tell apart: {' and '.join(pair)}")
+    say(f"{len(roster)} enrolled, for speech at {roster.band.front_end.bandwidth_rate} Hz or more.")
+
+
+def identify(
+    path: RosterFile,
+    paths: Paths,
+    false_accept: options.FalseAccept = FALSE_ACCEPT,
+    every: Annotated[
+        float | None,
+        typer.Option(min=SHORTEST_STRETCH, metavar="SECONDS", help="Label stretches of this length."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say who is speaking in each recording, or that it is nobody enrolled."""
+    roster, failed = Roster.load(path), False
+    with progress_bar() as progress:
+        for file, found in _answers(roster, paths, false_accept, every, progress):
+            if isinstance(found, BadRecording):
+                failed = True
+                _report_bad(found, as_json)
+            elif as_json:
+                keys = ["speaker", "best", "score", "threshold", "speech_seconds"]
+                keys += [key for key in ("reason", "start", "end") if getattr(found, key) is not None]
+                emit({"file": file} | {key: getattr(found, key) for key in keys})
+            else:
+                say(f"{file}{_times(found)}: {_verdict(found)}")
+    raise typer.Exit(FAILED if failed else 0)
+
+
+def _answers(
+    roster: Roster, paths: list[Path], false_accept: float, every: float | None, progress: Progress
+) -> Answers:
+    files = []
+    for path in paths:
+        try:
+            files += recordings_of(path)
+        except (ValueError, OSError) as error:
+            reason = f"cannot be read ({error})" if isinstance(error, OSError) else "holds no recordings"
+            yield str(path), BadRecording(str(path), reason)
+    if every is None:
+        yield from zip(
+            map(str, files), roster.identify_many(files, None, false_accept, progress), strict=True
+        )
+        return
+    for done, file in enumerate(files):
+        try:
+            for found in roster.identify_every(file, every, None, false_accept):
+                progress(f"Identifying{_times(found)}", done, len(files))
+                yield str(file), found
+        except BadRecording as error:
+            yield str(file), error
+
+
+def _report_bad(error: BadRecording, as_json: bool) -> None:
+    if as_json:
+        emit({"file": error.name, "error": error.reason})
+    warn(error)
+
+
+def _times(found: Identification) -> str:
+    def clock(seconds: float) -> str:
+        minutes, tenths = divmod(round(seconds * 10), 600)
+        return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"
+
+    return "" if found.start is None or found.end is None else f" {clock(found.start)}-{clock(found.end)}"
+
+
+def _verdict(found: Identification) -> str:
+    if found.score is None:
+        return f"unknown ({found.reason})"
+    figures = f"score {found.score:.2f}, threshold {found.threshold:.2f}"
+    return f"{found.speaker} ({figures})" if found.speaker else f"unknown (closest {found.best}, {figures})"
+
+
+def verify(
+    path: RosterFile,
+    name: Name,
+    paths: Paths,
+    false_accept: options.FalseAccept = FALSE_ACCEPT,
+    as_json: Json = False,
+) -> None:
+    """Check that each recording is NAME, or exit with 3. A replayed or cloned voice may pass."""
+    roster, statuses = Roster.load(path), set()
+    if name not in roster:
+        raise ValueError(f"nobody named {name!r} is enrolled in {path}")
+    with progress_bar() as progress:
+        for file, found in _answers(roster, paths, false_accept, None, progress):
+            if isinstance(found, BadRecording):
+                statuses.add(FAILED)
+                _report_bad(found, as_json)
+                continue
+            result = Verification.of(canonical(name), found)
+            statuses |= set() if result else {REJECTED}
+            if as_json:
+                emit({"file": file} | asdict(result))
+            else:
+                figures = (
+                    []
+                    if result.score is None
+                    else [f"score {result.score:.2f}, threshold {result.threshold:.2f}"]
+                )
+                details = "; ".join(filter(None, [result.reason, *figures]))
+                say(f"{file}: {'accepted' if result else 'rejected'} as {name} ({details})")
+    raise typer.Exit(min(statuses, default=0))
+
+
+def list_people(path: RosterFile, as_json: Json = False) -> None:
+    """Show who is enrolled."""
+    roster = Roster.load(path)
+    seconds, counts = [*map(roster.speech_seconds, roster.names)], [*map(roster.recordings, roster.names)]
+    if as_json:
+        for row in zip(roster.names, seconds, counts, strict=True):
+            emit(dict(zip(("name", "speech_seconds", "recordings"), row, strict=True)))
+    elif roster.names:
+        table(
+            {"Speaker": roster.names, "Speech (s)": [f"{s:.1f}" for s in seconds], "Recordings": counts},
+            ["Speaker"],
+        )
+    else:
+        say("Nobody is enrolled.")
+
+
+def remove(path: RosterFile, name: Name, as_json: Json = False) -> None:
+    """Erase all that the roster holds of one person."""
+    with progress_bar() as progress, Roster.editing(path, progress=progress) as roster:
+        roster.remove(name)
+    if as_json:
+        emit({"removed": name, "enrolled": len(roster)})
+    else:
+        say(f"Removed {name}; {len(roster)} enrolled.")

@@ -1,0 +1,92 @@
+"""The adapted recipe, measured by enrolling a roster and identifying with it."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from jaxgmm.speakers import audio
+from jaxgmm.speakers.answers import Identification
+from jaxgmm.speakers.background import Background
+from jaxgmm.speakers.corpus import Corpus, Speakers
+from jaxgmm.speakers.experiments import Grid, beginnings, pieces, truth_of
+from jaxgmm.speakers.frontend import WIDE
+from jaxgmm.speakers.listening import Narrowband
+from jaxgmm.speakers.metrics import Evaluation
+from jaxgmm.speakers.roster import Roster
+from jaxgmm.speakers.training import train_background
+from jaxgmm.speakers.work import BadRecordings, Progress, require_each
+
+
+def evaluate_adapted(
+    corpus: Corpus, grid: Grid, background: Any, false_accept: float, progress: Progress
+) -> Iterator[Evaluation]:
+    for (trainer, model), amount in product(
+        _backgrounds(corpus, grid, background, progress), grid.train_seconds
+    ):
+        roster = Roster(model, grid.scorer)
+        roster.enroll_many(_cut(corpus.train, beginnings, amount, progress), progress=progress)
+        roster.calibrate(progress)
+        for seconds in grid.test_seconds:
+            tests = _cut(corpus.test, pieces, seconds, progress)
+            truth = truth_of(tests, roster.names, seconds)
+            answers = _identify(roster, tests, false_accept, progress)
+            strangers = _identify(
+                roster, _cut(corpus.strangers, pieces, seconds, progress), false_accept, progress
+            )
+            scores = np.array(
+                [[found.scores.get(name, -np.inf) for name in roster.names] for found in answers]
+            )
+            yield Evaluation(
+                *(
+                    "adapted",
+                    trainer,
+                    roster.band.mixtures.num_components,
+                    amount,
+                    seconds,
+                    roster.names,
+                    truth,
+                    scores,
+                ),
+                named=np.array([found.speaker is not None for found in answers]),
+                strangers_named=np.array([found.speaker is not None for found in strangers]),
+            )
+
+
+def _backgrounds(
+    corpus: Corpus, grid: Grid, given: Any, progress: Progress
+) -> Iterator[tuple[str, Background | None]]:
+    if not grid.trainers:
+        yield "packaged" if given is None else "given", given
+    for k, (name, trainer) in product(grid.components, grid.trainers.items()):
+        yield name, train_background(corpus.train, trainer, k, seed=grid.seed, progress=progress)
+
+
+def _cut(speakers: Speakers, cutter: Any, seconds: float | None, progress: Progress) -> Speakers:
+    if seconds is None:
+        return speakers
+
+    def cut_one(name: str) -> list[Any]:
+        samples = [audio.read(audio.as_source(source), WIDE.rate) for source in speakers[name]]
+        clips = cutter({name: samples}, seconds, WIDE.rate)[name]
+        if cutter is beginnings and len(clips) > 1 and len(clips[-1]) < WIDE.rate:
+            # What is left of the last recording may be only its leading silence, which enrolling refuses.
+            clips[-2:] = [np.concatenate(clips[-2:])]
+        return [
+            audio.Samples(clip, WIDE.rate, f"{name}, part {index + 1}") for index, clip in enumerate(clips)
+        ]
+
+    return dict(zip(speakers, require_each(cut_one, list(speakers), "Cutting", progress), strict=True))
+
+
+def _identify(
+    roster: Roster, speakers: Speakers, false_accept: float, progress: Progress
+) -> list[Identification]:
+    """A clip refused for its bandwidth gets no name; an unreadable one is the corpus's fault."""
+    clips = [clip for own in speakers.values() for clip in own]
+    outcomes = list(roster.identify_many(clips, false_accept=false_accept, progress=progress))
+    if errors := [e for e in outcomes if not isinstance(e, Identification | Narrowband)]:
+        raise BadRecordings(errors)
+    refused = Identification(None, None, None, None, 0.0)
+    return [found if isinstance(found, Identification) else refused for found in outcomes]

@@ -1,0 +1,203 @@
+"""Recordings as a stream of mono samples at one rate, from a file or an array."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+MOST_HOURS = 12
+LOWEST_RATE, HIGHEST_RATE = 8_000, 384_000
+MOST_CHANNELS = 32
+CHUNK_SAMPLES = 2**16
+
+# With no protocol and no playlist format, FFmpeg reads only the open file that it is given.
+CONTAINER_OPTIONS = {
+    "protocol_whitelist": "none",
+    "format_whitelist": "wav,w64,flac,mp3,ogg,nistsphere,mov,matroska,aac,aiff,caf,amr,asf,au",
+}
+# PyAV 18 fails on tags that are not UTF-8 without this argument, and PyAV 19 no longer has it.
+TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
+
+
+class BadRecording(ValueError):
+    """A recording that cannot be used. The message is its ``name`` and the ``reason``."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}"
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Audio in memory: (samples,) or (samples, channels), at any scale."""
+
+    values: Any
+    rate: float
+    name: str = "array"
+
+
+Source = Path | Samples
+
+
+def as_source(recording: Any, rate: float | None = None, name: str = "array") -> Source:
+    """A path, a pair of samples and their rate, or samples with ``rate``."""
+    if isinstance(recording, Samples):
+        return recording
+    if isinstance(recording, str | os.PathLike):
+        return Path(recording)
+    if is_pair(recording):
+        return Samples(recording[0], recording[1], name)
+    if rate is None:
+        raise ValueError(f"{name} needs its sample rate: pass rate=, or the pair (samples, rate)")
+    return Samples(recording, rate, name)
+
+
+def is_pair(recording: Any) -> bool:
+    return (
+        isinstance(recording, tuple)
+        and len(recording) == 2
+        and isinstance(recording[1], float | int | np.number)
+    )
+
+
+def name_of(source: Source) -> str:
+    return source.name if isinstance(source, Samples) else str(source)
+
+
+class Stream:
+    """Iterates over float32 chunks at ``rate``. ``source_rate`` is the lowest rate decoded so far."""
+
+    def __init__(self, source: Source, rate: int) -> None:
+        self.source, self.rate, self.name = source, rate, name_of(source)
+        self.source_rate = HIGHEST_RATE
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        source, count = self.source, 0
+        with self._naming_errors():
+            frames = _array_frames(source) if isinstance(source, Samples) else _file_frames(source)
+            for chunk in self._resampled(frames):
+                count += len(chunk)
+                _check_length(count / self.rate)
+                if not np.isfinite(chunk).all():
+                    raise ValueError("has samples that are NaN or infinite")
+                yield chunk
+
+    def _resampled(self, frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
+        # Joined MP3 files change their format midway, and a resampler serves only one.
+        for (rate, channels), run in groupby(frames, lambda f: (f.sample_rate, f.layout.nb_channels)):
+            _check_format(rate, channels)
+            self.source_rate = min(self.source_rate, rate)
+            resampler = av.AudioResampler("flt", rate=self.rate, frame_size=CHUNK_SAMPLES)
+            for frame in chain(run, [None]):
+                for converted in resampler.resample(frame):
+                    yield _mono(converted.to_ndarray().reshape(-1, channels))
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except av.FFmpegError as error:
+            reason = f"is not audio in a supported format, or is damaged ({error.strerror})"
+            raise BadRecording(self.name, reason) from None
+        except OSError as error:
+            raise BadRecording(self.name, f"cannot be read ({error.strerror})") from None
+        except ValueError as error:
+            raise BadRecording(self.name, str(error)) from None
+
+
+def read(source: Source, rate: int, most_samples: int | None = None) -> np.ndarray:
+    """A whole recording, or its beginning."""
+    chunks, count = [np.zeros(0, np.float32)], 0
+    for chunk in Stream(source, rate):
+        chunks.append(chunk)
+        count += len(chunk)
+        if most_samples is not None and count >= most_samples:
+            break
+    return np.concatenate(chunks)[:most_samples]
+
+
+def regroup(chunks: Iterable[np.ndarray], size: int, shortest: int = 0) -> Iterator[np.ndarray]:
+    """The same samples in pieces of ``size``. A remainder below ``shortest`` stays with the last piece."""
+    held, count = [], 0
+    for chunk in chunks:
+        held.append(chunk)
+        count += len(chunk)
+        while count >= size + shortest:
+            joined = np.concatenate(held) if len(held) > 1 else held[0]
+            yield joined[:size]
+            held, count = [joined[size:]], count - size
+    if count:
+        yield np.concatenate(held)
+
+
+def _mono(samples: np.ndarray) -> np.ndarray:
+    # Adding columns is several times faster than a mean along the short axis.
+    return sum(samples.T[1:], samples[:, 0]) / np.float32(samples.shape[1])
+
+
+def _file_frames(path: Path) -> Iterator[av.AudioFrame]:
+    with _opened(path) as container:
+        claimed_seconds = (container.duration or 0) / av.time_base
+        if claimed_seconds > MOST_HOURS * 3600:
+            _check_packets(path)
+        yield from container.decode(audio=0)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        if not file.peek(1):
+            raise ValueError("is an empty file")
+        with av.open(file, "r", container_options=CONTAINER_OPTIONS, **TAG_OPTIONS) as container:
+            if not container.streams.audio:
+                raise ValueError("has no audio track")
+            yield container
+
+
+def _check_packets(path: Path) -> None:
+    """A header's length may be false. Adding up the packets' is much faster than decoding them."""
+    with _opened(path) as container:
+        stream, ticks = container.streams.audio[0], 0
+        tick = float(stream.time_base)
+        for packet in container.demux(stream):
+            ticks += packet.duration or 0
+            _check_length(ticks * tick)
+
+
+def _array_frames(source: Samples) -> Iterator[av.AudioFrame]:
+    values = np.asarray(source.values)
+    if values.dtype.kind not in "fiu" or values.ndim not in (1, 2):
+        raise ValueError(
+            f"must be numbers of shape (samples,) or (samples, channels); got {values.dtype} {values.shape}"
+        )
+    columns = values[:, None] if values.ndim == 1 else values
+    if columns.shape[1] > max(MOST_CHANNELS, len(columns)):
+        raise ValueError(f"has shape {values.shape}, but must be (samples, channels): transpose it")
+    _check_format(source.rate, columns.shape[1])
+    _check_length(len(columns) / source.rate)
+    for begin in range(0, len(columns), CHUNK_SAMPLES):
+        mono = _mono(columns[begin : begin + CHUNK_SAMPLES].astype(np.float32))
+        frame = av.AudioFrame.from_ndarray(mono[None], format="flt", layout="mono")
+        frame.sample_rate = round(source.rate)
+        yield frame
+
+
+def _check_format(rate: float, channels: int) -> None:
+    if not LOWEST_RATE <= rate <= HIGHEST_RATE:
+        raise ValueError(f"is sampled at {rate} Hz; the limits are {LOWEST_RATE} and {HIGHEST_RATE} Hz")
+    if not 1 <= channels <= MOST_CHANNELS:
+        raise ValueError(f"has {channels} channels; the limits are 1 and {MOST_CHANNELS}")
+
+
+def _check_length(seconds: float) -> None:
+    if seconds > MOST_HOURS * 3600:
+        raise ValueError(f"is longer than the limit of {MOST_HOURS} hours; cut it into parts")

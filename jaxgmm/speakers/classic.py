@@ -1,0 +1,114 @@
+"""The classic recipe: Yuo and Wang's front end, and a separate mixture for each speaker."""
+
+from collections.abc import Iterator
+from itertools import count, product
+
+import numpy as np
+
+import jaxgmm
+from jaxgmm.speakers import cepstra
+from jaxgmm.speakers.audio import BadRecording, Samples
+from jaxgmm.speakers.corpus import Corpus, Item, is_features
+from jaxgmm.speakers.experiments import Clips, Grid, beginnings, pieces, truth_of
+from jaxgmm.speakers.metrics import Evaluation
+from jaxgmm.speakers.work import Progress, require_each
+
+USUAL_FRAME_RATE = 100.0
+# Speakers have few frames for each component, and a collapsed one would decide tests on its own.
+RELATIVE_FLOOR = 0.01
+
+
+def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator[Evaluation]:
+    train, test, rate = load_frames(corpus, progress)
+    names = list(train)
+    tests = {seconds: pieces(test, seconds, rate) for seconds in grid.test_seconds}
+    truths = {seconds: truth_of(clips, names, seconds) for seconds, clips in tests.items()}
+    amounts = {
+        seconds: _joined(beginnings(train, seconds, rate), max(grid.components))
+        for seconds in grid.train_seconds
+    }
+    for amount, k, trainer in product(amounts, grid.components, grid.trainers):
+        fits = _fit_all(amounts[amount], k, trainer, grid, progress)
+        models = jaxgmm.stack([fit.model for fit in fits])
+        for seconds, clips in tests.items():
+            frames = [clip for own in clips.values() for clip in own]
+            scores = np.asarray(jaxgmm.score_many(models, frames, grid.scorer or "likelihood"))
+            yield Evaluation(
+                *("classic", trainer, k, amount, seconds, names, truths[seconds], scores),
+                train_log_likelihood=float(np.mean([float(fit.log_likelihood) for fit in fits])),
+                histories=[np.asarray(fit.history) for fit in fits],
+            )
+
+
+def _joined(speakers: Clips, components: int) -> list[np.ndarray]:
+    for name, clips in speakers.items():
+        if (frames := sum(map(len, clips))) < components:
+            raise ValueError(
+                f"speaker {name} has {frames} training frames, too few for {components} components"
+            )
+    return [np.concatenate(clips) for clips in speakers.values()]
+
+
+def variance_floor(speakers: list[np.ndarray]) -> np.ndarray | None:
+    floor = RELATIVE_FLOOR * np.mean([frames.var(0, dtype=np.float64) for frames in speakers], axis=0)
+    return floor if floor.all() else None
+
+
+def _fit_all(
+    speakers: list[np.ndarray], k: int, trainer: str, grid: Grid, progress: Progress
+) -> list[jaxgmm.FitResult]:
+    task, finished = f"Training {trainer}, {k} components", count(1)
+    progress(task, 0, len(speakers))
+    return jaxgmm.fit_many(
+        speakers,
+        k,
+        trainer=grid.trainers[trainer],
+        start=grid.start,
+        floor=variance_floor(speakers),
+        key=grid.seed,
+        progress=lambda _: progress(task, next(finished), len(speakers)),
+    )
+
+
+def load_frames(corpus: Corpus, progress: Progress) -> tuple[Clips, Clips, float]:
+    """The training and test frames, and how many make a second."""
+    items = [
+        (f"{part}[{name!r}][{index}]" if isinstance(item, np.ndarray | Samples) else str(item), item)
+        for part, speakers in (("train", corpus.train), ("test", corpus.test))
+        for name, own in speakers.items()
+        for index, item in enumerate(own)
+    ]
+    kinds = {is_features(item): name for name, item in items}
+    if len(kinds) > 1:
+        raise ValueError(
+            f"the corpus mixes features ({kinds[True]}) with audio ({kinds[False]}); keep one kind"
+        )
+    arrays = require_each(lambda entry: _frames(*entry), items, "Reading", progress)
+    for (name, _), frames in zip(items, arrays, strict=True):
+        if frames.shape[1] != arrays[0].shape[1]:
+            raise BadRecording(
+                name, f"has {frames.shape[1]} columns, but {items[0][0]} has {arrays[0].shape[1]}"
+            )
+    remaining = iter(arrays)
+    train, test = (
+        {name: [next(remaining) for _ in own] for name, own in speakers.items()}
+        for speakers in (corpus.train, corpus.test)
+    )
+    return train, test, (corpus.frame_rate or USUAL_FRAME_RATE) if True in kinds else cepstra.FRAME_RATE
+
+
+def _frames(name: str, item: Item) -> np.ndarray:
+    if isinstance(item, Samples) or not is_features(item):
+        return cepstra.features(item)
+    try:
+        # Mapping the file never unpickles, and checks the header's shape before allocating for it.
+        frames = item if isinstance(item, np.ndarray) else np.array(np.lib.format.open_memmap(item, "r"))
+    except (OSError, ValueError, EOFError) as error:
+        raise BadRecording(name, f"is not a readable .npy array of numbers ({error})") from None
+    if frames.ndim != 2 or not frames.size or frames.dtype.kind not in "fiu":
+        raise BadRecording(
+            name, f"must be numbers of shape (frames, dimensions); got {frames.dtype} {frames.shape}"
+        )
+    if len(bad := np.flatnonzero(~np.isfinite(frames).all(1))):
+        raise BadRecording(name, f"row {bad[0]} is NaN or infinite")
+    return frames

@@ -1,0 +1,116 @@
+"""Comparing configurations on a corpus."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import jaxgmm
+from jaxgmm.speakers.adapted import evaluate_adapted
+from jaxgmm.speakers.calibration import FALSE_ACCEPT, check_rate
+from jaxgmm.speakers.classic import evaluate_classic
+from jaxgmm.speakers.corpus import Corpus, find_corpus, is_features, japanese_vowels, speakers_of
+from jaxgmm.speakers.experiments import Grid, label
+from jaxgmm.speakers.metrics import Evaluation
+from jaxgmm.speakers.training import COMPONENTS, TRAINER
+from jaxgmm.speakers.work import Progress, quiet
+
+# The trainers and sizes to try where none are given.
+DEFAULTS = {
+    "vowels": (["em", "common-axes", "genetic"], [4]),
+    "classic": (["em", "common-axes"], [16]),
+    "adapted": ([TRAINER], [COMPONENTS]),
+}
+
+
+def evaluate(
+    train: Any = None,
+    test: Any = None,
+    strangers: Any = None,
+    *,
+    recipe: str | None = None,
+    trainers: Any = None,
+    components: Any = None,
+    train_seconds: Any = None,
+    test_seconds: Any = None,
+    scorer: str | jaxgmm.Scorer | None = None,
+    start: str | None = None,
+    background: Any = None,
+    false_accept: float = FALSE_ACCEPT,
+    rate: float | None = None,
+    frame_rate: float | None = None,
+    seed: int = 0,
+    progress: Progress = quiet,
+) -> list[Evaluation]:
+    """An ``Evaluation`` for each combination of trainer, size, amount of training speech and test length.
+
+    Args:
+        train, test, strangers: folders with a sub-folder for each speaker, or ``{name: [recordings]}``.
+            Alone, ``train`` is a whole corpus's folder; with none, the corpus is the Japanese Vowels.
+        recipe: "classic" or "adapted". By default classic if given trainers, components, a start or features.
+        trainers, components, train_seconds, test_seconds: one or a list of each; trainers may also be
+            ``{label: trainer}``. Under the adapted recipe, trainers and components make a background from the
+            training speech.
+        start: for the classic recipe; "lbg" by default.
+        background, false_accept: for the adapted recipe, as in ``Roster``.
+        rate: the sample rate of arrays of audio. Without it, a 2-D array is features.
+        frame_rate: frames of features a second, for the lengths; 100 by default.
+    """
+    check_rate(false_accept)
+    corpus = _corpus(train, test, strangers, rate, frame_rate)
+    has_features = any(is_features(item) for own in corpus.train.values() for item in own)
+    chosen = dict(trainers) if isinstance(trainers, Mapping) else {label(t): t for t in _listed(trainers)}
+    sizes = [int(k) for k in _listed(components)]
+    recipe = recipe or ("classic" if chosen or sizes or start or has_features else "adapted")
+    _check_recipe(recipe, has_features, start, background, bool(chosen or sizes))
+    if recipe == "classic" or chosen or sizes:
+        usual_trainers, usual_sizes = DEFAULTS["vowels" if train is None else recipe]
+        chosen, sizes = chosen or {name: name for name in usual_trainers}, sizes or usual_sizes
+    grid = Grid(
+        {name: jaxgmm.trainer(trainer) for name, trainer in chosen.items()},
+        sizes,
+        _listed(train_seconds) or [None],
+        _listed(test_seconds) or [None],
+        None if scorer is None else jaxgmm.scorer(scorer),
+        start or "lbg",
+        seed,
+    )
+    if recipe == "classic":
+        return list(evaluate_classic(corpus, grid, progress))
+    return list(evaluate_adapted(corpus, grid, background, false_accept, progress))
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(dict.fromkeys(value)) if isinstance(value, list | tuple | range | np.ndarray) else [value]
+
+
+def _check_recipe(recipe: str, has_features: bool, start: str | None, background: Any, trains: bool) -> None:
+    if recipe not in ("classic", "adapted"):
+        raise ValueError(f"recipe must be classic or adapted; got {recipe!r}")
+    if recipe == "adapted" and (has_features or start):
+        raise ValueError(
+            f"the adapted recipe takes no {'start' if start else 'features'}; use the classic one"
+        )
+    if background is not None and (recipe == "classic" or trains):
+        raise ValueError("a background goes with the adapted recipe, and with no trainer or components")
+
+
+def _corpus(train: Any, test: Any, strangers: Any, rate: float | None, frame_rate: float | None) -> Corpus:
+    if frame_rate is not None and not 0 < frame_rate < np.inf:
+        raise ValueError(f"the frame rate must be positive; got {frame_rate}")
+    if (train is None and test is not None) or (isinstance(train, Mapping) and test is None):
+        raise ValueError("give both train and test, or one corpus's folder")
+    if test is None:
+        corpus = japanese_vowels() if train is None else find_corpus(train)
+    else:
+        corpus = Corpus(speakers_of(train, rate, features=True), speakers_of(test, rate, features=True))
+    if strangers is not None:
+        corpus = replace(corpus, strangers=speakers_of(strangers, rate, features=True, loose_files=True))
+    if unknown := [name for name in corpus.test if name not in corpus.train]:
+        raise ValueError(f"no training speech for the test speakers {', '.join(unknown)}")
+    if enrolled := [name for name in corpus.strangers if name in corpus.train]:
+        raise ValueError(f"the strangers {', '.join(enrolled)} also have training speech")
+    return replace(corpus, frame_rate=frame_rate or corpus.frame_rate)
