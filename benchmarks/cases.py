@@ -249,7 +249,8 @@ def streams(bench: Bench) -> Iterator[Row]:
 def memory(bench: Bench) -> Iterator[Row]:
     if sys.platform != "linux" or not bench.on_cpu:
         return
-    code = "x = np.random.default_rng(0).standard_normal((1_000_000, 39), np.float32); jaxgmm.fit(x, 512, max_steps=1)"
+    rows = "np.random.default_rng(0).standard_normal((1_000_000, 39), np.float32)"
+    code = f"x = {rows}; jaxgmm.fit(x, 512, max_steps=1)"
     peak = _peak_megabytes(code) - 1_000_000 * 39 * 4 / 2**20
     yield Row(f"fit, {_label(1_000_000, 39, 512)}", {}, facts={"peak MB beyond the data": peak})
 

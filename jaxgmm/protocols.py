@@ -97,7 +97,7 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Scorer:
-    """A way to compare models on one sequence of frames: a frozen dataclass of options, with a pure method."""
+    """A way to compare models on a sequence of frames: a frozen dataclass of options, with a pure method."""
 
     def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
         """(S,) a score for each of a stack of models; higher is likelier. Rows of zero weight are padding."""

@@ -55,7 +55,7 @@ def _checksum(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) 
     layout = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
     digest = hashlib.sha256(json.dumps([description, layout], sort_keys=True).encode())
     for name in sorted(arrays):
-        digest.update(arrays[name].reshape(-1).view(np.uint8))
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 
@@ -127,6 +127,6 @@ def _description(path: PathLike, text: str | None, kind: str, newest_version: in
         raise ValueError(f"{path} is a jaxgmm {found} file, not a {kind} file")
     if version > newest_version:
         raise ValueError(
-            f"{path} has format version {version}, and this release reads up to {newest_version}: upgrade jaxgmm"
+            f"{path} has format version {version}, but {newest_version} is the newest known: upgrade jaxgmm"
         )
     return description

@@ -31,10 +31,10 @@ def split(model: GMM, source: Array | int, target: Array | int, offset: Array) -
         axes=model.axes[origin] if model.axes is not None and model.covariance == "full" else model.axes,
     )
     moves = side * offset[None]
-    narrowing = {"tied": 0.0, "spherical": (moves**2).mean(1, keepdims=True)}.get(model.covariance, moves**2)
+    narrowing = (moves**2).mean(1, keepdims=True) if model.covariance == "spherical" else moves**2
     return copied.replace(
         means=model.means[origin] + from_axes(copied, moves * jnp.sqrt(copied.variances)),
-        variances=copied.variances * (1 - narrowing),
+        variances=copied.variances * (1 if model.covariance == "tied" else 1 - narrowing),
     )
 
 

@@ -1,5 +1,6 @@
 """Row-by-row questions to a model, and drawing rows from it."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -16,10 +17,11 @@ from jaxgmm.core.precision import matmul
 
 
 def _for_each_model(function: Callable[[GMM, Array, int], Array], model: GMM, x: Array) -> Array:
-    x = rows_for(model, x)
-    run = partial(lambda member, copies: function(member, x, copies), copies=model.weights[..., 0].size)
-    for _ in range(model.weights.ndim - 1):
-        run = jax.vmap(run)  # type: ignore[assignment]
+    x, copies = rows_for(model, x), math.prod(model.weights.shape[:-1])
+
+    def run(model: GMM) -> Array:
+        return jax.vmap(run)(model) if model.is_stack else function(model, x, copies)
+
     return run(model)
 
 

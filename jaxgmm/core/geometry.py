@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxgmm.core.model import GMM
@@ -44,6 +45,14 @@ def column_variances(model: GMM) -> Array:
     if model.axes is None:
         return model.variances
     return matmul(model.variances[:, None, :], inverse_axes(model) ** 2)[:, 0]
+
+
+def host_column_variances(model: GMM) -> np.ndarray:
+    """The same in NumPy, for a concrete model, which spares a compilation."""
+    variances = np.asarray(model.variances, np.float64)
+    if model.axes is None:
+        return variances
+    return (variances[:, None, :] @ np.linalg.inv(np.asarray(model.axes, np.float64)) ** 2)[:, 0]
 
 
 def diagonal_along_axes(model: GMM, variances: Array) -> Array:

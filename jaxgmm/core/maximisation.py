@@ -94,12 +94,12 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
     """
     old, counts = stats.model, stats.counts[:, None]
     move, first, second = along_axes(model, model.means - old.means), stats.first, stats.second
-    if model.axes is not None and (stats.full is not None or old.covariance == "tied"):
+    products = stats.full
+    if old.covariance == "tied" and stats.scatter is not None:
+        products = stats.scatter[None] / len(counts)  # tied variances weigh every component's sums alike
+    if model.axes is not None and products is not None:
         turn = matmul(inverse_axes(old), model.axes)
-        first = matmul(first[:, None, :], turn)[:, 0]
-        # A tied model weighs every component's sums alike, so only their total matters.
-        products = stats.full if stats.scatter is None else stats.scatter[None] / len(counts)
-        second = (matmul(products, turn) * turn).sum(-2)
+        first, second = matmul(first[:, None, :], turn)[:, 0], (matmul(products, turn) * turn).sum(-2)
     distances = (second - 2 * move * first + counts * move**2) / model.variances
     peaks = stats.counts * jnp.where(stats.counts > 0, log_peaks(model), 0)
     return (peaks.sum() - distances.sum() / 2) / stats.total_weight

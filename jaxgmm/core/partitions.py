@@ -21,7 +21,7 @@ EXPANDED_LIMIT = 1e-4
 
 
 def uniforms(key: Array, shape: tuple[int, ...]) -> Array:
-    """Numbers in [0, 1) from MurmurHash3's finaliser. ``jax.random`` would take longer to compile than to run."""
+    """Numbers in [0, 1) from MurmurHash3's finaliser. ``jax.random`` is slow to compile."""
     bits = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) * np.uint32(0x9E3779B9)
     for word in (key if key.dtype == jnp.uint32 else jax.random.key_data(key))[-2:]:
         bits = bits + word
@@ -36,7 +36,7 @@ def seeding_draws(key: Array, candidates: int, k: int) -> Array:
 
 
 def _draw(masses: Array, draws: Array) -> Array:
-    """Rows in proportion to ``masses``: first a group, then a row in it, which spares a long cumulative sum."""
+    """Rows in proportion to ``masses``: a group, then a row in it, to spare a long cumulative sum."""
     groups = jnp.pad(masses, (0, -len(masses) % DRAW_GROUP)).reshape(-1, DRAW_GROUP)
 
     def locate(masses: Array, target: Array) -> tuple[Array, Array]:

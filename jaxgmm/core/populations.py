@@ -29,7 +29,7 @@ def _stack(models: list[GMM]) -> GMM:
             raise ValueError(f"model {index} is not a single GMM; for a FitResult, pass its .model")
         if model.num_dimensions != models[0].num_dimensions:
             raise ValueError(
-                f"model {index} has {model.num_dimensions} columns, but model 0 has {models[0].num_dimensions}"
+                f"model {index} has {model.num_dimensions} columns; model 0 has {models[0].num_dimensions}"
             )
     family = _common_family({model.covariance for model in models})
     size = max(model.num_components for model in models)

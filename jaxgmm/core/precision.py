@@ -32,7 +32,7 @@ def _holds_float64_model(value: Any) -> bool:
 
 
 def keeps_float64(function: Callable[P, R]) -> Callable[P, R]:
-    """With x64 off, JAX would narrow a float64 model silently: switch it on for the call, and return NumPy."""
+    """With x64 off, JAX would narrow a float64 model silently: use x64 for the call, and return NumPy."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

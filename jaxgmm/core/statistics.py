@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxgmm.core.geometry import diagonal_along_axes, matrix_along_axes, outer
 from jaxgmm.core.model import GMM
@@ -76,7 +77,7 @@ class Stats:
             return NotImplemented
         if not _same_model(self.model, other.model):
             raise ValueError("only statistics measured with one model can be added")
-        if jax.tree.structure(self.sums) != jax.tree.structure(other.sums):
+        if (self.scatter is None, self.full is None) != (other.scatter is None, other.full is None):
             raise ValueError("only statistics measured with the same `moments` can be added")
         return self.replace(**jax.tree.map(lambda a, b: a + b, self.sums, other.sums)._asdict())
 
@@ -84,7 +85,7 @@ class Stats:
         """Lets ``sum`` start from 0."""
         return self if other == 0 else NotImplemented
 
-    def widened(self, variances: Array | float) -> Stats:
+    def widened(self, variances: ArrayLike) -> Stats:
         """As if each row had independent noise of these variances, (D,) or (K, D), in its columns."""
         added = self.counts[:, None] * jnp.broadcast_to(variances, self.first.shape)
         axes = self.model.axes
@@ -126,9 +127,9 @@ def safe_counts(stats: Stats) -> Array:
 
 def within_scatter(stats: Stats) -> Array:
     """(D, D) the mean covariance of the components about their new means, along shared axes."""
-    if stats.scatter is None and stats.full is None:
-        raise ValueError('these statistics hold no scatter: measure them with e_step(..., moments="scatter")')
     pooled = stats.scatter if stats.full is None else stats.full.sum(0)
+    if pooled is None:
+        raise ValueError('these statistics hold no scatter: measure them with e_step(..., moments="scatter")')
     return (pooled - einsum("kd,ke->de", stats.first, stats.first / safe_counts(stats))) / stats.counts.sum()
 
 
@@ -136,6 +137,7 @@ def blank_statistics(model: GMM, moments: str | None) -> Stats:
     """The statistics of no rows."""
     moments, (k, dims) = resolve_moments(model, moments), model.means.shape
     zeros = partial(jnp.zeros, dtype=model.dtype)
-    sums = [zeros(shape) for shape in [(), (), (k,), (k, dims), (k, dims)]]
+    sums = Sums(zeros(()), zeros(()), zeros(k), zeros((k, dims)), zeros((k, dims)))
     scatter = zeros((dims, dims)) if moments == "scatter" else None
-    return Stats(model, *sums, scatter, zeros((k, dims, dims)) if moments == "full" else None, zeros(dims))
+    full = zeros((k, dims, dims)) if moments == "full" else None
+    return Stats(model, *sums._replace(scatter=scatter, full=full), floor=zeros(dims))

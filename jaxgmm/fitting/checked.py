@@ -41,7 +41,7 @@ def as_models(models: Models, name: str = "models") -> GMM:
 
 
 def _is_ready(model: GMM, x: Any) -> bool:
-    """A long array that is already on a device stays there: a trip to the host would cost more than the pass."""
+    """A long array on a device stays there: a trip to the host would cost more than the pass."""
     if not (isinstance(x, Array) and x.ndim == 2 and len(x) > COARSE_LIMIT and x.dtype == model.dtype):
         return False
     inputs.check_table_shape(x.shape, "x", model.num_dimensions)
@@ -134,7 +134,7 @@ def sample(key: Any, model: GMM, n: int, *, labels: bool = False) -> Any:
 def e_step(model: GMM, x: Any, weights: Any = None, moments: str | None = None) -> Stats:
     """The statistics of ``x`` under a model, or under each of a stack, from one blocked pass.
 
-    ``moments`` is "diagonal", "scatter" (for ``principal_axes``) or "full"; by default, what the family needs.
+    ``moments`` is "diagonal", "scatter" (for ``principal_axes``) or "full"; by default, the family's need.
     """
     inputs.check_model(model)
     stats = expectation.e_step(model, *prepared(model, x, weights, may_be_empty=True)[:2], moments)
@@ -189,7 +189,7 @@ def adapt(
 def rotate(model: GMM, axes: Any) -> GMM:
     """The ``common-axes`` model along these orthogonal (D, D) axes.
 
-    Means stay where they are. Each component's variances become the diagonal of its covariance along the axes.
+    Means stay where they are. Each component's variances become those that it has along the new axes.
     """
     rotated = core_axes.rotate(model, axes)
     if not is_traced(axes):

@@ -71,9 +71,11 @@ def begin(batch: Batch, keys: Array, starts: GMM, settings: Settings) -> Fit:
 @top_level("batch")
 def advance(batch: Batch, fits: Fit, x: Array, weights: Array, passes: Array) -> tuple[Fit, Array]:
     """Several passes over rows in memory, and their likelihoods."""
-    return batch.spread(
-        lambda fit, rows, n: batch.loop.advance(fit, *rows, n, MOST_PASSES), fits, (x, weights), passes
-    )
+
+    def for_fit(fit: Fit, rows: tuple[Array, Array], passes: Array) -> tuple[Fit, Array]:
+        return batch.loop.advance(fit, *rows, passes, MOST_PASSES)
+
+    return batch.spread(for_fit, fits, (x, weights), passes)
 
 
 @top_level("batch")

@@ -45,10 +45,15 @@ def _drive(jobs: list[Job], feed: Feed, report: Report | None, on_host: bool) ->
             record = latest
             if report is not None:
                 report(_result(record, bursts, 0, on_host))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, Exception) as error:
         if record is None:
             raise
-        raise FitInterrupted(_result(record, bursts, 0, on_host)) from None
+        so_far = _result(record, bursts, 0, on_host)
+        if isinstance(error, KeyboardInterrupt):
+            raise FitInterrupted(so_far) from None
+        vars(error).setdefault("result", so_far)  # a stream's disk or network may fail after hours
+        error.add_note("The best fit so far is in this exception's .result.")
+        raise
     for member, job in enumerate(jobs):
         _check_finite(job, jax.tree.map(lambda leaf, member=member: leaf[member], record))
     return [_result(record, bursts, member, on_host) for member in range(len(jobs))]

@@ -45,7 +45,7 @@ class Cluster:
         return jax.process_index() if self.is_shared else 0
 
     def gather(self, values: np.ndarray) -> np.ndarray:
-        """Every process's array, all of one shape, stacked. They travel as bytes, which x64 does not affect."""
+        """Every process's array, all of one shape, stacked. They go as bytes, to keep their dtype."""
         if not self.is_shared:
             return values[None]
         from jax.experimental.multihost_utils import process_allgather

@@ -33,12 +33,8 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
 
 
 def _text_columns(values: Any) -> str:
-    dtypes = getattr(values, "dtypes", None)
-    odd = (
-        [name for name, dtype in dtypes.items() if dtype.kind not in "fiub"]
-        if hasattr(dtypes, "items")
-        else []
-    )
+    dtypes = dict(values.dtypes) if hasattr(values, "columns") and hasattr(values, "iloc") else {}
+    odd = [name for name, dtype in dtypes.items() if dtype.kind not in "fiub"]
     return f" (see column {odd[0]!r})" if odd else ""
 
 

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxgmm.core import starts
 from jaxgmm.core.floors import FLOOR_SHARE
+from jaxgmm.core.geometry import host_column_variances
 from jaxgmm.core.model import GMM, float32_resolves, in_family
 from jaxgmm.fitting.compiler import top_level
 from jaxgmm.fitting.hosts import Cluster
@@ -28,7 +29,7 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def once(method: Callable[["Job"], T]) -> T:
-    """A cached property. Python 3.11's own holds one lock for all instances, which would queue the threads."""
+    """A cached property. Python 3.11's own holds one lock for all instances, so threads would queue."""
 
     def get(job: "Job") -> T:
         if method.__name__ not in vars(job):
@@ -88,7 +89,7 @@ class Job:
         plan, spread = self.plan, self.overview.variances
         floor = plan.floor
         if floor is None:  # core.floors.default_floor, without the cost of compiling it
-            pooled = self.starts.weights[0] @ _column_variances(self.starts[0])
+            pooled = self.starts.weights[0] @ host_column_variances(self.starts[0])
             floor = FLOOR_SHARE * np.where(spread > 0, np.minimum(pooled, spread), pooled)
         tolerance = plan.tolerance
         if tolerance is None:
@@ -101,7 +102,7 @@ class Job:
         if self.dtype == FLOAT64 or not self.overview.wide:
             return False
         model = jax.device_get(model)
-        variances, floor = _column_variances(model), self.settings.floor
+        variances, floor = host_column_variances(model), self.settings.floor
         floored = variances <= 1.01 * floor
         # At the floor, the floor decides, unless rounding is what made every component a point.
         blurred = ~float32_resolves(np.asarray(model.means), np.where(floored, 1e4 * variances, variances))
@@ -109,13 +110,6 @@ class Job:
         return bool(
             suspect.any() and (suspect & rounded_columns(self.source, len(floor), self.cluster)).any()
         )
-
-
-def _column_variances(model: GMM) -> np.ndarray:
-    variances = np.asarray(model.variances, np.float64)
-    if model.axes is None:
-        return variances
-    return (variances[:, None, :] @ np.linalg.inv(np.asarray(model.axes, np.float64)) ** 2)[:, 0]
 
 
 @top_level("k", "method", "covariance", quick=True)

@@ -59,7 +59,7 @@ def default_tolerance(trainer: Trainer, k: int, dims: int) -> float:
 
 @dataclass(frozen=True)
 class Loop:
-    """``copies`` counts the fits that run side by side; ``devices`` share the rows along mesh axis ``axis``."""
+    """``copies`` fits run side by side; ``devices`` share the rows along the mesh axis ``axis``."""
 
     trainer: Trainer
     copies: int = 1
@@ -82,7 +82,7 @@ class Loop:
         return models
 
     def models(self, state: Any, settings: Settings) -> GMM:
-        """What the trainer proposes, as true mixtures above the floor: their likelihoods must be comparable."""
+        """What the trainer proposes, as true mixtures above the floor, so that likelihoods compare."""
         models = self._proposed(state)
         models = models.replace(weights=models.weights / models.weights.sum(1, keepdims=True))
         if len(models.weights) == 1:
@@ -163,10 +163,9 @@ class Loop:
 
     def _like(self, old: Any, new: Any) -> Any:
         """The new state in the old one's dtypes."""
-        (before, structure), (after, new_structure) = (
-            jax.tree.flatten(old),
-            jax.tree.flatten(_firmly_typed(new)),
-        )
+        structure: Any
+        before, structure = jax.tree.flatten(old)
+        after, new_structure = jax.tree.flatten(_firmly_typed(new))
         if structure != new_structure or [a.shape for a in before] != [a.shape for a in after]:
             raise ValueError(f"{type(self.trainer).__name__}.step must return a state shaped like init's")
         pairs = zip(before, after, strict=True)

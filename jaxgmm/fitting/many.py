@@ -19,7 +19,7 @@ from jaxgmm.fitting.inputs import as_members
 from jaxgmm.fitting.jobs import Job
 from jaxgmm.fitting.plans import make_plan
 from jaxgmm.fitting.reporting import Progress, reporter
-from jaxgmm.fitting.results import FitResult
+from jaxgmm.fitting.results import FitInterrupted, FitResult
 from jaxgmm.fitting.sources import ArraySource
 
 # Padding that costs less than compiling for one more length.
@@ -40,7 +40,7 @@ def fit_many(
 ) -> list[FitResult]:
     """A result for each array, as ``fit`` with the same options would give, with few compilations.
 
-    The arrays may have any lengths; all are checked before any is fitted. ``weights`` has an entry for each.
+    The arrays may have any lengths; all are checked before any is fitted. ``weights`` has one for each.
     A ``progress`` function receives each result as it finishes. ``mesh`` shares the fits among its devices.
     """
     plan = make_plan(k, **options)
@@ -48,7 +48,7 @@ def fit_many(
     for source in sources:
         if len(source.x) and source.x.shape[1] != sources[0].x.shape[1]:
             raise ValueError(
-                f"{source.name} has {source.x.shape[1]} columns, but {sources[0].name} has {sources[0].x.shape[1]}"
+                f"{source.name} has {source.x.shape[1]} columns, but member 0 has {sources[0].x.shape[1]}"
             )
     return run_jobs([Job.of(plan, source, Cluster()) for source in sources], Cluster.of(mesh), progress)
 
@@ -78,6 +78,8 @@ def run_jobs(jobs: list[Job], cluster: Cluster, progress: Progress) -> list[FitR
                     results[member] = result
                     if report is not None:
                         report(result)
+        except KeyboardInterrupt:
+            raise FitInterrupted([results.get(member) for member in range(len(jobs))]) from None
         finally:
             abandoned.set()
             pool.shutdown(cancel_futures=True)
@@ -109,7 +111,7 @@ def batch_width(job: Job) -> int:
 
 
 def _batches(jobs: list[Job]) -> list[list[int]]:
-    """Jobs of one shape, in batches of one width: a short last batch repeats a member. The largest go first."""
+    """Jobs of one shape in batches of one width, largest first. A short last batch repeats a member."""
     groups = defaultdict(list)
     for member, job in enumerate(jobs):
         groups[job.length, job.plan.k, job.dtype.itemsize].append(member)

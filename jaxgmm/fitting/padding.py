@@ -9,7 +9,7 @@ COARSE_LIMIT = 65536
 
 
 def padded_length(rows: int, growth: int = 4) -> int:
-    """Powers of ``growth`` while padding is cheap, then eighths of an octave, so that it costs little memory."""
+    """Powers of ``growth`` while padding is cheap, then eighths of an octave, to spare memory."""
     if rows > COARSE_LIMIT:
         step = 1 << (rows.bit_length() - 4)
         return -(-rows // step) * step

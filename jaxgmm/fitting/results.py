@@ -29,8 +29,11 @@ class FitResult:
 
 
 class FitInterrupted(KeyboardInterrupt):
-    """Ctrl-C during a fit. ``result`` is the best so far: pass ``start=result.model`` to go on from it."""
+    """Ctrl-C during a fit. ``result`` is the best so far: pass ``start=result.model`` to go on from it.
 
-    def __init__(self, result: FitResult) -> None:
-        super().__init__(f"interrupted after {result.steps} steps; the best model so far is in .result")
+    From ``fit_many`` or ``select``, it is a list of the finished results, with None for the others.
+    """
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("the fit was interrupted; what it had reached is in this exception's .result")
         self.result = result

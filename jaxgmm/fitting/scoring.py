@@ -41,7 +41,7 @@ def score_many(
     weights: Sequence[Any] | None = None,
 ) -> Array:
     """(C, S) ``score`` for each of many sequences, of any lengths. ``weights`` has an entry for each."""
-    models, background = jax.device_put((_comparable(models, background), background))
+    models = _comparable(models, background)
     scorer, members = registry.scorer(scorer), as_members(arrays, weights)
     # Calls return at once, so each sequence is checked and padded while the one before is scored.
     scores = [
@@ -60,7 +60,7 @@ def _comparable(models: Models, background: GMM | None) -> GMM:
         check_model(background, "background", single=True)
         if background.num_dimensions != models.num_dimensions:
             raise ValueError(
-                f"background has {background.num_dimensions} columns, but the models have {models.num_dimensions}"
+                f"background has {background.num_dimensions} columns; the models have {models.num_dimensions}"
             )
     return models
 

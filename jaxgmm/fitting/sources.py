@@ -1,6 +1,7 @@
 """Rows on the host, from an array or from chunks, checked and cut into even blocks."""
 
 import mmap
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from jaxgmm.fitting.padding import aligned_zeros
 Part = tuple[np.ndarray, np.ndarray | None]  # rows, and their weights unless all are 1
 
 MAPPED_CHUNK_BYTES = 2**23
+CHECKSUM_LANES = 1021  # a prime, so that every lane mixes the columns
 
 
 class Source(Protocol):
@@ -55,7 +57,7 @@ class MappedSource:
         base: Any = x
         while isinstance(base, np.ndarray):
             base = base.base
-        # Pages of a read-only map can be handed back without loss; a copy-on-write map's would lose its edits.
+        # Pages of a read-only map can be handed back; a copy-on-write map's would lose its edits.
         return cls(
             ArraySource.of(x, weights), base if x.mode == "r" and hasattr(mmap, "MADV_DONTNEED") else None
         )
@@ -86,7 +88,7 @@ class ChunkSource:
         for count, chunk in enumerate(self.chunks(), 1):
             name = f"chunk {count - 1}"
             x, weights = self._unpack(chunk, name)
-            checksum = hash((x.shape, _sum_of_words(x), None if weights is None else _sum_of_words(weights)))
+            checksum = hash((x.shape, _checksum(x), _checksum(weights)))
             if first_pass:
                 check_finite(x, name)
                 self.checksums.append(checksum)
@@ -115,10 +117,14 @@ class ChunkSource:
         return x, as_weights(chunk[1], len(x), f"the weights of {name}") if weighted else None
 
 
-def _sum_of_words(array: np.ndarray) -> int:
-    """A checksum that costs no more than reading the array. It ignores the order of the rows, as a fit does."""
-    word = np.dtype(f"u{min(array.itemsize, 8)}")
-    return int((array if array.itemsize <= 8 else array.astype(np.float64)).view(word).sum(dtype=word))
+def _checksum(array: np.ndarray | None) -> int:
+    """The bytes folded into a few sums, and those hashed: a CRC of them all would cost more than the pass."""
+    if array is None:
+        return 0
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    folded = max(0, len(content) // (8 * CHECKSUM_LANES) - 1) * 8 * CHECKSUM_LANES
+    sums = content[:folded].view(np.uint64).reshape(-1, CHECKSUM_LANES).sum(0)
+    return zlib.crc32(content[folded:].data, zlib.crc32(sums.data))
 
 
 def even_blocks(

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from jaxgmm.fitting.hosts import Cluster
-from jaxgmm.fitting.sources import Source, even_blocks
+from jaxgmm.fitting.sources import Part, Source, even_blocks
 
 PIECE_NUMBERS = 2**16  # in float64, small enough to stay in cache
 
@@ -30,9 +30,8 @@ class Survey:
         return self.weight / self.counted
 
 
-def _pieces(source: Source, dtypes: set[np.dtype]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The rows in float64, in scratch space. Adds the source's dtypes to ``dtypes``."""
-    parts = (part for part in source.parts() if not dtypes.add(part[0].dtype))  # type: ignore[func-returns-value]
+def _pieces(parts: Iterator[Part]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The rows in float64, in scratch space."""
     for first in parts:
         rows = max(16, PIECE_NUMBERS // first[0].shape[1])
         for x, weights, count in even_blocks(chain([first], parts), rows, np.dtype(np.float64)):
@@ -63,8 +62,14 @@ def _merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def survey(source: Source, cluster: Cluster) -> Survey:
     dtypes: set[np.dtype] = set()
     own = np.zeros(3)
+
+    def parts() -> Iterator[Part]:
+        for part in source.parts():
+            dtypes.add(part[0].dtype)
+            yield part
+
     with cluster.failing_together(), np.errstate(over="ignore", invalid="ignore"):
-        for piece in _pieces(source, dtypes):
+        for piece in _pieces(parts()):
             own = _merge(own, _moments(*piece)) if len(own) > 3 else _moments(*piece)
     lengths = cluster.gather(np.array([len(own)]))[:, 0]
     if len(set(lengths) - {3}) > 1:
@@ -77,15 +82,16 @@ def survey(source: Source, cluster: Cluster) -> Survey:
             f"{source.name} holds values or weights too large to square even in float64; rescale them"
         )
     rows = tuple(int(count) for count in everyone[:, 1])
-    return Survey(rows, int(total[1]), total[2], *total[3:].reshape(2, -1), wide=bool(everyone[:, 0].any()))
+    means, variances = total[3:].reshape(2, -1)
+    return Survey(rows, int(total[1]), total[2], means, variances, wide=bool(everyone[:, 0].any()))
 
 
 def rounded_columns(source: Source, columns: int, cluster: Cluster) -> np.ndarray:
     """(D,) whether float32 changes any value in each column."""
     rounded = np.zeros(columns, bool)
-    for x, weights in _pieces(source, set()):
+    for x, weights in _pieces(source.parts()):
         rounded |= (x.astype(np.float32) != x)[weights > 0].any(0)
-    return cluster.gather(rounded).any(0)
+    return cluster.gather(rounded).max(0)
 
 
 def draw_sample(
@@ -101,7 +107,7 @@ def draw_sample(
     scales = np.divide(1 / columns, overview.variances, np.zeros(columns), where=overview.variances > 1e-300)
     # A row of the table: priority, position, weight, importance, and then the data.
     tables, held, threshold = [np.zeros((size + 1, 4 + columns))], 0, 0.0
-    for x, weights in _pieces(source, set()):
+    for x, weights in _pieces(source.parts()):
         importance = weights * (1 + np.square(x - overview.means) @ scales)
         priority = importance / (1 - random.random(len(x)))
         (kept,) = np.nonzero(priority > threshold)

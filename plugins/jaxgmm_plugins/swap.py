@@ -80,7 +80,7 @@ def _children(key: Array, parent: GMM, count: int) -> GMM:
     spare, crowded = _ranks(costs.min(1)), _ranks(-parent.weights * widths.mean(1))
 
     def child(draws: Array) -> GMM:
-        """Gumbel noise picks rank r in proportion to 1 / (r + 1)^2 for merging, and 1 / (r + 1) for splitting."""
+        """Gumbel noise picks rank r with odds of 1 / (r + 1)^2 to merge, and 1 / (r + 1) to split."""
         gumbel = -jnp.log(-jnp.log(draws[: 2 * k].reshape(2, k)))
         removed = jnp.argmax(gumbel[0] - 2 * jnp.log1p(spare))
         kept = jnp.argmin(costs[removed])
@@ -115,7 +115,7 @@ def merge_costs(weights: Array, means: Array, variances: Array) -> Array:
 
 
 def _absorb(model: GMM, kept: Array, removed: Array) -> GMM:
-    """``kept`` takes over the weight of ``removed``, and moves to their joint mean. EM soon fits its width."""
+    """``kept`` takes over the weight of ``removed``, and their joint mean. EM soon fits its width."""
     total = model.weights[kept] + model.weights[removed]
     move = (model.means[removed] - model.means[kept]) * model.weights[removed] / total
     return model.replace(weights=model.weights.at[kept].set(total), means=model.means.at[kept].add(move))

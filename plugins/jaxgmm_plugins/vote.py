@@ -10,7 +10,7 @@ import jaxgmm
 
 @dataclass(frozen=True)
 class Vote(jaxgmm.Scorer):
-    """The share of the frames that each model wins, so that a few wild frames cannot decide. Ties are shared."""
+    """The share of frames that each model wins, so that a few wild ones cannot decide. Ties are shared."""
 
     def score(self, models: jaxgmm.GMM, x: Array, weights: Array, background: jaxgmm.GMM | None) -> Array:
         densities = jaxgmm.log_prob(models, x)

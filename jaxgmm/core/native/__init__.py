@@ -59,6 +59,11 @@ def on_cpu(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: An
     return either(*arguments)
 
 
+def _varying_like(result: Array, x: Array) -> Array:
+    """Under a caller's ``shard_map``, JAX must know that a custom call's result differs by device."""
+    return result + jnp.zeros_like(x, result.dtype, ())
+
+
 def _call(
     name: str, length: int, model: GMM, x: Array, weights: Array, moments: str | None = None
 ) -> tuple[Array, Array]:
@@ -78,12 +83,13 @@ def _call(
         axes=np.int32(matrices),
         products=np.int32(1 if moments == "scatter" else 2 if moments == "full" else 0),
     )
-    return result, means
+    return _varying_like(result, x), means
 
 
 def nearest_seeds(draws: Array, z: Array, weights: Array) -> Array:
     labels = jax.ShapeDtypeStruct(weights.shape, jnp.int32)
-    return jax.ffi.ffi_call("jaxgmm_seed", labels, vmap_method="broadcast_all")(z, weights, draws)
+    call = jax.ffi.ffi_call("jaxgmm_seed", labels, vmap_method="broadcast_all")
+    return _varying_like(call(z, weights, draws), z)
 
 
 def log_densities(model: GMM, x: Array) -> Array:

@@ -1,0 +1,252 @@
+"""A drop-in replacement for ``sklearn.mixture.GaussianMixture``."""
+
+import numbers
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import jaxgmm
+from jaxgmm import _sklearn_layout as layout
+from jaxgmm.core.geometry import host_column_variances
+from jaxgmm.core.model import GMM, in_family
+from jaxgmm.core.precision import jitted
+from jaxgmm.core.statistics import Stats
+from jaxgmm.fitting import checked, inputs
+from jaxgmm.fitting.plans import check_serves
+from jaxgmm.fitting.ridge import Ridge
+
+FAMILIES = ("full", "tied", "diag", "spherical")
+STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
+USUAL_RIDGE = 1e-6
+NEGLIGIBLE_SHARE = 1e-3  # of a column's variance within clusters
+
+
+class GaussianMixture(DensityMixin, BaseEstimator):
+    """scikit-learn's Gaussian mixture, with its parameters, attributes and methods, fitted by jaxgmm.
+
+    Parameters that differ:
+        tol, max_iter: None leaves stopping to the trainer, which does not take a slow stretch for the end.
+        reg_covar: "auto" adds 1e-6, or less in a column whose clusters are so narrow that it would show.
+        trainer: any jaxgmm trainer, by name or as an instance.
+
+    The methods compute in float64 unless both the fitted data and their input are float32.
+    """
+
+    def __init__(
+        self,
+        n_components: int = 1,
+        *,
+        covariance_type: str = "full",
+        tol: float | None = None,
+        reg_covar: float | str = "auto",
+        max_iter: int | None = None,
+        n_init: int = 1,
+        init_params: str = "kmeans",
+        weights_init: Any = None,
+        means_init: Any = None,
+        precisions_init: Any = None,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        verbose_interval: int = 10,
+        trainer: str | jaxgmm.Trainer = "em",
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.tol = tol
+        self.reg_covar = reg_covar
+        self.max_iter = max_iter
+        self.n_init = n_init
+        self.init_params = init_params
+        self.weights_init = weights_init
+        self.means_init = means_init
+        self.precisions_init = precisions_init
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.verbose_interval = verbose_interval
+        self.trainer = trainer
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the mixture. Whole-number weights act as repeats of their rows."""
+        self._check_parameters()
+        resumed = self.warm_start and hasattr(self, "converged_")
+        X = validate_data(self, X, dtype=[np.float64, np.float32], ensure_min_samples=2, reset=not resumed)
+        weights = inputs.as_weights(sample_weight, len(X), "sample_weight")
+        if weights is not None and not weights.any():
+            raise ValueError("sample_weight is zero for every row; at least one weight must be positive")
+        random = check_random_state(self.random_state)
+        with jax.enable_x64(X.dtype == np.float64):
+            count = 1 if resumed else self.n_init
+            starts = [
+                self._model(X.dtype) if resumed else self._start(X, weights, random) for _ in range(count)
+            ]
+            self._fit_from(starts, X, weights, int(random.randint(2**31 - 1)))
+        if not self.converged_ and self.max_iter != 0:
+            message = f"the fit had not converged after {self.n_iter_} steps; raise max_iter or tol"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _check_parameters(self) -> None:
+        for name, known in (("covariance_type", FAMILIES), ("init_params", STARTS)):
+            if getattr(self, name) not in known:
+                raise ValueError(f"{name} must be one of {', '.join(known)}; got {getattr(self, name)!r}")
+        for name, default in (("reg_covar", "auto"), ("tol", None)):
+            value = getattr(self, name)
+            if value != default and not (isinstance(value, numbers.Real) and 0 <= float(value) < np.inf):
+                raise ValueError(f"{name} must be {default!r} or a number, zero or more; got {value!r}")
+        inputs.as_count(self.n_components, "n_components")
+        inputs.as_count(self.n_init, "n_init")
+        inputs.as_count(self.max_iter or 0, "max_iter", 0)
+
+    def _start(self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState) -> GMM:
+        family, k, dims = self.covariance_type, self.n_components, X.shape[1]
+        means, shares = self.means_init, self.weights_init
+        if means is None and self.init_params.startswith("random"):
+            chances = None if weights is None else weights / weights.sum()
+            means = X[random.choice(len(X), k, replace=False, p=chances)]
+        if means is not None and np.shape(means) != (k, dims):
+            raise ValueError(f"means_init must have shape {(k, dims)}; got {np.shape(means)}")
+        if shares is not None and np.shape(shares) != (k,):
+            raise ValueError(f"weights_init must have shape {(k,)}; got {np.shape(shares)}")
+        if self.precisions_init is None or means is None:
+            method = "lbg" if self.init_params == "lbg" else "k-means++"
+            found = jaxgmm.start(int(random.randint(2**31 - 1)), X, k, method, family, weights)
+        if self.precisions_init is not None:
+            factors = layout.factors_of(self.precisions_init, family, k, dims)
+        elif means is None:
+            factors = layout.to_arrays(found)[2]
+        else:  # the cells that were found are not those of these means, so only their pooled spread is used
+            variances = np.broadcast_to(_pooled(found), (k, dims))
+            factors = layout.to_arrays(in_family(GMM(found.weights, found.means, variances), family))[2]
+        if shares is None:
+            shares = found.weights if means is None else np.full(k, 1 / k)
+        model = layout.from_arrays(family, shares, found.means if means is None else means, factors, X.dtype)
+        inputs.check_model(model, "the start (weights_init, means_init, precisions_init)")
+        return model
+
+    def _fit_from(self, starts: list[GMM], X: np.ndarray, weights: np.ndarray | None, key: int) -> None:
+        """The first and last M-steps are made here, so that whatever the loop keeps has its ridge."""
+        trainer, harmless = jaxgmm.trainer(self.trainer), NEGLIGIBLE_SHARE * _pooled(starts[0])
+        check_serves(trainer, starts[0].covariance)
+        ridge = (
+            np.minimum(USUAL_RIDGE, harmless)
+            if self.reg_covar == "auto"
+            else np.full(X.shape[1], self.reg_covar)
+        )
+        steps = trainer.max_steps if self.max_iter is None else self.max_iter
+        model, history, converged = starts[0], [], False
+        if steps >= 2:
+            firsts = [_step(start, X, weights, ridge) for start in starts]
+            result = jaxgmm.fit(
+                X,
+                self.n_components,
+                trainer=Ridge(trainer, negligible=bool((ridge <= harmless).all())),
+                weights=weights,
+                start=jaxgmm.stack([first for first, _ in firsts]),
+                restarts=len(starts),
+                max_steps=steps - 2,
+                tolerance=self.tol,
+                floor=ridge,
+                key=key,
+                progress=bool(self.verbose),
+            )
+            model, converged = result.model, result.converged
+            early = max((before, _likelihood(first, X, weights)) for first, before in firsts)
+            history = [*early, *result.history][: result.steps + 1]
+        if steps:
+            model, last = _step(model, X, weights, ridge)
+            history.append(last)
+        self._set_attributes(model)
+        self.converged_, self.n_iter_ = converged, len(history)
+        self.lower_bound_ = history[-1] if history else -np.inf
+        self.lower_bounds_ = [float(value) for value in history]
+
+    def _set_attributes(self, model: GMM) -> None:
+        self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
+        self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
+        self._learnt_family = model.covariance
+
+    def _model(self, dtype: np.dtype) -> GMM:
+        """Built from the attributes each time, since people do assign to them."""
+        check_is_fitted(self)
+        return layout.from_arrays(
+            self.covariance_type, self.weights_, self.means_, self.precisions_cholesky_, dtype
+        )
+
+    @property
+    def model_(self) -> GMM:
+        """The fitted mixture as a ``jaxgmm.GMM``."""
+        check_is_fitted(self)
+        dtype = np.result_type(np.asarray(self.means_), np.float32)
+        with jax.enable_x64(dtype == np.float64):
+            return jax.device_get(self._model(dtype))
+
+    def _apply(self, function: Callable[[GMM, np.ndarray], Any], X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=[np.float64, np.float32], reset=False)
+        dtype = np.result_type(X, np.asarray(self.means_))
+        with jax.enable_x64(dtype == np.float64):
+            return np.array(function(self._model(dtype), X))
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, sample_weight=sample_weight).predict(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._apply(jaxgmm.predict, X).astype(np.intp)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._apply(jaxgmm.responsibilities, X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        return self._apply(jaxgmm.log_prob, X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean log-likelihood."""
+        return float(self._apply(partial(jaxgmm.evaluate_population, weights=sample_weight), X))
+
+    def bic(self, X: Any, sample_weight: Any = None) -> float:
+        return self._penalised("bic", X, sample_weight)
+
+    def aic(self, X: Any, sample_weight: Any = None) -> float:
+        return self._penalised("aic", X, sample_weight)
+
+    def _penalised(self, criterion: str, X: Any, weights: Any) -> float:
+        likelihood, model = self.score(X, sample_weight=weights), self.model_
+        model = model.replace(covariance=getattr(self, "_learnt_family", model.covariance))
+        return checked.penalised(criterion, model, likelihood, checked.total_weight(X, weights))
+
+    def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Rows drawn from the mixture, grouped by component, and each one's component."""
+        key = int(check_random_state(self.random_state).randint(2**31 - 1))
+        drawn = jaxgmm.sample(key, self.model_, inputs.as_count(n_samples, "n_samples"), labels=True)
+        rows, labels = map(np.asarray, drawn)
+        order = np.argsort(labels, kind="stable")
+        return rows[order], labels[order].astype(np.intp)
+
+
+def _pooled(model: GMM) -> np.ndarray:
+    return np.asarray(model.weights) @ host_column_variances(model)
+
+
+def _likelihood(model: GMM, X: np.ndarray, weights: np.ndarray | None) -> float:
+    return float(jaxgmm.e_step(model, X, weights).log_likelihood)
+
+
+def _step(model: GMM, X: np.ndarray, weights: np.ndarray | None, ridge: np.ndarray) -> tuple[GMM, float]:
+    """A plain EM step, and the likelihood before it."""
+    model, likelihood = _ridged_m_step(jaxgmm.e_step(model, X, weights), ridge.astype(model.dtype))
+    return model, float(likelihood)
+
+
+@jitted()
+def _ridged_m_step(stats: Stats, ridge: np.ndarray) -> tuple[GMM, jax.Array]:
+    return jaxgmm.reseed(jaxgmm.m_step(stats.widened(ridge))), stats.log_likelihood

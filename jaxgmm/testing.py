@@ -1,0 +1,113 @@
+"""The contract that trainers and scorers must keep, as functions to call from any test.
+
+Each raises ``AssertionError`` with the part of the contract that was broken.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import chex
+import jax
+import numpy as np
+
+import jaxgmm
+
+K, COLUMNS, ROWS, STEPS = 3, 3, 120, 4
+CLOSE = {"rtol": 2e-3, "atol": 2e-3}
+
+
+@contextmanager
+def _clause(plugin: object, promise: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"{type(plugin).__name__} must {promise}: {error}") from error
+
+
+def _rows(seed: int) -> np.ndarray:
+    random = np.random.default_rng(seed)
+    centres = 3 * np.eye(K, COLUMNS)[np.arange(ROWS) % K]
+    return (centres + random.normal(size=(ROWS, COLUMNS)) @ np.triu(np.full((COLUMNS,) * 2, 0.6))).astype(
+        np.float32
+    )
+
+
+def _with_junk(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows followed by wild ones that have no weight."""
+    return np.concatenate([x, 50 * x[:40] + 100]), (np.arange(len(x) + 40) < len(x)).astype(np.float32)
+
+
+def _repeats() -> np.ndarray:
+    return 1 + 2 * (np.arange(ROWS) % K == 0)
+
+
+def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> None:
+    """Put a trainer, by name or as an instance, through the contract on a small data set."""
+    trainer, x = jaxgmm.trainer(trainer), _rows(0)
+    start = jaxgmm.start(0, x, K, covariance=covariance)
+    # Each start is moved its own way, so that no choice among them hangs on rounding.
+    moves = np.random.default_rng(0).normal(size=(trainer.num_starts, K, COLUMNS)).astype(np.float32)
+    starts = jaxgmm.stack([start.replace(means=start.means + move) for move in moves])
+    options: dict[str, Any] = {"start": starts, "max_steps": STEPS, "tolerance": 0, "floor": 1e-4}
+
+    def fit(x: np.ndarray, weights: np.ndarray | None = None) -> jaxgmm.FitResult:
+        return jaxgmm.fit(x, K, trainer=copy.copy(trainer), weights=weights, **options)
+
+    def run(x: Any) -> Any:
+        return jaxgmm.run(0, trainer, starts, x, max_steps=STEPS, tolerance=0, floor=1e-4)
+
+    with _clause(trainer, "give a finite model at every step"):
+        result = fit(x)
+        chex.assert_tree_all_finite((result.model, result.history))
+        chex.assert_shape(result.history, (STEPS,))
+    with _clause(trainer, "give the same result for the same key"):
+        chex.assert_trees_all_equal(fit(x), result)
+    with _clause(trainer, "compile nothing for an equal instance and new rows"), jax.no_tracing(True):
+        fit(_rows(1)[:100])
+    with _clause(trainer, "ignore rows that have no weight"):
+        chex.assert_trees_all_close(fit(*_with_junk(x)).history, result.history, **CLOSE)
+    if trainer.batch_rows is None or trainer.batch_rows >= _repeats().sum():  # or else the batches differ
+        with _clause(trainer, "treat whole-number weights as repeats"):
+            chex.assert_trees_all_close(
+                fit(x, _repeats()).history, fit(x.repeat(_repeats(), 0)).history, **CLOSE
+            )
+    with _clause(trainer, "run under jit"):
+        compiled = jax.jit(run)
+        alone = [compiled(rows).history for rows in (x, _rows(1))]
+        chex.assert_tree_all_finite(alone)
+    with _clause(trainer, "give the same result under vmap"):
+        together = jax.jit(jax.vmap(run))(np.stack([x, _rows(1)])).history
+        chex.assert_trees_all_close(together, np.stack(alone), **CLOSE)
+
+
+def check_scorer(scorer: str | jaxgmm.Scorer) -> None:
+    """Put a scorer through the contract, with speakers adapted from a background model."""
+    scorer = jaxgmm.scorer(scorer)
+    background = jaxgmm.fit(_rows(0), K).model
+    models = jaxgmm.stack([jaxgmm.adapt(background, _rows(seed) + 2 * (seed - 2)) for seed in range(1, 5)])
+    x, other = _rows(5), _rows(6)
+
+    def score(x: Any, weights: Any = None) -> Any:
+        return jaxgmm.score(models, x, copy.copy(scorer), background, weights)
+
+    with _clause(scorer, "give a finite score for each model"):
+        scores = score(x)
+        chex.assert_tree_all_finite(scores)
+    with _clause(scorer, "give the same scores again"):
+        chex.assert_trees_all_equal(score(x), scores)
+    with _clause(scorer, "compile nothing for an equal instance and new rows"), jax.no_tracing(True):
+        score(other[:100])
+    with _clause(scorer, "ignore rows that have no weight"):
+        chex.assert_trees_all_close(score(*_with_junk(x)), scores, **CLOSE)
+    with _clause(scorer, "treat whole-number weights as repeats"):
+        chex.assert_trees_all_close(score(x, _repeats()), score(x.repeat(_repeats(), 0)), **CLOSE)
+    with _clause(scorer, "score highest the model that the frames came from"):
+        chex.assert_equal(int(np.argmax(scores)), 1)
+    with _clause(scorer, "give the same scores under jit"):
+        chex.assert_trees_all_close(jax.jit(score)(x), scores, **CLOSE)
+    with _clause(scorer, "give the same scores under vmap"):
+        chex.assert_trees_all_close(
+            jax.vmap(score)(np.stack([x, other])), np.stack([scores, score(other)]), **CLOSE
+        )

@@ -1,0 +1,169 @@
+"""Every route through the data gives the float64 sums."""
+
+import os
+import platform
+import sys
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import reference
+from reference import ALL_FAMILIES, clusters, random_model
+
+import jaxgmm
+from jaxgmm.core import blocks, forms, partitions, portable
+
+MOMENTS = {"diagonal": [], "scatter": ["scatter"], "full": ["full"]}
+
+
+def assert_sums(found, model, x, weights, moments, tolerance=2e-5):
+    expected = reference.sums(model, x, weights.astype(float))
+    for name in ["total_log_likelihood", "total_weight", "counts", "first", "second", *MOMENTS[moments]]:
+        scale = np.abs(expected["counts" if name == "first" else name]).max()
+        np.testing.assert_allclose(getattr(found, name), expected[name], atol=tolerance * scale, err_msg=name)
+
+
+def uneven_weights(rows):
+    weights = np.random.default_rng(1).uniform(0, 2, rows).astype(np.float32)
+    weights[rows // 3 : rows // 3 + 300] = 0
+    return weights
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or "CI" not in os.environ,
+    reason="only CI is sure to have a compiler",
+)
+def test_the_cpu_kernel_is_built():
+    assert jaxgmm.has_cpu_kernel()
+
+
+@pytest.mark.parametrize("moments", MOMENTS)
+@pytest.mark.parametrize("family", ["diag", "common-axes", "semi-tied", "full"])
+def test_e_step(family, moments):
+    model, x, weights = random_model(family), clusters(), uneven_weights(900)
+    stats = jaxgmm.e_step(model, x, weights, moments)
+    assert_sums(stats, model, x, weights, "full" if (family, moments) == ("full", "scatter") else moments)
+
+
+@pytest.mark.parametrize(("columns", "k"), [(1, 1), (8, 2), (13, 7), (33, 5), (41, 2), (49, 3), (70, 2)])
+@pytest.mark.parametrize(("family", "moments"), [("diag", "diagonal"), ("tied", "scatter"), ("full", "full")])
+def test_e_step_at_every_vector_width(family, moments, columns, k):
+    model = random_model(family, k=k, columns=columns)
+    x, weights = clusters(rows=777, columns=columns, spread=0.3) / 3, uneven_weights(777)
+    assert_sums(jaxgmm.e_step(model, x, weights), model, x, weights, moments, 5e-5)
+
+
+@pytest.mark.parametrize("form", ["direct", "expanded", "mixed"])
+@pytest.mark.parametrize(
+    ("family", "moments"),
+    [("diag", "diagonal"), ("tied", "scatter"), ("semi-tied", "full"), ("full", "full")],
+)
+def test_portable_forms(form, family, moments, monkeypatch):
+    monkeypatch.setattr(blocks, "CPU_BLOCK", (128, 2**21))
+    model, x, weights = random_model(family, k=4), clusters(), uneven_weights(900)
+
+    @jax.jit
+    def measure(model, x):
+        made = (forms.Direct if form == "direct" else forms.Expanded)(model, x[0], moments)
+        made = forms.Mixed(made, 2) if form == "mixed" else made
+        return made.sums(x, weights, 1), made.in_order(made.log_joint(x[:5].T)[0])
+
+    sums, log_joint = measure(model, np.where(weights[:, None] > 0, x, np.nan))
+    assert_sums(sums, model, x, weights, moments, 5e-5)
+    np.testing.assert_allclose(log_joint.T, reference.log_joint(model, x[:5]), rtol=1e-4, atol=1e-4)
+
+
+def test_portable_pass_picks_an_accurate_form_for_each_member_of_a_stack(monkeypatch):
+    monkeypatch.setattr(portable, "WORTH_EXPANDING", 0)
+    monkeypatch.setattr(portable, "WORTH_MIXING", 0)
+    measure = jax.jit(jax.vmap(partial(portable.sums, moments="diagonal", copies=2), (0, None, None)))
+    near, weights = random_model("diag", k=8), np.ones(900, np.float32)
+    for far_components in (0, 1, 4):
+        far = np.arange(8)[:, None] < far_components
+        model = near.replace(means=near.means + 3000 * far, variances=near.variances * np.where(far, 0.01, 1))
+        x = np.array(jaxgmm.sample(0, model, 900))
+        x[::2] = clusters()[::2]  # the rows that set the centre
+        sums = jax.tree.map(lambda leaf: leaf[1], measure(jaxgmm.stack([near, model]), x, weights))
+        np.testing.assert_allclose(sums.second, reference.sums(model, x, weights)["second"], rtol=1e-3)
+
+
+def test_scatter_of_tight_clusters_far_apart():
+    model = random_model("diag")
+    model = model.replace(means=1000 * model.means, variances=model.variances / 100)
+    x, weights = np.asarray(jaxgmm.sample(0, model, 900)), np.ones(900, np.float32)
+    assert_sums(jaxgmm.e_step(model, x, moments="scatter"), model, x, weights, "scatter")
+
+
+@pytest.mark.parametrize(
+    "measure", [jaxgmm.e_step, jax.jit(partial(portable.sums, moments="diagonal", copies=1))]
+)
+def test_long_sums_keep_float32_precision(measure):
+    x = np.tile(np.float32([0.1, 0.7]), 3_000_000)[:, None]
+    sums = measure(jaxgmm.GMM([1.0], [[0.0]], [[1.0]]), jax.device_put(x), np.ones(len(x), np.float32))
+    np.testing.assert_allclose([sums.counts[0], sums.first[0, 0]], [6e6, 2.4e6], rtol=2e-5)
+
+
+def test_rows_without_weight_may_hold_anything():
+    model, x, weights = random_model("tied"), clusters(), uneven_weights(900)
+    stats = jax.jit(jaxgmm.e_step)(model, np.where(weights[:, None] > 0, x, np.nan), weights)
+    assert_sums(stats, model, x, weights, "scatter")
+
+
+def test_nan_in_traced_rows_is_not_hidden():
+    x = clusters()
+    x[5, 1] = np.nan
+    densities = jax.jit(jaxgmm.log_prob)(random_model("diag"), x)
+    assert np.flatnonzero(np.isnan(densities)).tolist() == [5]
+
+
+def test_nested_vmap_over_models_and_data():
+    models = [random_model("common-axes", seed) for seed in range(3)]
+    data = [clusters(seed, rows=300) for seed in range(2)]
+    over_data = jax.vmap(jaxgmm.evaluate_population, (None, 0))
+    expected = [[reference.log_prob(model, x).mean() for model in models] for x in data]
+    np.testing.assert_allclose(over_data(jaxgmm.stack(models), np.stack(data)), expected, rtol=1e-5)
+
+
+def test_e_step_holds_no_rows_by_components_array():
+    model, x = random_model("diag", k=512, columns=39), jax.ShapeDtypeStruct((1_000_000, 39), np.float32)
+    weights = jax.ShapeDtypeStruct((1_000_000,), np.float32)
+    for measure in (jaxgmm.e_step, partial(portable.sums, moments="diagonal", copies=1)):
+        if jax.default_backend() == "cpu":
+            assert (
+                jax.jit(measure).lower(model, x, weights).compile().memory_analysis().temp_size_in_bytes
+                < 2**27
+            )
+
+
+def test_statistics_add_across_chunks():
+    model, x = random_model("full"), clusters()
+    total = sum(jaxgmm.e_step(model, chunk) for chunk in np.split(x, 3))
+    assert_sums(total, model, x, np.ones(900), "full")
+    with pytest.raises(ValueError, match="one model"):
+        total + jaxgmm.e_step(random_model("full", seed=1), x)
+
+
+def test_both_seedings_choose_the_same_rows():
+    z, weights = clusters(rows=700), uneven_weights(700)
+    draws = partitions.seeding_draws(jax.random.key(0), 1, 9)[0]
+    labels = [
+        np.asarray(jax.jit(seed)(draws, z, weights))[weights > 0]
+        for seed in (partitions.greedy_kmeans_pp, partitions._portable_kmeans_pp)
+    ]
+    assert len(set(labels[0])) == 9
+    np.testing.assert_array_equal(*labels)
+
+
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+def test_an_em_step_is_differentiable(family):
+    def likelihood_after_a_step(x):
+        return jaxgmm.evaluate_population(jaxgmm.m_step(jaxgmm.e_step(model, x)), x)
+
+    model, x = random_model(family), clusters(rows=60)
+    direction = np.random.default_rng(0).normal(size=x.shape).astype(np.float32)
+    value_and_slope = jax.jit(jax.value_and_grad(likelihood_after_a_step))
+    ahead, behind = (float(value_and_slope(x + sign * 0.01 * direction)[0]) for sign in (1, -1))
+    assert np.vdot(value_and_slope(x)[1], direction) == pytest.approx(
+        (ahead - behind) / 0.02, rel=0.02, abs=3e-4
+    )
