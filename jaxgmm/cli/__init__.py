@@ -1,7 +1,9 @@
 """The ``jaxgmm`` command: parsing and printing."""
 
+import gc
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -17,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name, command in {
+COMMANDS: dict[str, Callable[..., None]] = {
     "enroll": people.enroll,
     "identify": people.identify,
     "verify": people.verify,
@@ -26,7 +28,8 @@ for name, command in {
     "evaluate": experiments.evaluate,
     "background": experiments.background,
     "plugins": experiments.plugins,
-}.items():
+}
+for name, command in COMMANDS.items():
     app.command(name)(reporting_errors(command))
 
 
@@ -44,7 +47,8 @@ def cache_folder() -> Path | None:
 
 
 def main() -> None:
-    if jax.config.jax_compilation_cache_dir is None and (folder := cache_folder()):
+    gc.freeze()  # spares the collector all of JAX's modules, now and at exit
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := cache_folder()):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -96,8 +96,8 @@ class Stream:
         for (rate, channels), run in groupby(frames, lambda f: (f.sample_rate, f.layout.nb_channels)):
             _check_format(rate, channels)
             self.source_rate = min(self.source_rate, rate)
-            resampler = av.AudioResampler("flt", rate=self.rate, frame_size=CHUNK_SAMPLES)
-            for frame in chain(run, [None]):
+            resampler = av.AudioResampler("flt", rate=self.rate)
+            for frame in chain(_gathered(run), [None]):
                 for converted in resampler.resample(frame):
                     yield _mono(converted.to_ndarray().reshape(-1, channels))
 
@@ -137,6 +137,18 @@ def regroup(chunks: Iterable[np.ndarray], size: int, shortest: int = 0) -> Itera
             held, count = [joined[size:]], count - size
     if count:
         yield np.concatenate(held)
+
+
+def _gathered(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """Long frames from a codec's short ones, since each call to the resampler costs as much as decoding."""
+    queue = av.AudioFifo()
+    for frame in frames:
+        frame.pts = None  # the queue refuses gaps in time
+        queue.write(frame)
+        if queue.samples >= CHUNK_SAMPLES and (gathered := queue.read()):
+            yield gathered
+    if rest := queue.read():
+        yield rest
 
 
 def _mono(samples: np.ndarray) -> np.ndarray:

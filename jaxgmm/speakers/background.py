@@ -6,10 +6,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-import jaxgmm
 from jaxgmm import GMM, storage
 from jaxgmm.speakers.channels import Channels
 from jaxgmm.speakers.frontend import FrontEnd
@@ -39,8 +37,8 @@ class Band:
     mixtures: GMM
     directions: np.ndarray
     channel_prior: float = 20.0
-    relevance: float = 6.0
-    damping: float = 0.5
+    relevance: float = 8.0
+    damping: float = 0.7
 
     @property
     def sums_shape(self) -> tuple[int, int, int]:
@@ -59,13 +57,23 @@ class Band:
     def _channels(self) -> list[Channels]:
         return [Channels(directions.astype(np.float32)) for directions in self.directions]
 
+    @cached_property
+    def _coefficients(self) -> np.ndarray:
+        """(V, K, 1 + 2 D) each component's log-probability, as a linear function of ``[1, x, x * x]``."""
+        precisions, weights = self._deviations**-2, np.maximum(np.asarray(self.mixtures.weights), 1e-30)
+        constants = np.log(weights) - (np.log(self._deviations) + 0.5 * self._means**2 * precisions).sum(-1)
+        return np.concatenate([constants[..., None], self._means * precisions, -0.5 * precisions], axis=-1)
+
     def raw_sums(self, stretch: np.ndarray) -> np.ndarray:
-        views, length, width = stretch.shape
-        frames = np.zeros((views, self.front_end.longest_stretch, width), np.float32)
-        np.matmul(stretch, self.axes, out=frames[:, :length])
-        weights = (np.arange(frames.shape[1]) < length).astype(np.float32)
-        counts, first = map(np.asarray, _moments(self.mixtures, frames, weights))
-        return np.concatenate([counts[..., None], first / self._deviations], axis=-1)
+        """The sums of frames (V, N, D). In NumPy: tracing ``e_step`` takes as long as hundreds of these."""
+        frames = stretch @ self.axes
+        powers = np.concatenate([np.ones_like(frames[..., :1]), frames, frames * frames], axis=-1)
+        shares = self._coefficients @ powers.mT
+        shares -= shares.max(1, keepdims=True)
+        np.exp(np.maximum(shares, -40, out=shares), out=shares)  # subnormal numbers are slow
+        sums = shares @ (powers[..., : 1 + frames.shape[-1]] / shares.sum(1)[..., None])
+        sums[..., 1:] = (sums[..., 1:] - sums[..., :1] * self._means) / self._deviations
+        return sums
 
     def sums(self, stretches: Sequence[np.ndarray]) -> np.ndarray:
         """The sums of each stretch, without its channel."""
@@ -120,12 +128,6 @@ class Band:
         ):
             raise ValueError("the shapes of its background model do not fit its front end")
         return band
-
-
-@jax.jit
-def _moments(mixtures: GMM, frames: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    stats = jax.vmap(lambda mixture, x: jaxgmm.e_step(mixture, x, weights))(mixtures, frames)
-    return stats.counts, stats.first
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,9 +23,10 @@ MOST_PEOPLE = 100  # a larger roster is calibrated on a sample
 TAIL = 0.2  # the share of impostor scores that an exponential tail is fitted to
 
 # Shares of the span from an average voice's score to the enrolled people's own.
-STRANGER_MEAN, STRANGER_DEVIATION = 0.14, 0.25
+STRANGER_MEAN, STRANGER_DEVIATION = 0.18, 0.25
 FEW_IMPOSTORS_MARGIN = 0.2
 SHORT_CLIP_MARGIN = 0.1
+RESEMBLANCE = 0.75
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Calibration:
     seconds: float
     people: int
     sampled: int
+
+    @property
+    def resemblance(self) -> float:
+        """The score at which two people are hard to tell apart. They raise the threshold, but not this."""
+        return self.average + RESEMBLANCE * abs(self.own - self.average)
 
     def threshold(self, false_accept: float, seconds: float) -> float:
         """The score that about this share of strangers reach with a clip of this much speech."""

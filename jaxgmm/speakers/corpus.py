@@ -131,7 +131,8 @@ def find_corpus(folder: str | os.PathLike[str]) -> Corpus:
         speakers_of(parts["strangers"], features=True, loose_files=True) if "strangers" in parts else {}
     )
     if "train" in parts:
-        return Corpus(*(speakers_of(parts[part], features=True) for part in ("train", "test")), strangers)
+        train, test = (speakers_of(parts[part], features=True) for part in ("train", "test"))
+        return Corpus(train, test, strangers)
     train, test = {}, {}
     for name, files in speakers_of(root, features=True).items():
         if name.lower() == "strangers":

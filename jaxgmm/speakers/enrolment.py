@@ -80,5 +80,5 @@ def advice(enrolment: Enrolment, recordings: int, resembles: Sequence[str]) -> s
     if enrolment.speech_seconds < ENOUGH_SECONDS:
         return f"record about {round(ENOUGH_SECONDS - enrolment.speech_seconds) or 1} s more speech"
     if resembles:
-        return "record more of each, with the microphone and room that will be used"
+        return "record more, or remove one name if both are one person"
     return "add a recording from another day or room" if recordings == 1 else None

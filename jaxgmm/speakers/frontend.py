@@ -100,10 +100,6 @@ class FrontEnd:
     def frame_rate(self) -> float:
         return self.rate / self.hop
 
-    @property
-    def longest_stretch(self) -> int:
-        return self.stretch_frames * 3 // 2 + 1
-
     def spectra(self, samples: np.ndarray) -> np.ndarray:
         centred = samples - samples.mean()
         centred /= np.abs(centred).max() or 1

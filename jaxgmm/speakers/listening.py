@@ -10,6 +10,7 @@ from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio import BadRecording, Source
 from jaxgmm.speakers.background import Band
 from jaxgmm.speakers.frontend import TELEPHONE, FrontEnd
+from jaxgmm.speakers.work import one_blas_thread
 
 LEAST_SECONDS = 0.1
 TREBLE_SECONDS = 0.5  # less may be one vowel, which has little treble at any rate
@@ -57,12 +58,12 @@ def hear(band: Band, stream: audio.Stream, chunks: Iterable[np.ndarray], fewest:
     for samples in blocks(front_end, chunks):
         _check_rate(front_end, stream)
         digest.update(samples.tobytes())
-        spectra = front_end.spectra(samples)
-        rows = front_end.find_speech(spectra)
-        if len(rows):
-            spectrum += spectra[rows].sum(0)
-            sums = band.sums(list(front_end.stretches(spectra, rows, fewest)))
-            speech += Speech(sums.sum(0), _sample(sums, digest.digest()))
+        with one_blas_thread():
+            spectra = front_end.spectra(samples)
+            if len(rows := front_end.find_speech(spectra)):
+                spectrum += spectra[rows].sum(0)
+                sums = band.sums(list(front_end.stretches(spectra, rows, fewest)))
+                speech += Speech(sums.sum(0), _sample(sums, digest.digest()))
     if band.seconds(speech.sums) >= TREBLE_SECONDS:
         _check_treble(front_end, stream, spectrum)
     return Speech(speech.sums, speech.probes, frozenset([digest.hexdigest()[:16]]))

@@ -57,7 +57,7 @@ class Matcher:
         return scores
 
 
-DEFAULT_SCORER = ScorerChoice("cohort", {"top": 1, "few": 3, "many": 100})
+DEFAULT_SCORER = ScorerChoice("cohort", {"top": 1, "few": 3, "many": 50})
 
 
 @partial(jax.jit, static_argnames="scorer")
@@ -66,7 +66,11 @@ def _scores(scorer: jaxgmm.Scorer, mixtures: GMM, means: Array, frames: Array, w
         variances = jnp.pad(background.variances, ((0, 0), (0, 1)), constant_values=1)
         background = background.replace(means=_tagged(background.means), variances=variances)
         copies = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(means), *leaf.shape)), background)
-        return scorer.score(copies.replace(means=_tagged(means)), _tagged(frames), weights, background)
+        clip = _tagged(frames), weights, background
+        # One threshold must serve every clip, so a plain likelihood is measured from the background's own.
+        return scorer.score(copies.replace(means=_tagged(means)), *clip) - scorer.score(
+            background[None], *clip
+        )
 
     return jax.vmap(score_view)(mixtures, means, frames, weights).mean(0)
 
@@ -75,7 +79,7 @@ def _tagged(rows: Array) -> Array:
     """(..., K, D + 1) with each component's number as a last coordinate.
 
     That holds each summary frame to the component that it summarises, whatever the scorer. Left free, those
-    of little-used components stray to others, and errors rise by half.
+    of little-used components stray to others, and errors rise.
     """
     tags = TAG_SPACING * jnp.arange(rows.shape[-2], dtype=rows.dtype)[:, None]
     return jnp.concatenate([rows, jnp.broadcast_to(tags, (*rows.shape[:-1], 1))], axis=-1)

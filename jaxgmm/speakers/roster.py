@@ -174,10 +174,12 @@ class Roster:
         return self._calibration
 
     def resembles(self, name: str) -> list[str]:
-        """The others whose threshold this person's own enrolment speech reaches."""
+        """The others who score nearly as well on this person's enrolment speech as on their own."""
         name = self._known(name)
         found = self.judge(sum((Speech(p) for p in self._people[name].probes.values()), silence(self.band)))
-        return [other for other, s in found.scores.items() if other != name and s >= (found.threshold or 0)]
+        return [
+            other for other, s in found.scores.items() if other != name and s >= self.calibrate().resemblance
+        ]
 
     def judge(self, speech: Speech, false_accept: float = FALSE_ACCEPT) -> Identification:
         """Identify speech that ``listening.listen`` has already reduced to its sums."""

@@ -4,7 +4,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import TypeVar
+
+from threadpoolctl import ThreadpoolController
 
 from jaxgmm.speakers.audio import BadRecording
 
@@ -18,6 +22,14 @@ MOST_THREADS = 4  # more only queue for the interpreter
 
 def quiet(task: str, done: int, total: int) -> None:
     """Reports nothing."""
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """Speech's matrices are small: BLAS's own threads would only spin, on cores that other work needs."""
+    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 class BadRecordings(ValueError):
@@ -47,12 +59,12 @@ def attempt_each(
     pending: deque[Future[Result | BadRecording]] = deque()
     progress(task, 0, len(items))
     try:
-        for done in range(len(items)):
-            pending.extend(
-                pool.submit(attempt, item) for item in items[done + len(pending) : done + 4 * threads]
-            )
-            yield pending.popleft().result()
-            progress(task, done + 1, len(items))
+        with one_blas_thread():
+            for done in range(len(items)):
+                ahead = items[done + len(pending) : done + 4 * threads]
+                pending.extend(pool.submit(attempt, item) for item in ahead)
+                yield pending.popleft().result()
+                progress(task, done + 1, len(items))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -27,7 +27,7 @@ class Cohort(Ratio):
     """
 
     few: int = 3
-    many: int = 100
+    many: int = 50
 
     def __post_init__(self) -> None:
         at_least(self, top=1, few=2, many=self.few + 1)

@@ -1,0 +1,101 @@
+import shutil
+from statistics import NormalDist
+
+import numpy as np
+import pytest
+from speakers.synthesis import ENROLLED
+
+from jaxgmm.speakers import Evaluation, Roster, evaluate
+from jaxgmm.speakers.charts import plot_evaluations
+from jaxgmm.speakers.corpus import find_corpus, japanese_vowels
+from jaxgmm.speakers.metrics import equal_error_rate
+
+
+def clusters(seed):
+    random = np.random.default_rng(seed)
+    return {
+        name: [random.normal(3 * index, 1, (100, 2)) for _ in range(2)] for index, name in enumerate("ab")
+    }
+
+
+def test_the_bundled_vowels_are_whole():
+    vowels = japanese_vowels()
+    parts = [[clip for own in part.values() for clip in own] for part in (vowels.train, vowels.test)]
+    assert [(len(clips), *np.concatenate(clips).shape) for clips in parts] == [
+        (270, 4274, 12),
+        (370, 5687, 12),
+    ]
+
+
+def test_each_paper_errs_on_at_most_3_percent_of_the_vowels():
+    runs = [evaluate(seed=seed) for seed in range(5)]
+    assert [(r.trainer, r.components) for r in runs[0]] == [("em", 4), ("common-axes", 4), ("genetic", 4)]
+    assert np.mean([[result.error_percent for result in run] for run in runs], axis=0).max() <= 3
+
+
+def test_the_adapted_recipe_measures_what_a_roster_does(corpus):
+    (result,), roster = evaluate(corpus), Roster()
+    roster.enroll_many({name: corpus / "train" / name for name in ENROLLED})
+    expected = list(roster.identify(corpus / "test/ann/0.wav").scores.values())
+    np.testing.assert_allclose(result.scores[0], expected, atol=1e-5)
+    figures = [result.error_percent, result.enrolled_named_percent, result.strangers_accepted_percent]
+    assert (result.recipe, figures) == ("adapted", [0, 100, 0])
+
+
+@pytest.mark.parametrize("options", [{"trainers": "em", "components": 2}, {}])
+def test_lengths_cut_the_speech(corpus, options):
+    results = evaluate(corpus, train_seconds=[3, None], test_seconds=[1.4, None], **options)
+    assert [(r.train_seconds, len(r.truth)) for r in results] == [(3, 12), (3, 6), (None, 12), (None, 6)]
+    assert not np.allclose(results[0].scores, results[2].scores)
+    with pytest.raises(ValueError, match="no speaker has 60 s"):
+        evaluate(corpus, test_seconds=60, **options)
+
+
+def test_feature_files_equal_arrays_and_bad_ones_are_named(tmp_path):
+    for seed, part in enumerate(("train", "test")):
+        for name, arrays in clusters(seed).items():
+            (tmp_path / part / name).mkdir(parents=True)
+            for index, array in enumerate(arrays):
+                np.save(tmp_path / part / name / f"{index}.npy", array)
+    options = {"trainers": "em", "components": 1}
+    np.testing.assert_array_equal(
+        evaluate(tmp_path, **options)[0].scores, evaluate(clusters(0), clusters(1), **options)[0].scores
+    )
+    bad = {
+        "row 1 is NaN": [[0, 0], [np.nan, 0]],
+        "has 3 columns": np.ones((4, 3)),
+        "must be": np.ones(4),
+        "is not": [{}],
+    }
+    for message, array in bad.items():
+        np.save(tmp_path / "test/b/bad.npy", array)
+        with pytest.raises(ValueError, match=rf"bad\.npy: {message}"):
+            evaluate(tmp_path, **options)
+
+
+def test_speakers_without_enough_training_are_named():
+    with pytest.raises(ValueError, match="no training speech for the test speakers c"):
+        evaluate(clusters(0), {"c": clusters(1)["a"]})
+    with pytest.raises(ValueError, match="speaker a has 200 training frames, too few for 256"):
+        evaluate(clusters(0), clusters(1), components=256)
+
+
+def test_a_corpus_with_no_split_is_split_by_file(corpus, tmp_path):
+    shutil.copytree(corpus / "train", tmp_path, dirs_exist_ok=True)
+    found = find_corpus(tmp_path)
+    assert (found.train["ann"], found.test["ann"]) == ([tmp_path / "ann/0.wav"], [tmp_path / "ann/1.wav"])
+
+
+def test_the_equal_error_rate_of_two_gaussians():
+    scores = np.array([NormalDist().inv_cdf(p) for p in np.linspace(0.0005, 0.9995, 1000)])
+    assert equal_error_rate(scores + 2, scores) == pytest.approx(NormalDist().cdf(-1), abs=2e-3)
+    assert (equal_error_rate(scores + 9, scores), equal_error_rate(np.ones(3), np.ones(5))) == (0, 0.5)
+
+
+def test_an_unscored_clip_is_an_error_and_names_stay_text(tmp_path):
+    scores = np.array([[1, 0], [1, 0], [-np.inf, -np.inf]])
+    result = Evaluation("adapted", "$\\x$", 1, None, None, ["$\\a$", "b"], np.array([0, 1, 0]), scores)
+    assert (round(result.error_percent), result.most_confused()) == (67, [("b", "$\\a$", 1)])
+    figure = plot_evaluations([result])
+    figure.savefig(tmp_path / "plot.png")  # would raise on taking the names for mathematics
+    assert figure.axes[1].get_yticklabels()[0].get_text() == "$\\a$"
