@@ -9,11 +9,6 @@ from functools import wraps
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich import progress as bars
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from jaxgmm.speakers import BadRecordings
 from jaxgmm.speakers.work import Progress, quiet
@@ -45,6 +40,11 @@ def emit(record: Mapping[str, Any]) -> None:
 
 def table(columns: Mapping[str, Sequence[Any]], left: Sequence[str] = ()) -> None:
     """Columns that hold nothing but None are left out. No cell is ever cut short to fit the terminal."""
+    from rich import box  # imported late, since most answers from `identify` need none of rich
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     filled = {title: cells for title, cells in columns.items() if any(cell is not None for cell in cells)}
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for title in filled:
@@ -78,10 +78,12 @@ def _lines(error: Exception) -> Sequence[object]:
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     """One bar on standard error, if that is a terminal."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
+    if not sys.stderr.isatty():
         yield quiet
         return
+    from rich import progress as bars
+    from rich.console import Console
+
     columns = (
         bars.SpinnerColumn(),
         bars.TextColumn("{task.description}", markup=False),
@@ -89,8 +91,8 @@ def progress_bar() -> Iterator[Progress]:
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
     )
+    console = Console(stderr=True, soft_wrap=True)
     # Redirecting sends output to the bar's terminal, which is right only if it was going there anyway.
-    console.soft_wrap = True
     with bars.Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
         task = bar.add_task("Starting", total=None)
 
