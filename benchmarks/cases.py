@@ -226,6 +226,7 @@ def streams(bench: Bench) -> Iterator[Row]:
         for millions, path in paths.items():
             file = np.lib.format.open_memmap(path, "w+", np.float32, (millions * len(block), columns))
             file.reshape(millions, -1, columns)[:] = block
+            file.flush()  # or the disk would still be writing while the clock runs
             del file
         small, large = (np.load(path, mmap_mode="r") for path in paths.values())
 
@@ -239,7 +240,7 @@ def streams(bench: Bench) -> Iterator[Row]:
             OURS: timer(partial(streamed, large, 1)),
             "a tenth of the rows": timer(partial(streamed, small, 1)),
         }
-        row = Row(f"streamed fit of one step, {_label(*large.shape, k)}", interleaved(calls, 1))
+        row = Row(f"streamed fit of one step, {_label(*large.shape, k)}", interleaved(calls, 3))
         if sys.platform == "linux":
             code = f"jaxgmm.fit(np.load({paths[50]!r}, mmap_mode='r'), {k}, max_steps=1)"
             row.facts["peak MB"] = _peak_megabytes(code)

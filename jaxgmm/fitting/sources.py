@@ -102,7 +102,7 @@ class ChunkSource:
             raise ValueError("the stream is empty: chunk 0 never came")
         if count < len(self.checksums):
             raise ValueError(
-                f"chunk {count} did not come on a later pass, though the first had {len(self.checksums)} chunks; "
+                f"chunk {count} did not come on a later pass, though the first had {len(self.checksums)}; "
                 "the function must return a fresh iterable each time"
             )
 

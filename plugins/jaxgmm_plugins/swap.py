@@ -33,9 +33,9 @@ class Swap(jaxgmm.Trainer):
         generations: how many may pass without a gain before the search ends.
     """
 
-    population: int = 6
+    population: int = 4
     steps: int = 10
-    generations: int = 6
+    generations: int = 10
 
     max_steps = 2000
     tolerance = 2e-5

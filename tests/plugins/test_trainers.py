@@ -101,7 +101,7 @@ def test_swap_repairs_a_start_that_em_cannot(family):
     stuck = jaxgmm.GMM(
         np.ones(3) / 3, np.repeat([[-0.5], [0.5], [30]], 3, 1), np.repeat([[1], [1], [100]], 3, 1), axes
     )
-    repaired = jaxgmm.fit(x, 3, trainer="swap", start=jaxgmm.stack([stuck] * 6))
+    repaired = jaxgmm.fit(x, 3, trainer="swap", start=jaxgmm.stack([stuck] * 4))
     np.testing.assert_allclose(np.sort(repaired.model.means[:, 0]), [0, 20, 40], atol=0.3)
     assert repaired.log_likelihood > jaxgmm.fit(x, 3, start=stuck).log_likelihood + 0.5
 
