@@ -36,7 +36,7 @@ class Band:
     axes: np.ndarray
     mixtures: GMM
     directions: np.ndarray
-    channel_prior: float = 20.0
+    channel_prior: float = 2.0
     relevance: float = 8.0
     damping: float = 0.7
 

@@ -1,7 +1,7 @@
 """The adapted recipe's front end: speech detection, and several views of each frame.
 
 Views that disagree on the frequency scale, the detail and the normalisation make different mistakes, so
-the mean of their scores errs much less than any one of them. Every number here is saved with a roster.
+their scores together err much less than any one of them. Every number here is saved with a roster.
 """
 
 from collections.abc import Iterator, Mapping

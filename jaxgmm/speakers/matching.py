@@ -43,7 +43,7 @@ class ScorerChoice:
 
 
 class Matcher:
-    """Speakers' adapted means, (S, V, K, D), held on the device. A score is the mean over the views."""
+    """Speakers' adapted means, (S, V, K, D), held on the device."""
 
     def __init__(self, band: Band, scorer: jaxgmm.Scorer, means: np.ndarray | Sequence[np.ndarray]) -> None:
         self.band, self.scorer = band, scorer
@@ -52,9 +52,10 @@ class Matcher:
     def scores(self, sums: np.ndarray) -> np.ndarray:
         frames, weights = self.band.summary(sums.astype(np.float32))
         scores = np.asarray(_scores(self.scorer, self.band.mixtures, self._means, frames, weights))
-        if scores.shape != self._means.shape[1:2] or not np.isfinite(scores).all():
+        if scores.shape != self._means.shape[:2] or not np.isfinite(scores).all():
             raise ValueError(f"{type(self.scorer).__name__}.score must return one finite score a model")
-        return scores
+        # A soft maximum over the views: a new microphone spoils some of them much more than others.
+        return np.logaddexp.reduce(scores) - np.log(len(scores), dtype=np.float32)
 
 
 DEFAULT_SCORER = ScorerChoice("cohort", {"top": 1, "few": 3, "many": 50})
@@ -72,7 +73,7 @@ def _scores(scorer: jaxgmm.Scorer, mixtures: GMM, means: Array, frames: Array, w
             background[None], *clip
         )
 
-    return jax.vmap(score_view)(mixtures, means, frames, weights).mean(0)
+    return jax.vmap(score_view)(mixtures, means, frames, weights)
 
 
 def _tagged(rows: Array) -> Array:

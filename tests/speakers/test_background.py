@@ -37,7 +37,7 @@ def test_matching_is_the_ratio_with_each_frame_held_to_its_component(top):
     counts, shifts = sums[0, ..., :1], sums[..., 1:] / (sums[..., :1] + band.relevance)
     weights = counts / (counts + 1) ** band.damping
     gains = shifts * sums[0, ..., 1:] / (counts + 1e-3) - shifts**2 / 2
-    expected = ((weights * gains).sum((2, 3)) / weights.sum((1, 2))).mean(1)
+    expected = np.log(np.exp((weights * gains).sum((2, 3)) / weights.sum((1, 2))).mean(1))
     means = [band.adapted_means(each.astype(np.float32)) for each in sums]
     np.testing.assert_allclose(
         Matcher(band, jaxgmm.scorer("ratio", top=top), means).scores(sums[0]), expected, atol=1e-3
