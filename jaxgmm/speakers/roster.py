@@ -16,7 +16,7 @@ from jaxgmm.speakers.background import Background, Band, packaged_background
 from jaxgmm.speakers.calibration import FALSE_ACCEPT, Calibration, calibrate, check_rate
 from jaxgmm.speakers.corpus import canonical, recordings_of
 from jaxgmm.speakers.enrolment import check_name, mostly_narrowband, take_in
-from jaxgmm.speakers.listening import Speech, hear, listen, shortfall, silence
+from jaxgmm.speakers.listening import Narrowband, Speech, hear, listen, shortfall, silence
 from jaxgmm.speakers.matching import DEFAULT_SCORER, Matcher, ScorerChoice
 from jaxgmm.speakers.work import BadRecordings, Progress, attempt_each, quiet
 from jaxgmm.storage import PathLike
@@ -234,7 +234,12 @@ class Roster:
         stream, done = audio.Stream(audio.as_source(recording, rate), self.band.front_end.rate), 0
         size = round(seconds * stream.rate)
         for samples in audio.regroup(stream, size, size // 4):
-            found = self.judge(hear(self.band, stream, [samples]), false_accept)
+            try:
+                found = self.judge(hear(self.band, stream, [samples]), false_accept)
+            except Narrowband as error:
+                if stream.source_rate < self.band.front_end.bandwidth_rate:
+                    raise
+                found = Identification(None, None, None, None, 0.0, error.reason)  # a caller in a broadcast
             yield changed(found, start=done / stream.rate, end=(done + len(samples)) / stream.rate)
             done += len(samples)
         if not done:

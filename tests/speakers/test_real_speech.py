@@ -26,14 +26,12 @@ def test_error_and_unknown(speech, corpus, most_errors):
     assert np.mean([roster.judge(heard).best != name for name, _, heard in clips]) <= most_errors
     for size in (1, 3, 10, 20):
         accepted, named = [], []
-        for seed in range(20):
+        for seed in range(10):  # benchmarks/speakers_accuracy.py runs 20, with every stranger
             small = roster.select(
                 np.random.default_rng(seed).choice(roster.names, size, replace=False).tolist()
             )
             accepted += [
-                bool(small.judge(heard).speaker)
-                for name, _, heard in clips[seed % 5 :: 5]
-                if name not in small
+                bool(small.judge(heard).speaker) for name, _, heard in clips[seed::10] if name not in small
             ]
             named += [small.judge(heard).speaker == name for name, _, heard in clips if name in small]
         assert np.mean(accepted) <= 0.1 and np.mean(named) >= 0.7, size
@@ -60,7 +58,7 @@ def test_a_filter_costs_at_most_5_points(speech):
 )
 def test_lossy_formats_keep_the_name(speech, tmp_path, suffix, codec, rate):
     roster, clips = prepared(speech / "librispeech")
-    sure = [(name, file) for name, file, heard in clips[::20] if roster.judge(heard, 0.01).speaker == name]
+    sure = [(name, file) for name, file, heard in clips[::20] if roster.judge(heard).speaker == name]
     kept = [
         roster.identify(encode(tmp_path / f"a.{suffix}", audio.read(file, RATE), codec, rate)).best == name
         for name, file in sure

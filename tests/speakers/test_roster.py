@@ -142,6 +142,12 @@ def test_a_long_recording_is_labelled_by_stretches(enrolled):
     assert labels == [(0, 3, "ann"), (3, 6, None), (6, 9.5, "bob")]
 
 
+def test_a_telephone_stretch_does_not_end_a_long_recording(enrolled):
+    caller = scipy.signal.resample(telephone(CLIP), len(CLIP))
+    first, second = enrolled.identify_every(np.concatenate([caller, CLIP]), 3, RATE)
+    assert (first.speaker, second.speaker) == (None, "ann") and "8000 Hz" in first.reason
+
+
 def test_memory_does_not_grow_with_length(enrolled):
     def peak(repeats):
         source = Samples(np.tile(speak("ann", 8), repeats), RATE)
