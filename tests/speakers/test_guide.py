@@ -2,7 +2,6 @@ import re
 from pathlib import Path
 
 import scipy.signal
-
 from speakers.synthesis import encode, speak, write_wav
 
 GUIDE = Path(__file__).parents[2] / "docs" / "speakers.md"
