@@ -40,6 +40,11 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     The methods compute in float64 unless both the fitted data and their input are float32.
     """
 
+    converged_: bool
+    n_iter_: int
+    lower_bound_: float
+    lower_bounds_: list[float]
+
     def __init__(
         self,
         n_components: int = 1,
@@ -89,7 +94,11 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             starts = [
                 self._model(X.dtype) if resumed else self._start(X, weights, random) for _ in range(count)
             ]
+            before = [self.lower_bound_] if resumed else []
             self._fit_from(starts, X, weights, int(random.randint(2**31 - 1)))
+        # scikit-learn's own test, for runs that are shorter than the trainer's patience.
+        last_gain = np.abs(np.diff([-np.inf, *before, *self.lower_bounds_][-2:]))
+        self.converged_ = bool(self.converged_ or (last_gain < (self.tol or 0)).any())
         if not self.converged_ and self.max_iter != 0:
             message = f"the fit had not converged after {self.n_iter_} steps; raise max_iter or tol"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)

@@ -28,7 +28,7 @@ def _clause(plugin: object, promise: str) -> Iterator[None]:
 
 def _rows(seed: int) -> np.ndarray:
     random = np.random.default_rng(seed)
-    centres = 3 * np.eye(K, COLUMNS)[np.arange(ROWS) % K]
+    centres = 3 * np.eye(K, COLUMNS)[np.resize([0, 0, 0, 1, 1, 2], ROWS)]  # unequal, so that nothing ties
     return (centres + random.normal(size=(ROWS, COLUMNS)) @ np.triu(np.full((COLUMNS,) * 2, 0.6))).astype(
         np.float32
     )
@@ -40,7 +40,7 @@ def _with_junk(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _repeats() -> np.ndarray:
-    return 1 + 2 * (np.arange(ROWS) % K == 0)
+    return 1 + 2 * (np.arange(ROWS) % 6 < 2)
 
 
 def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> None:

@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+# Compiling is most of the tests' time, and this halves it. Subprocesses inherit the setting.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 # Must come before JAX's first operation. Mesh tests share rows among these.
 jax.config.update("jax_num_cpu_devices", 4)
 

@@ -134,3 +134,8 @@ def test_assigned_attributes_are_used_and_samples_are_grouped():
 def test_bad_parameters_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         GaussianMixture(3, **options).fit(IRIS)
+
+
+def test_one_step_at_a_time_converges():
+    stepwise = GaussianMixture(3, max_iter=1, tol=1e-3, warm_start=True, random_state=0)
+    assert any(stepwise.fit(IRIS).converged_ for _ in range(50))

@@ -1,5 +1,6 @@
 """Common principal axes (Yuo and Wang): the within-class scatter's eigenvectors."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,6 +18,8 @@ def principal_axes(stats: Stats) -> Array:
     ``stats`` must come from ``e_step(..., moments="scatter")``.
     """
     model = stats.model
+    if model.is_stack:
+        return jax.vmap(principal_axes)(stats)
     if model.covariance == "full" and stats.full is not None:
         scatter = stats.full - outer(stats.first, stats.first / safe_counts(stats))
     else:
@@ -36,6 +39,8 @@ def rotate(model: GMM, axes: Array) -> GMM:
     along the new axes.
     """
     axes = jnp.asarray(axes, model.dtype)
+    if model.is_stack:
+        return jax.vmap(rotate, (0, 0 if axes.ndim > 2 else None))(model, axes)
     if axes.shape != (model.num_dimensions,) * 2:
         raise ValueError(f"axes must have shape {(model.num_dimensions,) * 2}; got {axes.shape}")
     turn = axes if model.axes is None else matmul(inverse_axes(model), axes)

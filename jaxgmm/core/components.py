@@ -46,6 +46,8 @@ def relative_variances(model: GMM) -> Array:
 @jitted()
 def reseed(model: GMM) -> GMM:
     """The model with each empty component replaced by half of a heavy, wide one."""
+    if model.is_stack:
+        return jax.vmap(reseed)(model)
 
     def fill_one(model: GMM) -> GMM:
         widths = relative_variances(model)

@@ -54,7 +54,12 @@ def responsibilities(model: GMM, x: Array) -> Array:
 
 @jax.jit
 def predict(model: GMM, x: Array) -> Array:
-    return _for_each_model(partial(portable.for_each_row, partial(jnp.argmax, axis=0)), model, x)
+    """-1 for a row that has no finite density."""
+
+    def likeliest(log_joint: Array) -> Array:
+        return jnp.where(log_joint.max(0) > jnp.finfo(log_joint.dtype).min / 4, log_joint.argmax(0), -1)
+
+    return _for_each_model(partial(portable.for_each_row, likeliest), model, x)
 
 
 @partial(jax.jit, static_argnames="n")

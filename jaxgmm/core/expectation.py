@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgmm.core import native, portable
-from jaxgmm.core.model import GMM
+from jaxgmm.core.model import GMM, check_shapes
 from jaxgmm.core.statistics import Stats, Sums, resolve_moments
 
 
@@ -34,6 +34,7 @@ def measure(model: GMM, x: Array, weights: Array, moments: str | None, copies: i
         if len(model.weights) == 1:  # spares vmap's tracing time
             return jax.tree.map(lambda leaf: leaf[None], measure(model[0], x, weights, moments, copies))
         return jax.vmap(lambda member: measure(member, x, weights, moments, copies))(model)
+    check_shapes(model)
     elsewhere = partial(portable.sums, moments=moments, copies=copies)
     if not native.serves(model.dtype):
         return elsewhere(model, x, weights)

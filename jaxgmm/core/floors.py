@@ -1,11 +1,13 @@
 """Variance floors. A floor is one variance for each column; it clamps and never adds."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxgmm.core.geometry import (
-    column_variances,
     diagonal_along_axes,
     diagonal_matrices,
     diagonals,
@@ -18,11 +20,18 @@ from jaxgmm.core.precision import jitted, matmul
 FLOOR_SHARE = 1e-6
 
 
-def default_floor(start: GMM, data_variances: Array) -> Array:
-    """(D,) a share of the start's pooled variance: one from the overall spread would swamp tight clusters."""
-    pooled = (start.weights[:, None] * column_variances(start)).sum(0)
+def default_floor(start: GMM, data_variances: Any, xp: Any = jnp) -> Any:
+    """(D,) a share of the start's pooled variance: one from the overall spread would swamp tight clusters.
+
+    It is precisions that are pooled, so the tightest components and directions decide. ``xp`` may be NumPy,
+    which spares a compilation.
+    """
+    precisions = 1 / start.variances
+    if start.axes is not None:
+        precisions = (start.axes**2 * precisions[:, None, :]).sum(2)
+    pooled = 1 / (start.weights[:, None] * precisions).sum(0)
     # A start that is wider than the data says nothing about the clusters in it.
-    return FLOOR_SHARE * jnp.where(data_variances > 0, jnp.minimum(pooled, data_variances), pooled)
+    return FLOOR_SHARE * xp.where(data_variances > 0, xp.minimum(pooled, data_variances), pooled)
 
 
 def resolved_floor(model: GMM, floor: Array | float | None) -> Array:
@@ -41,6 +50,8 @@ def clamp(model: GMM, floor: Array | float | None = None) -> GMM:
     ``tied`` and ``full`` covariances are held above the floor in every direction; the other families along
     their axes. No variance is left below what the dtype resolves at its mean.
     """
+    if model.is_stack:
+        return jax.vmap(lambda member: clamp(member, floor))(model)
     if model.covariance in ("tied", "full"):
         variances = model.variances if model.covariance == "full" else model.variances[0]
         return with_covariance(model, diagonal_matrices(variances), variances, floor)

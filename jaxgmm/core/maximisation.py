@@ -92,6 +92,9 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
     At ``model = stats.model`` its gradient is the log-likelihood's, so a gradient costs one E-step.
     Axes other than those measured need ``moments="full"``, or ``"scatter"`` for a ``tied`` model.
     """
+    if stats.model.is_stack or model.is_stack:
+        axes = tuple(0 if part.is_stack else None for part in (stats.model, model))
+        return jax.vmap(expected_log_likelihood, axes)(stats, model)
     old, counts = stats.model, stats.counts[:, None]
     move, first, second = along_axes(model, model.means - old.means), stats.first, stats.second
     products = stats.full

@@ -144,6 +144,15 @@ def check_shapes(model: GMM) -> None:
         raise ValueError(f"axes of a {model.covariance!r} model must be {expected}; got {found}")
 
 
+def check_dtypes(model: GMM) -> None:
+    dtypes = {str(leaf.dtype) for leaf in jax.tree.leaves(model)}
+    if dtypes not in ({"float32"}, {"float64"}):
+        raise ValueError(
+            f"a model's arrays must be all float32 or all float64; got {', '.join(sorted(dtypes))}. "
+            "Use model.astype('float32')"
+        )
+
+
 def in_family(model: GMM, covariance: str) -> GMM:
     """Relabel a model, or a stack, as another family; one without axes gets the identity."""
     check_family(covariance)

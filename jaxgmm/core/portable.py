@@ -25,7 +25,7 @@ PROBE_ROWS = 512
 
 def data_centre(x: Array, weights: Array) -> Array:
     """Roughly the data's mean. A population shares it, and so its features, in one wide product."""
-    stride = -(-len(x) // PROBE_ROWS)
+    stride = max(1, -(-len(x) // PROBE_ROWS))
     counted = (weights[::stride] != 0)[:, None]
     return lax.stop_gradient(jnp.where(counted, x[::stride], 0).sum(0) / jnp.maximum(counted.sum(), 1))
 

@@ -6,9 +6,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
-from jaxgmm.core import partitions
+from jaxgmm.core import partitions, views
 from jaxgmm.core.components import reseed
 from jaxgmm.core.expectation import measure, weights_for
 from jaxgmm.core.maximisation import m_step
@@ -18,7 +17,7 @@ from jaxgmm.core.statistics import Stats, resolve_moments
 
 METHODS = ("k-means++", "lbg")
 TRIAL_STEPS = 4
-# A column that is constant within every cell starts with this share of its overall variance.
+# A column that shows no spread within any cell, and no step, starts with this share of its variance.
 POINT_MASS_SHARE = 0.01
 
 
@@ -34,10 +33,11 @@ def start(key: Array, x: Array, k: int, method: str, covariance: str, weights: A
     weights = weights_for(x, weights)
     weights = weights * ((weights != 0).sum() / weights.sum()).astype(x.dtype)  # so that counts are in rows
     x = jnp.where(weights[:, None] != 0, x, x[jnp.argmax(weights)][None])
-    z, spread = _standardised(x, weights)
+    (z, spread), ordered = views.standardised(x, weights), views.quantiles(x, weights)
+    rounding = views.rounding_variances(ordered)
 
     def refined(labels: Array, steps: int) -> Stats:
-        stats, widening = _cell_statistics(x, weights, labels, k, covariance, spread)
+        stats, widening = _cell_statistics(x, weights, labels, k, covariance, spread, rounding)
 
         def em(_: Array, stats: Stats) -> Stats:
             model = m_step(stats.widened(widening(stats.counts)))
@@ -48,38 +48,33 @@ def start(key: Array, x: Array, k: int, method: str, covariance: str, weights: A
     if method == "lbg":
         return reseed(refined(partitions.lbg(key, z, weights, k), 1).model)
 
-    # Standardised columns miss thin, slanted clusters, and whitened ones miss round clusters in a line.
-    views = jnp.repeat(jnp.stack([z, _whitened(z, weights)]), 2, axis=0)
-    draws = partitions.seeding_draws(key, len(views), k)
-    labels = jax.vmap(partitions.greedy_kmeans_pp, (0, 0, None))(draws, views, weights)
+    # No one scaling shows every kind of cluster, so the likelihood chooses.
+    white, sharp = views.whitened(z, weights), views.sharpened(x, ordered, spread)
+    scalings = jnp.concatenate([jnp.stack([z, white, white]), sharp])
+    draws = partitions.seeding_draws(key, len(scalings), k)
+    labels = jax.vmap(partitions.greedy_kmeans_pp, (0, 0, None))(draws, scalings, weights)
     tried = lax.map(partial(refined, steps=TRIAL_STEPS), labels)
     return reseed(tried.model[jnp.argmax(jnp.nan_to_num(tried.log_likelihood, nan=-jnp.inf))])
 
 
-def _standardised(x: Array, weights: Array) -> tuple[Array, Array]:
-    """The rows at zero mean and unit variance, and the columns' variances."""
-    shares = weights / weights.sum()
-    centred = x - x[:1]  # a constant column becomes exactly zero
-    centred = centred - matmul(shares, centred)[None]
-    variances = matmul(shares, centred**2)
-    return centred * lax.rsqrt(jnp.where(variances > 0, variances, 1))[None], variances
-
-
-def _whitened(z: Array, weights: Array) -> Array:
-    identity = jnp.eye(z.shape[1], dtype=z.dtype)
-    correlation = matmul(z.T * (weights / weights.sum())[None], z)
-    # The ridge keeps dependent columns from turning rounding into a direction of its own.
-    root = jnp.linalg.cholesky(correlation + 1e-5 * len(identity) * identity)
-    return matmul(z, solve_triangular(root, identity, lower=True).T)
+def _typical_variances(counts: Array, first: Array, second: Array) -> Array:
+    """(D,) the geometric mean over cells that have any spread: one wide cell would rule the plain mean."""
+    sizes = jnp.where(counts > 0, counts, 1)[:, None]
+    variances = second / sizes - (first / sizes) ** 2
+    shares = jnp.where(variances > 0, sizes, 0)
+    totals = shares.sum(0)
+    logs = (shares * jnp.log(jnp.where(variances > 0, variances, 1))).sum(0)
+    return jnp.where(totals > 0, jnp.exp(logs / totals), 0)
 
 
 def _cell_statistics(
-    x: Array, weights: Array, labels: Array, k: int, covariance: str, spread: Array
+    x: Array, weights: Array, labels: Array, k: int, covariance: str, spread: Array, rounding: Array
 ) -> tuple[Stats, Callable[[Array], Array]]:
     """The statistics of a hard partition, and what to widen a component by for a given count.
 
     Widening by a row's worth of the pooled variance keeps a cell of one or two rows from collapsing. A full
-    covariance needs a row for each column.
+    covariance needs a row for each column. Widening by ``rounding`` keeps a candidate from winning only
+    because it splits on a discrete column.
     """
     per_cell = partial(jax.ops.segment_sum, segment_ids=labels, num_segments=k)
     # Measuring from a row of the cell leaves exact zeros where the cell has no spread.
@@ -89,11 +84,10 @@ def _cell_statistics(
     weighted = weights[:, None] * gaps
     sums = per_cell(jnp.concatenate([weighted, weighted * gaps, weights[:, None]], axis=1))
     first, second, counts = sums[:, : x.shape[1]], sums[:, x.shape[1] : -1], sums[:, -1]
-    pooled = (
-        jnp.maximum(second - first**2 / jnp.where(counts > 0, counts, 1)[:, None], 0).sum(0) / counts.sum()
-    )
-    point_masses = jnp.where(pooled > 0, 0, jnp.where(spread > 0, POINT_MASS_SHARE * spread, 1))
-    variances = jnp.broadcast_to(pooled + point_masses, anchors.shape)
+    pooled = _typical_variances(counts, first, second)
+    fallback = jnp.where(spread > 0, POINT_MASS_SHARE * spread, 1)
+    least = jnp.where(pooled + rounding > 0, rounding, fallback)
+    variances = jnp.broadcast_to(pooled + least, anchors.shape)
     model = in_family(GMM(counts / counts.sum(), anchors, variances), covariance)
     stats = Stats(model, jnp.zeros((), x.dtype), counts.sum(), counts, first, second)
     if covariance == "tied":
@@ -104,6 +98,6 @@ def _cell_statistics(
     rows_added = x.shape[1] if covariance == "full" else 1
 
     def widening(counts: Array) -> Array:
-        return (rows_added / (counts + rows_added))[:, None] * pooled[None] + point_masses[None]
+        return (rows_added / (counts + rows_added))[:, None] * pooled[None] + least[None]
 
     return stats, widening

@@ -21,6 +21,7 @@ from jaxgmm.core.populations import stack
 from jaxgmm.core.precision import is_traced, keeps_float64
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import inputs
+from jaxgmm.fitting.audits import resolving_its_start
 from jaxgmm.fitting.hosts import Cluster
 from jaxgmm.fitting.jobs import FLOAT64, Job
 from jaxgmm.fitting.padding import COARSE_LIMIT, pad, padded_length
@@ -44,6 +45,8 @@ def _is_ready(model: GMM, x: Any) -> bool:
     """A long array on a device stays there: a trip to the host would cost more than the pass."""
     if not (isinstance(x, Array) and x.ndim == 2 and len(x) > COARSE_LIMIT and x.dtype == model.dtype):
         return False
+    if len(x.devices()) > 1:  # blocks cannot be cut from a sharded axis
+        return False
     inputs.check_table_shape(x.shape, "x", model.num_dimensions)
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
         return bool(_all_finite(x))
@@ -66,6 +69,8 @@ def prepared(
     weights = inputs.as_weights(weights, len(x), names[1])
     if not may_be_empty and not total_weight(x, weights):
         raise ValueError(f"{names[0]} has no rows with weight")
+    if weights is not None and 0 < weights.max(initial=0) < np.finfo(model.dtype).tiny ** 0.5:
+        raise ValueError(f"{names[1]} are too small for {model.dtype}; scale them up")
     if ready:
         return x, np.ones(len(x), model.dtype) if weights is None else weights.astype(model.dtype), len(x)
     inputs.check_finite(x, names[0])
@@ -119,7 +124,10 @@ def responsibilities(model: Models, x: Any) -> Array:
 @keeps_float64
 def predict(model: Models, x: Any) -> Array:
     """(N,) each row's likeliest component."""
-    return _per_row(densities.predict, as_models(model, "model"), x)
+    model = as_models(model, "model")
+    labels = _per_row(densities.predict, model, x)
+    finite(labels if is_traced(labels) else np.where(np.asarray(labels) < 0, np.nan, 0), model)
+    return labels
 
 
 @keeps_float64
@@ -151,6 +159,10 @@ def evaluate_population(models: Models, x: Any, weights: Any = None) -> Array:
 
 def penalised(criterion: str, model: GMM, log_likelihood: Any, rows: Any) -> Any:
     """BIC or AIC from a mean log-likelihood. A stack's padding is not counted as parameters."""
+    if not is_traced(rows) and rows < 1.001:
+        raise ValueError(
+            f"{criterion} counts weights as rows, and these sum to {rows:g}; scale them to the rows"
+        )
     used = ((model.weights if is_traced(model) else np.asarray(model.weights)) > 0).sum(-1)
     parameters = free_parameters(model.covariance, used, model.num_dimensions)
     cost = 2 if criterion == "aic" else jnp.log(rows) if is_traced(rows) else math.log(rows)
@@ -160,14 +172,19 @@ def penalised(criterion: str, model: GMM, log_likelihood: Any, rows: Any) -> Any
     return value if value.ndim else float(value)
 
 
-def bic(model: GMM, x: Any, weights: Any = None) -> Any:
+def _criterion(name: str, model: Models, x: Any, weights: Any) -> Any:
+    model = as_models(model, "model")
+    return penalised(name, model, evaluate_population(model, x, weights), total_weight(x, weights))
+
+
+def bic(model: Models, x: Any, weights: Any = None) -> Any:
     """The Bayesian information criterion; lower is better. Weights count as repeats of their rows."""
-    return penalised("bic", model, evaluate_population(model, x, weights), total_weight(x, weights))
+    return _criterion("bic", model, x, weights)
 
 
-def aic(model: GMM, x: Any, weights: Any = None) -> Any:
+def aic(model: Models, x: Any, weights: Any = None) -> Any:
     """Akaike's information criterion; lower is better. Weights count as repeats of their rows."""
-    return penalised("aic", model, evaluate_population(model, x, weights), total_weight(x, weights))
+    return _criterion("aic", model, x, weights)
 
 
 def adapt(
@@ -210,5 +227,5 @@ def start(
     plan = make_plan(k, trainer=Trainer(), covariance=covariance, start=method, key=key)
     job, x64 = Job.of(plan, ArraySource.of(x, weights), Cluster()), jax.enable_x64.value
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
-        job = job.resolving_its_start()
+        job = resolving_its_start(job)
     return job.starts[0] if job.dtype == FLOAT64 and not x64 else jax.device_put(job.starts[0])

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxgmm.fitting import compiled
+from jaxgmm.fitting.audits import resolving_its_start, second_attempt
 from jaxgmm.fitting.compiled import Batch
 from jaxgmm.fitting.feeds import Resident, Streamed
 from jaxgmm.fitting.jobs import FLOAT64, Job
@@ -21,13 +22,15 @@ Report = Callable[[FitResult], None]
 def drive(jobs: list[Job], feed: Feed, report: Report | None = None) -> list[FitResult]:
     """Fit jobs of one shape and dtype side by side. ``report`` hears of the first after each burst."""
     x64 = jax.enable_x64.value
-    if len(jobs) == 1:
-        jobs = [jobs[0].resolving_its_start()]
-    with jax.enable_x64(x64 or jobs[0].dtype == FLOAT64):
-        results = _drive(jobs, feed, report, on_host=jobs[0].dtype == FLOAT64 and not x64)
+    with jax.set_mesh(None):  # a caller's ambient mesh would clash with the fit's own placement
+        if len(jobs) == 1:
+            jobs = [resolving_its_start(jobs[0])]
+        with jax.enable_x64(x64 or jobs[0].dtype == FLOAT64):
+            results = _drive(jobs, feed, report, on_host=jobs[0].dtype == FLOAT64 and not x64)
+        retries = [second_attempt(job, result.model) for job, result in zip(jobs, results, strict=True)]
     return [
-        drive([job.in_float64()], feed, report)[0] if job.narrowing_shows_in(result.model) else result
-        for job, result in zip(jobs, results, strict=True)
+        result if retry is None else drive([retry], feed, report)[0]
+        for retry, result in zip(retries, results, strict=True)
     ]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm.core.model import FIELDS, GMM, check_shapes
+from jaxgmm.core.model import FIELDS, GMM, check_dtypes, check_shapes
 from jaxgmm.core.precision import is_traced
 
 CHECKED_AT_ONCE = 2**18
@@ -15,6 +15,8 @@ CHECKED_AT_ONCE = 2**18
 
 def as_numbers(values: Any, name: str) -> np.ndarray:
     """A real NumPy array, without a copy where possible."""
+    if isinstance(values, jax.core.Tracer):
+        raise ValueError(f"{name} is being traced, and cannot be checked; under jit or vmap use jaxgmm.run")
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries; drop or fill them")
     if hasattr(values, "toarray"):
@@ -133,16 +135,18 @@ def check_model(model: Any, name: str = "model", single: bool = False) -> None:
         raise ValueError(f"{name} must be a GMM, not a {type(model).__name__}{hint}")
     if single and model.is_stack:
         raise ValueError(f"{name} must be a single model, not a stack of {len(model.weights)}")
-    if is_traced(model):
-        return
     check_shapes(model)
+    if is_traced(model):
+        check_dtypes(jax.eval_shape(lambda model: model, model))  # as JAX will narrow them
+        return
+    check_dtypes(model)
     arrays = {field: np.asarray(a) for field in FIELDS if (a := getattr(model, field)) is not None}
     for field, array in arrays.items():
         if not np.isfinite(array).all():
             raise ValueError(f"the {field} of {name} are not all finite")
     if arrays["variances"].min() <= 0:
         raise ValueError(f"the variances of {name} must be positive")
-    if arrays["weights"].min() < 0 or np.abs(arrays["weights"].sum(-1) - 1).max() > 0.02:
+    if arrays["weights"].min() < 0 or np.abs(arrays["weights"].sum(-1) - 1).max() > 2e-3:
         raise ValueError(f"the weights of {name} must not be negative, and must sum to 1")
     _check_structure(model.covariance, arrays, name)
 

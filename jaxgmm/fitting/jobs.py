@@ -1,7 +1,7 @@
 """One data set made ready for the loop: its dtype, its starts and its floor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar, cast
 
 import jax
@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.core import starts
-from jaxgmm.core.floors import FLOOR_SHARE
-from jaxgmm.core.geometry import host_column_variances
-from jaxgmm.core.model import GMM, float32_resolves, in_family
+from jaxgmm.core.floors import default_floor
+from jaxgmm.core.model import GMM, in_family
 from jaxgmm.fitting.compiler import top_level
 from jaxgmm.fitting.hosts import Cluster
 from jaxgmm.fitting.inputs import wrap_key
@@ -19,7 +18,7 @@ from jaxgmm.fitting.loop import Settings, default_tolerance
 from jaxgmm.fitting.padding import pad, padded_length
 from jaxgmm.fitting.plans import LEARNT_AXES, Plan
 from jaxgmm.fitting.sources import Source
-from jaxgmm.fitting.surveys import Survey, draw_sample, rounded_columns, survey
+from jaxgmm.fitting.surveys import Survey, draw_sample, survey
 
 T = TypeVar("T")
 
@@ -47,6 +46,7 @@ class Job:
     overview: Survey
     dtype: np.dtype
     length: int  # the padded number of rows, over all processes
+    floor_scale: float = 1.0
 
     @classmethod
     def of(cls, plan: Plan, source: Source, cluster: Cluster) -> "Job":
@@ -59,15 +59,8 @@ class Job:
         dtype = FLOAT64 if extreme or asked else FLOAT32
         return cls(plan, source, cluster, overview, dtype, padded_length(sum(overview.rows_by_process)))
 
-    def in_float64(self) -> "Job":
-        return replace(self, dtype=FLOAT64)
-
-    def resolving_its_start(self) -> "Job":
-        """In float64 if the start already shows that float32 will not do."""
-        return self.in_float64() if self.narrowing_shows_in(self.starts[0]) else self
-
     @once
-    def _sample(self) -> tuple[np.ndarray, np.ndarray]:
+    def sample(self) -> tuple[np.ndarray, np.ndarray]:
         each = max(SAMPLE_ROWS_PER_COMPONENT, 3 * len(self.overview.means) * (self.plan.covariance == "full"))
         size = min(self.length, padded_length(max(SAMPLE_ROWS, each * self.plan.k), 2))
         x, weights = draw_sample(self.source, self.overview, size, self.plan.key, self.cluster)
@@ -79,7 +72,7 @@ class Job:
         plan = self.plan
         with jax.enable_x64(self.dtype == FLOAT64):
             made = [
-                _start(plan.key, np.uint32(index), *self._sample, plan.k, plan.method, plan.covariance)
+                _start(plan.key, np.uint32(index), *self.sample, plan.k, plan.method, plan.covariance)
                 for index in range(len(plan.given), plan.num_starts)
             ]
         return jax.tree.map(lambda *leaves: np.stack(leaves).astype(self.dtype), *plan.given, *made)
@@ -88,28 +81,13 @@ class Job:
     def settings(self) -> Settings:
         plan, spread = self.plan, self.overview.variances
         floor = plan.floor
-        if floor is None:  # core.floors.default_floor, without the cost of compiling it
-            pooled = self.starts.weights[0] @ host_column_variances(self.starts[0])
-            floor = FLOOR_SHARE * np.where(spread > 0, np.minimum(pooled, spread), pooled)
+        if floor is None:
+            floor = self.floor_scale * default_floor(jax.tree.map(np.float64, self.starts[0]), spread, np)
         tolerance = plan.tolerance
         if tolerance is None:
             tolerance = default_tolerance(plan.trainer, plan.k, len(spread))
         floor = np.broadcast_to(floor, spread.shape).astype(self.dtype)
         return Settings(floor, np.int32(plan.max_steps), self.dtype.type(tolerance))
-
-    def narrowing_shows_in(self, model: GMM) -> bool:
-        """Whether rounding the data to float32 may have shaped this model."""
-        if self.dtype == FLOAT64 or not self.overview.wide:
-            return False
-        model = jax.device_get(model)
-        variances, floor = host_column_variances(model), self.settings.floor
-        floored = variances <= 1.01 * floor
-        # At the floor, the floor decides, unless rounding is what made every component a point.
-        blurred = ~float32_resolves(np.asarray(model.means), np.where(floored, 1e4 * variances, variances))
-        suspect = blurred[model.weights > 0].any(0) | (floored.all(0) & (self.overview.variances > 0))
-        return bool(
-            suspect.any() and (suspect & rounded_columns(self.source, len(floor), self.cluster)).any()
-        )
 
 
 @top_level("k", "method", "covariance", quick=True)

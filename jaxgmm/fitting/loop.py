@@ -87,7 +87,7 @@ class Loop:
         models = models.replace(weights=models.weights / models.weights.sum(1, keepdims=True))
         if len(models.weights) == 1:
             return clamp(models[0], settings.floor)[None]
-        return jax.vmap(clamp, (0, None))(models, settings.floor)
+        return clamp(models, settings.floor)
 
     def _sums(self, models: GMM, state: Any, x: Array, weights: Array, complete: bool) -> tuple[Sums, Any]:
         moments = resolve_moments(models, self.trainer.moments) if complete else None

@@ -58,7 +58,10 @@ def make_plan(
     tolerance: float | None = None,
     floor: Any = None,
     key: Any = 0,
+    **unknown: Any,
 ) -> Plan:
+    if unknown:
+        raise TypeError(f"a fit has no option {min(unknown)!r}; see help(jaxgmm.fit)")
     k, restarts = as_count(k, "the number of components"), as_count(restarts, "restarts")
     trainer = registry.trainer(trainer)
     given = () if isinstance(start, str) else _given_starts(start, k, restarts * trainer.num_starts)

@@ -103,3 +103,12 @@ def test_two_processes_give_the_one_device_result(tmp_path):
 def test_bad_rows_in_one_process_stop_both(tmp_path):
     printed = on_two_hosts(tmp_path, clusters(), np.nan * clusters())
     assert "process 1 could not use its rows" in printed and "NaN in row 0" in printed
+
+
+def test_a_mesh_with_explicit_axes():
+    mesh, x = jax.make_mesh((4,), ("d",), devices=jax.devices("cpu")), clusters(rows=80_000)
+    model, sharded = random_model("diag"), jax.device_put(x, jax.NamedSharding(mesh, jax.P("d")))
+    np.testing.assert_allclose(jaxgmm.log_prob(model, sharded), jaxgmm.log_prob(model, x))
+    with jax.set_mesh(mesh):
+        shared = jaxgmm.fit(x[:900], 3, mesh=mesh)
+    assert shared.log_likelihood == pytest.approx(jaxgmm.fit(x[:900], 3).log_likelihood, abs=1e-4)

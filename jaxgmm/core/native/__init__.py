@@ -19,7 +19,7 @@ from jax import Array, lax
 from jaxgmm.core import portable
 from jaxgmm.core.blocks import any_in_batch
 from jaxgmm.core.geometry import along_axes, log_peaks
-from jaxgmm.core.model import AXES_RANK, GMM, in_family
+from jaxgmm.core.model import AXES_RANK, GMM, check_shapes, in_family
 from jaxgmm.core.statistics import Sums, products_about_means
 
 T = TypeVar("T")
@@ -68,6 +68,8 @@ def _call(
     name: str, length: int, model: GMM, x: Array, weights: Array, moments: str | None = None
 ) -> tuple[Array, Array]:
     """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2."""
+    check_shapes(model)  # the kernel trusts the sizes of its buffers
+    assert x.shape == (*weights.shape, model.num_dimensions) and weights.ndim == model.weights.ndim == 1
     matrices = AXES_RANK[model.covariance] or 0
     centre = portable.model_centre(model) if matrices == 1 else model.means[0]
     means = along_axes(model, model.means - centre[None]) if matrices == 1 else model.means
