@@ -48,6 +48,7 @@ def cache_folder() -> Path | None:
 
 def main() -> None:
     gc.freeze()  # spares the collector all of JAX's modules, now and at exit
+    sys.setswitchinterval(2e-4)  # decoding holds the interpreter, and threads back from NumPy would queue
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := cache_folder()):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
