@@ -27,7 +27,7 @@ from jaxgmm.speakers.roster import SHORTEST_STRETCH
 from jaxgmm.speakers.work import Progress
 
 RosterFile = Annotated[Path, typer.Argument(metavar="ROSTER", help="The roster's file.")]
-Paths = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER...")]
+Paths = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER")]
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Answers = Iterator[tuple[str, Identification | BadRecording]]
 
@@ -43,9 +43,12 @@ def enroll(
     ] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Forget these people's earlier speech.")] = False,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out bad files, and go on.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Add speech that sounds like someone else.")] = False,
     as_json: Json = False,
 ) -> None:
     """Add people, or more of their speech. Each folder is one person, named after it."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; the roster's file comes first: jaxgmm enroll ROSTER FOLDER...")
     people = {name: paths} if name is not None else _by_folder(path, paths)
     chosen = scorer and options.plugin(jaxgmm.scorer, scorer)
     new = Roster(background, telephone=telephone or None)
@@ -56,7 +59,9 @@ def enroll(
             raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
         if chosen:
             roster.scorer = chosen
-        enrolments = roster.enroll_many(people, replace=replace, skip_bad=skip_bad, progress=progress)
+        enrolments = roster.enroll_many(
+            people, replace=replace, skip_bad=skip_bad, force=force, progress=progress
+        )
         skipped = [error for each in enrolments for error in each.skipped]
         if not any(each.added_seconds or each.repeated for each in enrolments):
             raise BadRecordings(skipped)
@@ -64,6 +69,9 @@ def enroll(
         resembles = {each.name: roster.resembles(each.name) for each in enrolments if each.name in roster}
     for error in skipped:
         warn(error, "skipped")
+    for each in enrolments:
+        if each.name not in roster:
+            warn(f"{each.name}: not enrolled, for lack of usable speech", "skipped")
     _report_enrolments(roster, [each for each in enrolments if each.name in roster], resembles, as_json)
 
 
@@ -175,7 +183,10 @@ def _verdict(found: Identification) -> str:
     if found.score is None:
         return f"unknown ({found.reason})"
     figures = f"score {found.score:.2f}, threshold {found.threshold:.2f}"
-    return f"{found.speaker} ({figures})" if found.speaker else f"unknown (closest {found.best}, {figures})"
+    if found.speaker is None:
+        return f"unknown (closest {found.best}, {figures})"
+    name = f'"{found.speaker}"' if found.speaker.casefold().startswith("unknown") else found.speaker
+    return f"{name} ({figures})"
 
 
 def verify(

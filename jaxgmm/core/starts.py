@@ -49,7 +49,7 @@ def start(key: Array, x: Array, k: int, method: str, covariance: str, weights: A
         return reseed(refined(partitions.lbg(key, z, weights, k), 1).model)
 
     # No one scaling shows every kind of cluster, so the likelihood chooses.
-    white, sharp = views.whitened(z, weights), views.sharpened(x, ordered, spread)
+    white, sharp = views.whitened(z, weights), views.sharpened(x, ordered)
     scalings = jnp.concatenate([jnp.stack([z, white, white]), sharp])
     draws = partitions.seeding_draws(key, len(scalings), k)
     labels = jax.vmap(partitions.greedy_kmeans_pp, (0, 0, None))(draws, scalings, weights)

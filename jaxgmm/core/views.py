@@ -42,7 +42,7 @@ def quantiles(x: Array, weights: Array) -> Array:
     return jnp.sort(x[jnp.searchsorted(ends, targets)].T, axis=1)
 
 
-def sharpened(x: Array, ordered: Array, variances: Array) -> Array:
+def sharpened(x: Array, ordered: Array) -> Array:
     """(2, N, D) columns in their local spreads, stressed mildly and strongly where they form clumps.
 
     Standardising shrinks just the columns that clusters or outliers stretch, until noise drowns them.
@@ -52,8 +52,8 @@ def sharpened(x: Array, ordered: Array, variances: Array) -> Array:
     width = jnp.exp(log_gap) / GAUSSIAN_GAP
     extent = (ordered[:, -1 - WINDOW] - ordered[:, WINDOW]) / GAUSSIAN_EXTENT
     clumping = (extent / width)[None] ** jnp.array([[1], [3]], x.dtype)
-    plain = lax.rsqrt(jnp.where(variances > 0, variances, 1))
-    scales = jnp.where(extent[None] > 0, jnp.minimum(clumping, MOST_EMPHASIS) / width[None], plain[None])
+    # A column that is nearly always one value is left out: its rare rows would draw every seed.
+    scales = jnp.where(extent[None] > 0, jnp.minimum(clumping, MOST_EMPHASIS) / width[None], 0)
     return (x - ordered[None, :, QUANTILES // 2])[None] * scales[:, None, :]
 
 

@@ -67,7 +67,7 @@ def run_jobs(jobs: list[Job], cluster: Cluster, progress: Progress) -> list[FitR
             return drive([replace(jobs[member]) for member in members], Resident, stop_if_abandoned)
 
     results: dict[int, FitResult] = {}
-    with reporter(progress, len(jobs)) as report, ThreadPoolExecutor(max(_cores(), len(devices))) as pool:
+    with reporter(progress, len(jobs)) as report, ThreadPoolExecutor(max(_threads(), len(devices))) as pool:
         try:
             pending: dict[Future[list[FitResult]], list[int]] = {
                 pool.submit(run_batch, members, devices[turn % len(devices)]): members
@@ -86,9 +86,10 @@ def run_jobs(jobs: list[Job], cluster: Cluster, progress: Progress) -> list[FitR
     return [results[member] for member in range(len(jobs))]
 
 
-def _cores() -> int:
-    """Few enough that the threads' Python work does not queue for the interpreter."""
-    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+def _threads() -> int:
+    """Two a core, so that it has work while one waits for the interpreter; many only queue for that."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(8, 2 * cores)
 
 
 def _with_shared_lengths(jobs: list[Job]) -> list[Job]:

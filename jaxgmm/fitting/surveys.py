@@ -102,6 +102,9 @@ def draw_sample(
     Half of the chance goes by weight, and half by squared distance from the mean, so that a small, remote
     cluster is seen. A row's luck depends only on its position, not on chunks or on which process holds it.
     """
+    if overview.counted <= size and not cluster.is_shared:
+        kept = [(x[weights > 0], weights[weights > 0]) for x, weights in _pieces(source.parts())]
+        return np.concatenate([x for x, _ in kept]), np.concatenate([weights for _, weights in kept])
     first_row, columns = sum(overview.rows_by_process[: cluster.rank]), len(overview.means)
     random = np.random.Generator(np.random.PCG64(key.tolist()).advance(first_row))
     scales = np.divide(1 / columns, overview.variances, np.zeros(columns), where=overview.variances > 1e-300)
@@ -110,18 +113,19 @@ def draw_sample(
     for x, weights in _pieces(source.parts()):
         importance = weights * (1 + np.square(x - overview.means) @ scales)
         priority = importance / (1 - random.random(len(x)))
-        (kept,) = np.nonzero(priority > threshold)
+        (high,) = np.nonzero(priority > threshold)
         tables.append(
-            np.column_stack([priority[kept], first_row + kept, weights[kept], importance[kept], x[kept]])
+            np.column_stack([priority[high], first_row + high, weights[high], importance[high], x[high]])
         )
-        first_row, held = first_row + len(x), held + len(kept)
+        first_row, held = first_row + len(x), held + len(high)
         if held > size:
             tables, held = [_highest(np.concatenate(tables), size + 1)], 0
             threshold = tables[0][0, 0]
-    own = _highest(np.concatenate(tables), size + 1)
-    table = _highest(np.concatenate(cluster.gather(own)), size + 1)
-    threshold, table = table[0, 0], table[table[:, 0] > table[0, 0]]
-    table = table[np.argsort(table[:, 1])]
+    table = _highest(np.concatenate(tables), size + 1)
+    if cluster.is_shared:
+        table = _highest(np.concatenate(cluster.gather(table)), size + 1)
+    threshold, order = table[0, 0], np.argsort(table[:, 1])
+    table = table[order[table[order, 0] > threshold]]
     return table[:, 4:], table[:, 2] * np.maximum(1, threshold / table[:, 3])
 
 

@@ -152,8 +152,15 @@ def _gathered(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
 
 
 def _mono(samples: np.ndarray) -> np.ndarray:
+    if samples.shape[1] == 2 and _opposed(*samples.T):
+        return (samples[:, 0] - samples[:, 1]) / 2
     # Adding columns is several times faster than a mean along the short axis.
     return sum(samples.T[1:], samples[:, 0]) / np.float32(samples.shape[1])
+
+
+def _opposed(left: np.ndarray, right: np.ndarray) -> bool:
+    """A balanced microphone in a stereo socket records one channel upside down, and their mean is silence."""
+    return bool(np.square(left + right).sum() < 0.1 * np.square(left - right).sum())
 
 
 def _file_frames(path: Path) -> Iterator[av.AudioFrame]:

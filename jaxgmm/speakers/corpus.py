@@ -12,7 +12,7 @@ import numpy as np
 from jaxgmm.speakers import audio
 
 _SUFFIXES = """.3ga .3gp .aac .aif .aifc .aiff .amr .au .awb .caf .flac .m4a .m4b .m4v .mka .mkv .mov .mp2
-.mp3 .mp4 .mpga .nist .oga .ogg .opus .rf64 .sph .spx .w64 .wav .wave .weba .webm .wma .wv1"""
+.mp3 .mp4 .mpga .nist .oga .ogg .opus .qta .rf64 .sph .spx .w64 .wav .wave .weba .webm .wma .wv1"""
 AUDIO_SUFFIXES = frozenset(_SUFFIXES.split())
 FEATURE_SUFFIX = ".npy"
 VOWELS = Path(__file__).parent / "data" / "japanese-vowels.npz"

@@ -1,5 +1,6 @@
 """Enrolled people, and who among them is speaking."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace as changed
@@ -15,7 +16,7 @@ from jaxgmm.speakers.audio import BadRecording
 from jaxgmm.speakers.background import Background, Band, packaged_background
 from jaxgmm.speakers.calibration import FALSE_ACCEPT, Calibration, calibrate, check_rate
 from jaxgmm.speakers.corpus import canonical, recordings_of
-from jaxgmm.speakers.enrolment import check_name, mostly_narrowband, take_in
+from jaxgmm.speakers.enrolment import LEAST_ENROLMENT_SECONDS, Intake, check_name, mostly_narrowband, take_in
 from jaxgmm.speakers.listening import Narrowband, Speech, hear, listen, shortfall, silence
 from jaxgmm.speakers.matching import DEFAULT_SCORER, Matcher, ScorerChoice
 from jaxgmm.speakers.work import BadRecordings, Progress, attempt_each, quiet
@@ -129,11 +130,13 @@ class Roster:
         *,
         replace: bool = False,
         skip_bad: bool = False,
+        force: bool = False,
         progress: Progress = quiet,
     ) -> list[Enrolment]:
         """Enrol each name's recordings; with ``replace``, in place of what the roster has of that person.
 
         Unless ``skip_bad``, any bad recording raises ``BadRecordings``, naming them all, and nothing changes.
+        Unless ``force``, so does more speech for one person that is plainly another's on the roster.
         """
         sources: dict[str, list[audio.Source]] = {}
         for name, given in people.items():
@@ -146,6 +149,8 @@ class Roster:
             intakes = take_in(band, sources, known, progress)
         if (errors := [error for intake in intakes for error in intake.bad]) and not skip_bad:
             raise BadRecordings(errors)
+        if not force and (errors := [error for i in intakes if (error := self._mistaken(i, known))]):
+            raise BadRecordings(errors)
         if additions := {intake.name: intake.speech for intake in intakes if intake.added_seconds}:
             self._update(band, self._people | additions)
         totals = [self.speech_seconds(i.name) if i.name in self else 0.0 for i in intakes]
@@ -153,6 +158,18 @@ class Roster:
             Enrolment(i.name, total, round(i.added_seconds, 2), i.repeated, i.bad)
             for i, total in zip(intakes, totals, strict=True)
         ]
+
+    def _mistaken(self, intake: Intake, known: Mapping[str, Speech]) -> BadRecording | None:
+        """Speech cannot be taken out of a person again, and a mixed-up person raises everyone's threshold."""
+        if intake.name not in known or len(known) < 2 or intake.added_seconds < LEAST_ENROLMENT_SECONDS:
+            return None
+        found = self.judge(Speech(intake.speech.sums - known[intake.name].sums))
+        if found.speaker is None or found.scores[intake.name] >= (found.threshold or 0):
+            return None
+        if found.scores[found.speaker] < self.calibrate().resemblance:
+            return None
+        advice = "check the name, or enrol it anyway with --force"
+        return BadRecording(intake.name, f"the new speech sounds like {found.speaker}; {advice}")
 
     def remove(self, name: str) -> None:
         gone = self._known(name)
@@ -211,13 +228,15 @@ class Roster:
 
     def identify_many(
         self,
-        recordings: Sequence[Any],
+        recordings: Sequence[Any] | PathLike,
         rate: float | None = None,
         false_accept: float = FALSE_ACCEPT,
         progress: Progress = quiet,
     ) -> Iterator[Identification | BadRecording]:
-        """For each recording in turn, its answer or why it has none. They are read on all cores."""
+        """For each recording in a list or a folder, its answer or why it has none."""
         self._ready(false_accept)
+        if isinstance(recordings, str | os.PathLike):
+            recordings = recordings_of(recordings)
         sources = [audio.as_source(item, rate, f"array[{index}]") for index, item in enumerate(recordings)]
         for heard in attempt_each(lambda source: listen(self.band, source), sources, "Identifying", progress):
             yield heard if isinstance(heard, BadRecording) else self.judge(heard, false_accept)

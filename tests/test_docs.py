@@ -1,0 +1,47 @@
+"""The docs' examples run, in order within a page, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+import jaxgmm
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEEDS_RECORDINGS = {"speakers.md"}  # run by the speakers' tests
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples(p) and p.name not in NEEDS_RECORDINGS], ids=lambda p: p.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
+    before, names = set(jaxgmm.plugins().trainers), {"__name__": "__main__"}
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), names)
+    for name in set(jaxgmm.plugins().trainers) - before:
+        del jaxgmm.plugins().trainers[name]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_reference_names_everything_public():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [name for name in jaxgmm.__all__ if name not in text] == []
