@@ -1,6 +1,7 @@
 """Fast Gaussian mixtures in JAX, with trainers and scorers as plugins."""
 
 from jaxgmm.core.axes import principal_axes
+from jaxgmm.core.collapse import fitness
 from jaxgmm.core.components import reseed, split
 from jaxgmm.core.floors import clamp
 from jaxgmm.core.geometry import covariances
@@ -54,6 +55,7 @@ __all__ = [
     "fit",
     "fit_many",
     "fit_stream",
+    "fitness",
     "has_cpu_kernel",
     "hookimpl",
     "load",

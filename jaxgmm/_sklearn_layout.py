@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgmm.core.geometry import positive_definite
 from jaxgmm.core.model import GMM
 
 
@@ -13,18 +14,20 @@ def shape_for(family: str, k: int, dims: int) -> tuple[int, ...]:
 
 def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Covariances, precisions, and the precisions' upper-triangular factors."""
-    variances = np.asarray(model.variances, np.float64)
+    variances, dtype = np.asarray(model.variances, np.float64), model.dtype
     if model.axes is None:
         variances = variances[:, 0] if model.covariance == "spherical" else variances
-        arrays = variances, 1 / variances, variances**-0.5
-    else:
-        scales = variances[0] if model.covariance == "tied" else variances[:, None, :]
-        factor = np.asarray(model.axes, np.float64) / np.sqrt(scales)
-        root = np.linalg.inv(factor)
-        precisions = factor @ factor.mT
-        triangular = not np.tril(factor, -1).any()
-        arrays = root.mT @ root, precisions, factor if triangular else upper_factor(precisions)
-    return arrays[0].astype(model.dtype), arrays[1].astype(model.dtype), arrays[2].astype(model.dtype)
+        return variances.astype(dtype), (1 / variances).astype(dtype), (variances**-0.5).astype(dtype)
+    scales = variances[0] if model.covariance == "tied" else variances[:, None, :]
+    factor = np.asarray(model.axes, np.float64) / np.sqrt(scales)
+    if np.tril(factor, -1).any():
+        factor = np.linalg.qr(factor[..., ::-1, :].mT).R.mT[..., ::-1, ::-1]  # the same precisions
+        factor = factor * np.sign(np.diagonal(factor, axis1=-2, axis2=-1))[..., None, :]
+    root = np.linalg.inv(factor)
+    covariances, precisions = (
+        positive_definite(m.astype(dtype)) for m in (root.mT @ root, factor @ factor.mT)
+    )
+    return covariances, precisions, factor.astype(dtype)
 
 
 def upper_factor(precisions: np.ndarray) -> np.ndarray:
@@ -62,3 +65,15 @@ def factors_of(precisions: Any, family: str, k: int, dims: int) -> np.ndarray:
         return upper_factor(precisions)
     except np.linalg.LinAlgError:
         raise ValueError("precisions_init must be positive definite") from None
+
+
+def factors_of_covariances(covariances: Any, family: str) -> np.ndarray:
+    covariances = np.asarray(covariances, np.float64)
+    if covariances.ndim < 3 and family != "tied":
+        if not (covariances > 0).all():
+            raise ValueError("covariances_ must be positive")
+        return covariances**-0.5
+    try:
+        return np.triu(np.linalg.inv(np.linalg.cholesky(covariances)).mT)
+    except np.linalg.LinAlgError:
+        raise ValueError("covariances_ must be positive definite") from None

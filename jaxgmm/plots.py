@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 import jaxgmm
 from jaxgmm.fitting import inputs
+from jaxgmm.fitting.tables import read_table
 
 MOST_POINTS = 20_000
 DEVIATIONS = (1, 2)
@@ -29,7 +30,7 @@ def _colours(indices: Any) -> np.ndarray:
 
 
 def components(
-    model: jaxgmm.GMM, x: Any = None, columns: Sequence[int] = (0, 1), ax: Axes | None = None
+    model: jaxgmm.GMM, x: Any = None, columns: Sequence[Any] = (0, 1), ax: Axes | None = None
 ) -> Axes:
     """Ellipses at one and two deviations, over the rows coloured by component, in two of the columns.
 
@@ -37,12 +38,14 @@ def components(
     """
     inputs.check_model(model, single=True)
     dims = model.num_dimensions
-    shown = [0] if dims == 1 else list(columns)
+    table = read_table(np.empty((0, dims)) if x is None else x, "x", dims, model.columns)
+    table.check_finite()
+    rows, names = table.rows, model.columns or table.columns or [f"column {index}" for index in range(dims)]
+    shown: list[Any] = [0] if dims == 1 else [names.index(c) if c in names else c for c in columns]
     if dims > 1 and (len(shown) != 2 or not set(shown) <= set(range(dims)) or shown[0] == shown[1]):
-        raise ValueError(f"columns must be two different numbers from 0 to {dims - 1}; got {columns!r}")
-    names = [str(name) for name in getattr(x, "columns", [f"column {index}" for index in range(dims)])]
-    rows = np.empty((0, dims)) if x is None else inputs.as_rows(x, columns=dims)
-    inputs.check_finite(rows, "x")
+        raise ValueError(
+            f"columns must be two different names, or numbers from 0 to {dims - 1}; got {columns!r}"
+        )
     if len(rows) > MOST_POINTS:
         rows = rows[np.random.default_rng(0).choice(len(rows), MOST_POINTS, replace=False)]
     ax = _axes(ax)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgmm.core.collapse import fitness
 from jaxgmm.core.components import reseed
 from jaxgmm.core.model import AXES_RANK, GMM, in_family
 from jaxgmm.core.statistics import Stats, blank_statistics
@@ -17,7 +18,7 @@ class Trainer:
     """A training method: a frozen dataclass of options, with pure methods.
 
     A trainer never reads the data. The loop measures ``models(state)`` in one pass and hands the statistics
-    to ``step``; it also owns stopping, the history, the variance floor and the best model.
+    to ``step``; it also owns stopping, the history, the variance floor and the model to keep.
 
     For one model and an update from its statistics, override ``update`` alone. For a population, override
     ``init``, ``models`` and ``step``. The properties are static, and may be overridden by class attributes
@@ -55,7 +56,7 @@ class Trainer:
 
     @property
     def tolerance(self) -> float | None:
-        """The least gain in mean log-likelihood a step; None follows the size of the model."""
+        """The least gain in the objective a step; None follows the size of the model."""
         return None
 
     @property
@@ -82,6 +83,14 @@ class Trainer:
     def measure(self, state: Any, x: Array, weights: Array) -> Any:
         """Any further pytree that adds over blocks of rows. Rows with zero weight must add nothing."""
         return None
+
+    def objective(self, state: Any, stats: Stats) -> Array | None:
+        """For each of ``models(state)``, what the trainer raises, on the scale of a mean log-likelihood.
+
+        The loop stops when this no longer rises, and keeps the model for which it was highest. With None, the
+        default for one model, the fit runs until the model settles and returns the last.
+        """
+        return fitness(stats) if len(stats.counts) > 1 else None
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
         """The next state. ``stats`` has a leading axis, with an entry for each of ``models(state)``."""

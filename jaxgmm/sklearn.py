@@ -17,16 +17,13 @@ import jaxgmm
 from jaxgmm import _sklearn_layout as layout
 from jaxgmm.core.geometry import host_column_variances
 from jaxgmm.core.model import GMM, in_family
-from jaxgmm.core.precision import jitted
-from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import checked, inputs
 from jaxgmm.fitting.plans import check_serves
 from jaxgmm.fitting.ridge import Ridge
+from jaxgmm.fitting.tables import read_table
 
 FAMILIES = ("full", "tied", "diag", "spherical")
 STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
-USUAL_RIDGE = 1e-6
-NEGLIGIBLE_SHARE = 1e-3  # of a column's variance within clusters
 
 
 class GaussianMixture(DensityMixin, BaseEstimator):
@@ -34,8 +31,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     Parameters that differ:
         tol, max_iter: None leaves stopping to the trainer, which does not take a slow stretch for the end.
-        reg_covar: "auto" adds 1e-6, or less in a column whose clusters are so narrow that it would show.
+        reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
         trainer: any jaxgmm trainer, by name or as an instance.
+
+    ``floored_`` says which components that floor, and not their rows, keeps from being narrower.
 
     The methods compute in float64 unless both the fitted data and their input are float32.
     """
@@ -84,25 +83,53 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         """Fit the mixture. Whole-number weights act as repeats of their rows."""
         self._check_parameters()
         resumed = self.warm_start and hasattr(self, "converged_")
-        X = validate_data(self, X, dtype=[np.float64, np.float32], ensure_min_samples=2, reset=not resumed)
+        X = self._rows(X, ensure_min_samples=2, reset=not resumed)
         weights = inputs.as_weights(sample_weight, len(X), "sample_weight")
         if weights is not None and not weights.any():
             raise ValueError("sample_weight is zero for every row; at least one weight must be positive")
         random = check_random_state(self.random_state)
         with jax.enable_x64(X.dtype == np.float64):
-            count = 1 if resumed else self.n_init
-            starts = [
-                self._model(X.dtype) if resumed else self._start(X, weights, random) for _ in range(count)
-            ]
-            before = [self.lower_bound_] if resumed else []
-            self._fit_from(starts, X, weights, int(random.randint(2**31 - 1)))
-        # scikit-learn's own test, for runs that are shorter than the trainer's patience.
-        last_gain = np.abs(np.diff([-np.inf, *before, *self.lower_bounds_][-2:]))
-        self.converged_ = bool(self.converged_ or (last_gain < (self.tol or 0)).any())
+            self._set_attributes(
+                jaxgmm.fit(X, self.n_components, **self._options(X, weights, random, resumed))
+            )
         if not self.converged_ and self.max_iter != 0:
             message = f"the fit had not converged after {self.n_iter_} steps; raise max_iter or tol"
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
+
+    def _rows(self, X: Any, **checks: Any) -> np.ndarray:
+        """scikit-learn's checks, except that a bad cell's row and column are named."""
+        if hasattr(X, "columns"):
+            read_table(X, "X").check_finite()
+        X = validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
+        read_table(X, "X").check_finite()
+        return X
+
+    def _options(
+        self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
+    ) -> dict[str, Any]:
+        trainer, family = jaxgmm.trainer(self.trainer), self.covariance_type
+        options = {
+            "trainer": trainer if self.reg_covar in ("auto", 0) else Ridge(trainer, float(self.reg_covar)),
+            "floor": None if self.reg_covar == "auto" else 0,
+            "weights": weights,
+            "max_steps": self.max_iter,
+            "tolerance": self.tol,
+            "progress": bool(self.verbose),
+            "key": int(random.randint(2**31 - 1)),
+        }
+        check_serves(trainer, self._model(X.dtype).covariance if resumed else family)
+        if resumed:
+            return options | {"start": self._model(X.dtype)}
+        given = any(part is not None for part in (self.weights_init, self.means_init, self.precisions_init))
+        if given or self.init_params.startswith("random"):
+            starts = [self._start(X, weights, random) for _ in range(self.n_init)]
+            return options | {"start": jaxgmm.stack(starts), "restarts": self.n_init}
+        return options | {"start": self._method, "restarts": self.n_init, "covariance": family}
+
+    @property
+    def _method(self) -> str:
+        return "lbg" if self.init_params == "lbg" else "k-means++"
 
     def _check_parameters(self) -> None:
         for name, known in (("covariance_type", FAMILIES), ("init_params", STARTS)):
@@ -127,8 +154,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         if shares is not None and np.shape(shares) != (k,):
             raise ValueError(f"weights_init must have shape {(k,)}; got {np.shape(shares)}")
         if self.precisions_init is None or means is None:
-            method = "lbg" if self.init_params == "lbg" else "k-means++"
-            found = jaxgmm.start(int(random.randint(2**31 - 1)), X, k, method, family, weights)
+            found = jaxgmm.start(int(random.randint(2**31 - 1)), X, k, self._method, family, weights)
         if self.precisions_init is not None:
             factors = layout.factors_of(self.precisions_init, family, k, dims)
         elif means is None:
@@ -142,66 +168,40 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         inputs.check_model(model, "the start (weights_init, means_init, precisions_init)")
         return model
 
-    def _fit_from(self, starts: list[GMM], X: np.ndarray, weights: np.ndarray | None, key: int) -> None:
-        """The first and last M-steps are made here, so that whatever the loop keeps has its ridge."""
-        trainer, harmless = jaxgmm.trainer(self.trainer), NEGLIGIBLE_SHARE * _pooled(starts[0])
-        check_serves(trainer, starts[0].covariance)
-        ridge = (
-            np.minimum(USUAL_RIDGE, harmless)
-            if self.reg_covar == "auto"
-            else np.full(X.shape[1], self.reg_covar)
-        )
-        steps = trainer.max_steps if self.max_iter is None else self.max_iter
-        model, history, converged = starts[0], [], False
-        if steps >= 2:
-            firsts = [_step(start, X, weights, ridge) for start in starts]
-            result = jaxgmm.fit(
-                X,
-                self.n_components,
-                trainer=Ridge(trainer, negligible=bool((ridge <= harmless).all())),
-                weights=weights,
-                start=jaxgmm.stack([first for first, _ in firsts]),
-                restarts=len(starts),
-                max_steps=steps - 2,
-                tolerance=self.tol,
-                floor=ridge,
-                key=key,
-                progress=bool(self.verbose),
-            )
-            model, converged = result.model, result.converged
-            early = max((before, _likelihood(first, X, weights)) for first, before in firsts)
-            history = [*early, *result.history][: result.steps + 1]
-        if steps:
-            model, last = _step(model, X, weights, ridge)
-            history.append(last)
-        self._set_attributes(model)
-        self.converged_, self.n_iter_ = converged, len(history)
-        self.lower_bound_ = history[-1] if history else -np.inf
-        self.lower_bounds_ = [float(value) for value in history]
-
-    def _set_attributes(self, model: GMM) -> None:
+    def _set_attributes(self, result: jaxgmm.FitResult) -> None:
+        model = result.model
         self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
         self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
-        self._learnt_family = model.covariance
+        self._learnt_family, self.floored_ = model.covariance, result.floored
+        self.converged_, self.n_iter_ = result.converged, result.steps
+        # scikit-learn's bounds are the likelihoods before each step.
+        self.lower_bounds_ = [result.start_log_likelihood, *result.history.tolist()][: result.steps]
+        self.lower_bound_ = self.lower_bounds_[-1] if result.steps else -np.inf
 
-    def _model(self, dtype: np.dtype) -> GMM:
-        """Built from the attributes each time, since people do assign to them."""
+    def _model(self, dtype: Any = None, to_sample: bool = False) -> GMM:
+        """Built from the attributes each time, since people do assign to them.
+
+        scikit-learn scores with ``precisions_cholesky_``, samples with ``covariances_``. Either will do.
+        """
         check_is_fitted(self)
-        return layout.from_arrays(
-            self.covariance_type, self.weights_, self.means_, self.precisions_cholesky_, dtype
-        )
+        has_factors, has_covariances = hasattr(self, "precisions_cholesky_"), hasattr(self, "covariances_")
+        if has_factors and not (to_sample and has_covariances):
+            factors = self.precisions_cholesky_
+        else:
+            factors = layout.factors_of_covariances(self.covariances_, self.covariance_type)
+        dtype = dtype or np.result_type(np.asarray(self.means_), np.float32)
+        with jax.enable_x64(dtype == np.float64):
+            model = layout.from_arrays(self.covariance_type, self.weights_, self.means_, factors, dtype)
+            return jax.device_get(model)
 
     @property
     def model_(self) -> GMM:
         """The fitted mixture as a ``jaxgmm.GMM``."""
-        check_is_fitted(self)
-        dtype = np.result_type(np.asarray(self.means_), np.float32)
-        with jax.enable_x64(dtype == np.float64):
-            return jax.device_get(self._model(dtype))
+        return self._model().replace(columns=getattr(self, "feature_names_in_", None))
 
     def _apply(self, function: Callable[[GMM, np.ndarray], Any], X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=[np.float64, np.float32], reset=False)
+        X = self._rows(X, reset=False)
         dtype = np.result_type(X, np.asarray(self.means_))
         with jax.enable_x64(dtype == np.float64):
             return np.array(function(self._model(dtype), X))
@@ -236,7 +236,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows drawn from the mixture, grouped by component, and each one's component."""
         key = int(check_random_state(self.random_state).randint(2**31 - 1))
-        drawn = jaxgmm.sample(key, self.model_, inputs.as_count(n_samples, "n_samples"), labels=True)
+        drawn = jaxgmm.sample(
+            key, self._model(to_sample=True), inputs.as_count(n_samples, "n_samples"), labels=True
+        )
         rows, labels = map(np.asarray, drawn)
         order = np.argsort(labels, kind="stable")
         return rows[order], labels[order].astype(np.intp)
@@ -244,18 +246,3 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
 def _pooled(model: GMM) -> np.ndarray:
     return np.asarray(model.weights) @ host_column_variances(model)
-
-
-def _likelihood(model: GMM, X: np.ndarray, weights: np.ndarray | None) -> float:
-    return float(jaxgmm.e_step(model, X, weights).log_likelihood)
-
-
-def _step(model: GMM, X: np.ndarray, weights: np.ndarray | None, ridge: np.ndarray) -> tuple[GMM, float]:
-    """A plain EM step, and the likelihood before it."""
-    model, likelihood = _ridged_m_step(jaxgmm.e_step(model, X, weights), ridge.astype(model.dtype))
-    return model, float(likelihood)
-
-
-@jitted()
-def _ridged_m_step(stats: Stats, ridge: np.ndarray) -> tuple[GMM, jax.Array]:
-    return jaxgmm.reseed(jaxgmm.m_step(stats.widened(ridge))), stats.log_likelihood

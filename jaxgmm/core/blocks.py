@@ -33,6 +33,10 @@ def _any_in_batch_rule(size: int, batched: Any, flags: Array) -> tuple[Array, bo
     return any_in_batch(jnp.any(flags)), False
 
 
+def choose(condition: Array, yes: T, no: T) -> T:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
 def compensated_add(running: tuple[T, T], addend: T) -> tuple[T, T]:
     """One step of Kahan's summation on a (total, excess) pair of pytrees."""
     total, excess = running

@@ -16,22 +16,30 @@ from jaxgmm.core.geometry import (
 )
 from jaxgmm.core.model import GMM
 from jaxgmm.core.precision import jitted, matmul
+from jaxgmm.core.spacing import Spacing, rounding_variances
 
 FLOOR_SHARE = 1e-6
 
 
-def default_floor(start: GMM, data_variances: Any, xp: Any = jnp) -> Any:
-    """(D,) a share of the start's pooled variance: one from the overall spread would swamp tight clusters.
+def default_floor(start: GMM, data_variances: Any, spacing: Spacing, xp: Any = jnp) -> Any:
+    """(D,) the variance of each column's rounding, and at least a share of the start's pooled variance.
 
-    It is precisions that are pooled, so the tightest components and directions decide. ``xp`` may be NumPy,
-    which spares a compilation.
+    A share of the overall spread would swamp tight clusters. It is precisions that are pooled, so the
+    tightest components and directions decide. ``xp`` may be NumPy, which spares a compilation.
     """
     precisions = 1 / start.variances
     if start.axes is not None:
         precisions = (start.axes**2 * precisions[:, None, :]).sum(2)
     pooled = 1 / (start.weights[:, None] * precisions).sum(0)
-    # A start that is wider than the data says nothing about the clusters in it.
-    return FLOOR_SHARE * xp.where(data_variances > 0, xp.minimum(pooled, data_variances), pooled)
+    varies = data_variances > 0
+    # A start that is wider than the data says nothing about the clusters in it, and may miss a tight one.
+    share = xp.minimum(FLOOR_SHARE * xp.minimum(pooled, data_variances), spacing.windows**2 / 48)
+    floor = xp.maximum(
+        rounding_variances(spacing.steps, data_variances, xp), xp.where(varies, share, FLOOR_SHARE)
+    )
+    if start.covariance == "spherical":  # it can collapse only in every column at once
+        return xp.minimum(floor, xp.where(varies, floor, xp.inf).min())
+    return floor
 
 
 def resolved_floor(model: GMM, floor: Array | float | None) -> Array:

@@ -1,5 +1,7 @@
 """Moving between the data's coordinates and a model's axes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,4 +89,11 @@ def covariances(model: GMM) -> Array:
     if model.axes is None:
         return diagonal_matrices(model.variances)
     roots = jnp.sqrt(model.variances)[:, :, None] * inverse_axes(model)
-    return einsum("kji,kjl->kil", roots, roots)
+    return positive_definite(einsum("kji,kjl->kil", roots, roots))
+
+
+def positive_definite(products: Any) -> Any:
+    """Matrices ``R.T @ R``, with the diagonals raised by what rounding may take from an eigenvalue."""
+    dims = products.shape[-1]
+    scales = 1 + (2 * dims * np.finfo(products.dtype).eps) * np.eye(dims, dtype=products.dtype)
+    return (products + products.mT) / 2 * scales.reshape((1,) * (products.ndim - 2) + scales.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax import Array
 # How many more dimensions a family's axes have than its weights; None where it has no axes.
 AXES_RANK = {"diag": None, "spherical": None, "common-axes": 1, "semi-tied": 1, "tied": 1, "full": 2}
 FIELDS = ("weights", "means", "variances", "axes")
+STATIC = ("covariance", "columns")
 
 # float32 serves a component whose deviation spans at least this many float32 steps at its mean.
 RESOLVED_STEPS = 1000
@@ -31,6 +33,7 @@ class GMM:
         variances: (K, D), along the axes.
         axes: None, (D, D) if shared, or (K, D, D).
         covariance: the family. Left out, it is "diag", "semi-tied" or "full", by the shape of ``axes``.
+        columns: the columns' names, or None. Tables that have names are matched by them.
     """
 
     weights: Array
@@ -38,15 +41,23 @@ class GMM:
     variances: Array
     axes: Array | None
     covariance: str
+    columns: tuple[str, ...] | None = None
 
     def __init__(
-        self, weights: Any, means: Any, variances: Any, axes: Any = None, covariance: str | None = None
+        self,
+        weights: Any,
+        means: Any,
+        variances: Any,
+        axes: Any = None,
+        covariance: str | None = None,
+        columns: Iterable[str] | None = None,
     ) -> None:
         arrays = _in_one_dtype([weights, means, variances] + ([] if axes is None else [axes]))
         if covariance is None:
             shared = axes is not None and arrays[3].ndim <= arrays[1].ndim
             covariance = "diag" if axes is None else "semi-tied" if shared else "full"
         vars(self).update(dict(zip(FIELDS, [*arrays, None], strict=False)), covariance=covariance)
+        vars(self).update(columns=_as_names(columns))
         check_shapes(self)
 
     @property
@@ -67,8 +78,10 @@ class GMM:
 
     def replace(self, **changes: Any) -> GMM:
         """A copy with some fields changed, taken as they are."""
-        if unknown := set(changes) - set(vars(self)):
+        if unknown := set(changes) - {*FIELDS, *STATIC}:
             raise TypeError(f"a GMM has no field {min(unknown)!r}")
+        if "columns" in changes:
+            changes["columns"] = _as_names(changes["columns"])
         return _assemble(**(vars(self) | changes))
 
     def astype(self, dtype: Any) -> GMM:
@@ -92,12 +105,22 @@ def _assemble(**fields: Any) -> GMM:
     return model
 
 
+def _static(model: GMM) -> tuple[Any, ...]:
+    return model.covariance, model.columns
+
+
 jax.tree_util.register_pytree_with_keys(
     GMM,
-    lambda model: ([(jax.tree_util.GetAttrKey(n), getattr(model, n)) for n in FIELDS], model.covariance),
-    lambda covariance, leaves: _assemble(**dict(zip(FIELDS, leaves, strict=True)), covariance=covariance),
-    lambda model: ((model.weights, model.means, model.variances, model.axes), model.covariance),
+    lambda model: ([(jax.tree_util.GetAttrKey(n), getattr(model, n)) for n in FIELDS], _static(model)),
+    lambda static, leaves: _assemble(**dict(zip(FIELDS + STATIC, (*leaves, *static), strict=True))),
+    lambda model: ((model.weights, model.means, model.variances, model.axes), _static(model)),
 )
+
+
+def _as_names(columns: Iterable[str] | None) -> tuple[str, ...] | None:
+    if isinstance(columns, str):
+        raise ValueError(f"columns must list a name for each column; got {columns!r}")
+    return None if columns is None else tuple(map(str, columns))
 
 
 def _in_one_dtype(values: list[Any]) -> list[Any]:
@@ -137,6 +160,8 @@ def check_shapes(model: GMM) -> None:
             "weights must have shape (K,), and means and variances (K, D); "
             f"got {weights}, {means} and {model.variances.shape}"
         )
+    if model.columns is not None and len(model.columns) != means[-1]:
+        raise ValueError(f"columns has {len(model.columns)} names, but the means have {means[-1]} columns")
     rank = AXES_RANK[model.covariance]
     expected = None if rank is None else (*weights[: len(weights) + rank - 2], means[-1], means[-1])
     found = None if model.axes is None else model.axes.shape

@@ -1,6 +1,7 @@
-"""Two ways to divide standardised rows among k cells: greedy k-means++, and LBG splitting."""
+"""Two ways to divide scaled rows among k cells: k-means from greedy seeds, and LBG splitting."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,14 @@ from jaxgmm.core.expectation import measure
 from jaxgmm.core.model import GMM
 from jaxgmm.core.precision import matmul
 
-LLOYD_STEPS = 10
+LBG_STEPS = 10
+MOST_LLOYD_STEPS = 30
+SETTLED = 1e-3  # k-means ends when a step removes less than this share of the distortion
+# Rounded rows often lie exactly between two centres. A quantiser this much narrower than its cells shares
+# them out, where rounding, and so the columns' units, would otherwise decide.
+SOFTNESS = 1e-3
+HARD = 1e-12
+TIE = 1e-5
 DRAW_GROUP = 64
 # Below this share of the rows' squared length, expanded squared distances are mostly rounding.
 EXPANDED_LIMIT = 1e-4
@@ -51,12 +59,12 @@ def _draw(masses: Array, draws: Array) -> Array:
 
 
 def greedy_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
-    """Each row's nearest seed.
+    """(K,) the rows chosen as seeds.
 
     Each seed is the best of a few rows drawn in proportion to their squared distance from the seeds so far.
     """
     if native.serves(z.dtype):
-        return native.on_cpu(native.nearest_seeds, _portable_kmeans_pp, draws, z, weights)
+        return native.on_cpu(native.seed_rows, _portable_kmeans_pp, draws, z, weights)
     return _portable_kmeans_pp(draws, z, weights)
 
 
@@ -64,8 +72,8 @@ def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
     columns, lengths = z.T, (z * z).sum(1)
     too_close = EXPANDED_LIMIT * (weights * lengths).sum()
 
-    def add_seed(carry: tuple[Array, Array], step: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-        (nearest, labels), (index, own) = carry, step
+    def add_seed(nearest: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, own = step
         masses = weights * jnp.where(index == 0, 1, nearest)
         trials = _draw(jnp.where(masses.sum() > 0, masses, weights), own)
         distances = lax.cond(
@@ -74,39 +82,73 @@ def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
             lambda: lengths[None] + lengths[trials][:, None] - 2 * matmul(z[trials], columns),
         )
         distances = jnp.clip(distances, 0, nearest[None])
+        potentials = matmul(distances, weights)
         # The first seed is left to chance, or every start would begin in the middle.
-        best = jnp.where(index == 0, 0, jnp.argmin(matmul(distances, weights)))
-        return (distances[best], jnp.where(distances[best] < nearest, index, labels)), None
+        best = jnp.where(index == 0, 0, jnp.argmax(potentials <= (1 + TIE) * potentials.min()))
+        return distances[best], trials[best].astype(jnp.int32)
 
-    first = (jnp.full_like(weights, jnp.inf), jnp.zeros(len(z), jnp.int32))
-    return lax.scan(add_seed, first, (jnp.arange(len(draws), dtype=jnp.int32), draws))[0][1]
+    return lax.scan(add_seed, jnp.full_like(weights, jnp.inf), (jnp.arange(len(draws)), draws))[1]
+
+
+def quantiser(centres: Array, variance: Array | float = HARD, used: Array | None = None) -> GMM:
+    """A mixture so narrow that the E-step gives each row to its nearest centre, of the first ``used``."""
+    k = len(centres)
+    weights = jnp.where(jnp.arange(k) < (k if used is None else used), 1 / k, 0).astype(centres.dtype)
+    return GMM(weights, centres, jnp.full_like(centres, variance))
+
+
+def _lloyd_step(model: GMM, z: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The cells' means, their (K, D) mean squares about the old centres, and their weights."""
+    sums = measure(model, z, weights, "diagonal")
+    counts = jnp.maximum(sums.counts, jnp.finfo(z.dtype).tiny)
+    return model.means + sums.first / counts[:, None], sums.second / counts[:, None], counts
+
+
+def kmeans(draws: Array, z: Array, weights: Array) -> tuple[Array, Array]:
+    """The centres, and their distortion."""
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        centres, variance, _, distortion, steps = carry
+        moved, squares, counts = _lloyd_step(quantiser(centres, variance), z, weights)
+        spreads = squares.mean(1)
+        variance = jnp.maximum(SOFTNESS * jnp.where(spreads > 0, spreads, spreads.max()).min(), HARD)
+        # The first step only measures how soft the others may be.
+        return jnp.where(steps > 0, moved, centres), variance, distortion, matmul(counts, spreads), steps + 1
+
+    def unsettled(carry: tuple[Array, ...]) -> Array:
+        *_, before, after, steps = carry
+        return (steps < 3) | ((after < (1 - SETTLED) * before) & (steps <= MOST_LLOYD_STEPS))
+
+    zero = jnp.zeros_like(z, shape=())
+    first: Any = z[greedy_kmeans_pp(draws, z, weights)], zero + HARD, zero, zero, jnp.zeros_like(z, int, ())
+    centres, _, _, distortion, _ = lax.while_loop(unsettled, step, first)
+    return centres, distortion
+
+
+def nearest(centres: Array, z: Array) -> Array:
+    return predict(quantiser(centres), z).astype(jnp.int32)
 
 
 def lbg(key: Array, z: Array, weights: Array, k: int) -> Array:
-    """Each row's cell, by Linde, Buzo and Gray: split the cells, refine them by Lloyd's steps, and repeat.
+    """The centres, by Linde, Buzo and Gray: split the cells, refine them by Lloyd's steps, and repeat.
 
     Where ``k`` is no power of two, the last round splits the cells with the most distortion.
     """
     slots = jnp.arange(k)
     nudges = 0.02 * (uniforms(key, (k, z.shape[1])).astype(z.dtype) - 0.5)
 
-    def quantiser(centres: Array, used: Array | int) -> GMM:
-        """Components this narrow make the E-step's assignments hard."""
-        return GMM(jnp.where(slots < used, 1 / k, 0).astype(z.dtype), centres, jnp.full_like(centres, 1e-12))
-
     def grow(round_: Array, cells: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        centres, spreads, distortions = cells
+        centres, spreads, counts = cells
         used = 2**round_
-        order = jnp.argsort(-jnp.where(slots < used, distortions, -1))
+        order = jnp.argsort(-jnp.where(slots < used, counts * spreads.sum(1), -1))
         parent = jnp.where(slots < used, slots, order[jnp.maximum(slots - used, 0)])
         centres = centres[parent] + nudges * jnp.sqrt(spreads[parent])
-
-        def lloyd(_: Array, cells: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            sums = measure(quantiser(cells[0], 2 * used), z, weights, "diagonal")
-            counts = jnp.maximum(sums.counts, jnp.finfo(z.dtype).tiny)[:, None]
-            return cells[0] + sums.first / counts, sums.second / counts, sums.second.sum(1)
-
-        return lax.fori_loop(0, LLOYD_STEPS, lloyd, (centres, spreads, distortions))
+        return lax.fori_loop(
+            0,
+            LBG_STEPS,
+            lambda _, cells: _lloyd_step(quantiser(cells[0], used=2 * used), z, weights),
+            (centres, spreads, counts),
+        )
 
     one_cell = (jnp.zeros_like(nudges), jnp.ones_like(nudges), jnp.ones(k, z.dtype))
-    return predict(quantiser(lax.fori_loop(0, (k - 1).bit_length(), grow, one_cell)[0], k), z)
+    return lax.fori_loop(0, (k - 1).bit_length(), grow, one_cell)[0]

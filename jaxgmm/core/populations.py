@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgmm.core.columns import first_names, in_order
 from jaxgmm.core.model import GMM
 from jaxgmm.core.precision import is_traced, keeps_float64
 
@@ -16,6 +17,7 @@ def stack(models: Sequence[GMM]) -> GMM:
 
     Smaller models are padded with components of zero weight. Models of different families become
     the narrowest family that holds them all, and float64 wins over float32, so no density changes.
+    Named columns are put in the first model's order.
     """
     return _stack(list(models))
 
@@ -31,6 +33,8 @@ def _stack(models: list[GMM]) -> GMM:
             raise ValueError(
                 f"model {index} has {model.num_dimensions} columns; model 0 has {models[0].num_dimensions}"
             )
+    columns = first_names(models)
+    models = [in_order(model, columns, f"model {index}") for index, model in enumerate(models)]
     family = _common_family({model.covariance for model in models})
     size = max(model.num_components for model in models)
     dtype = np.result_type(*{model.dtype for model in models})

@@ -1,24 +1,32 @@
-"""Starting models. Neither method depends on the columns' units or origins."""
+"""Starting models, which do not depend on the columns' units or origins."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxgmm.core import partitions, views
+from jaxgmm.core import partitions, scalings
+from jaxgmm.core.blocks import any_in_batch, choose
+from jaxgmm.core.cells import Rows
+from jaxgmm.core.collapse import rows_needed
 from jaxgmm.core.components import reseed
-from jaxgmm.core.expectation import measure, weights_for
-from jaxgmm.core.maximisation import m_step
-from jaxgmm.core.model import GMM, in_family
-from jaxgmm.core.precision import einsum, matmul
-from jaxgmm.core.statistics import Stats, resolve_moments
+from jaxgmm.core.model import GMM, free_parameters
+from jaxgmm.core.spacing import rounding_variances, weighted_rows
 
 METHODS = ("k-means++", "lbg")
-TRIAL_STEPS = 4
-# A column that shows no spread within any cell, and no step, starts with this share of its variance.
-POINT_MASS_SHARE = 0.01
+# The scaling of each run of k-means: by range, by clumps, and by clumps across slanted bands.
+RUNS = (0, 1, 2, 0, 0, 0, 1, 2)
+THOROUGH, QUICK = len(RUNS), len(set(RUNS))
+DECISIVE = 0.5  # a gain in pooled likelihood, for each row, that needs no second opinion
+MOST_EXCHANGES = 8
+
+
+class Candidate(NamedTuple):
+    labels: Array
+    pooled: Array
+    cautious: Array
 
 
 def check_method(method: str) -> None:
@@ -26,78 +34,92 @@ def check_method(method: str) -> None:
         raise ValueError(f"the start must be {' or '.join(map(repr, METHODS))}, or a GMM; got {method!r}")
 
 
-@partial(jax.jit, static_argnames=("k", "method", "covariance"))
-def start(key: Array, x: Array, k: int, method: str, covariance: str, weights: Array | None) -> GMM:
+@partial(jax.jit, static_argnames=("k", "method", "covariance", "coarse"))
+def start(
+    key: Array,
+    x: Array,
+    weights: Array,
+    steps: Array,
+    k: int,
+    method: str,
+    covariance: str,
+    runs: Array | int = THOROUGH,
+    coarse: Any = None,
+) -> GMM:
+    """``runs`` is how many of ``RUNS`` to make; ``coarse`` is a dtype fine enough to divide the rows in."""
     check_method(method)
-    x = x.reshape(len(x), -1).astype(jnp.result_type(x.dtype, jnp.float32))
-    weights = weights_for(x, weights)
-    weights = weights * ((weights != 0).sum() / weights.sum()).astype(x.dtype)  # so that counts are in rows
-    x = jnp.where(weights[:, None] != 0, x, x[jnp.argmax(weights)][None])
-    (z, spread), ordered = views.standardised(x, weights), views.quantiles(x, weights)
-    rounding = views.rounding_variances(ordered)
-
-    def refined(labels: Array, steps: int) -> Stats:
-        stats, widening = _cell_statistics(x, weights, labels, k, covariance, spread, rounding)
-
-        def em(_: Array, stats: Stats) -> Stats:
-            model = m_step(stats.widened(widening(stats.counts)))
-            return Stats(model, *measure(model, x, weights, resolve_moments(model, None)))
-
-        return lax.fori_loop(0, steps, em, stats)
-
-    if method == "lbg":
-        return reseed(refined(partitions.lbg(key, z, weights, k), 1).model)
-
-    # No one scaling shows every kind of cluster, so the likelihood chooses.
-    white, sharp = views.whitened(z, weights), views.sharpened(x, ordered)
-    scalings = jnp.concatenate([jnp.stack([z, white, white]), sharp])
-    draws = partitions.seeding_draws(key, len(scalings), k)
-    labels = jax.vmap(partitions.greedy_kmeans_pp, (0, 0, None))(draws, scalings, weights)
-    tried = lax.map(partial(refined, steps=TRIAL_STEPS), labels)
-    return reseed(tried.model[jnp.argmax(jnp.nan_to_num(tried.log_likelihood, nan=-jnp.inf))])
+    weights = weights * ((weights != 0).sum().astype(x.dtype) / weights.sum())  # so that counts are in rows
+    x = weighted_rows(x, weights)
+    z, spread = scalings.standardised(x, weights)
+    rows = Rows(x, weights, k, spread, rounding_variances(steps, spread), coarse or x.dtype)
+    if k == 1:
+        labels = jnp.zeros(len(x), jnp.int32)
+    elif method == "lbg":
+        z = z.astype(rows.coarse)
+        labels = partitions.nearest(partitions.lbg(key, z, weights.astype(z.dtype), k), z)
+    else:
+        scaled = [scalings.by_range(x, weights, steps), scalings.by_clumps(x, weights)]
+        if scalings.has_few_columns(x):
+            z = scalings.by_clumps(scalings.invariant_coordinates(z, weights), weights)
+        divisions = _divide(key, jnp.stack([*scaled, z]).astype(rows.coarse), weights, k, runs)
+        labels = _choose(rows, divisions, covariance)
+    return reseed(rows.model(rows.statistics(rows.cells(labels), covariance)))
 
 
-def _typical_variances(counts: Array, first: Array, second: Array) -> Array:
-    """(D,) the geometric mean over cells that have any spread: one wide cell would rule the plain mean."""
-    sizes = jnp.where(counts > 0, counts, 1)[:, None]
-    variances = second / sizes - (first / sizes) ** 2
-    shares = jnp.where(variances > 0, sizes, 0)
-    totals = shares.sum(0)
-    logs = (shares * jnp.log(jnp.where(variances > 0, variances, 1))).sum(0)
-    return jnp.where(totals > 0, jnp.exp(logs / totals), 0)
+def _divide(key: Array, scaled: Array, weights: Array, k: int, runs: Array | int) -> Array:
+    """(3, N) for each scaling, the labels from its tightest run of k-means."""
+    draws, weights = partitions.seeding_draws(key, len(RUNS), k), weights.astype(scaled.dtype)
+
+    def run(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        which = jnp.array(RUNS)[index]
+        found = partitions.kmeans(draws[index], scaled[which], weights)
+        tighter = found[1] < (1 - partitions.TIE) * best[1][which]
+        return choose(tighter, (best[0].at[which].set(found[0]), best[1].at[which].set(found[1])), best)
+
+    none = (
+        jnp.zeros_like(scaled, shape=(len(scaled), k, scaled.shape[2])),
+        jnp.full_like(scaled[:, 0, 0], jnp.inf),
+    )
+    return lax.map(lambda pair: partitions.nearest(*pair), (lax.fori_loop(0, runs, run, none)[0], scaled))
 
 
-def _cell_statistics(
-    x: Array, weights: Array, labels: Array, k: int, covariance: str, spread: Array, rounding: Array
-) -> tuple[Stats, Callable[[Array], Array]]:
-    """The statistics of a hard partition, and what to widen a component by for a given count.
+def _choose(rows: Rows, divisions: Array, covariance: str) -> Array:
+    """The first division, unless another is clearly better; and then with its spare cells exchanged.
 
-    Widening by a row's worth of the pooled variance keeps a cell of one or two rows from collapsing. A full
-    covariance needs a row for each column. Widening by ``rounding`` keeps a candidate from winning only
-    because it splits on a discrete column.
+    On real tables a slightly likelier division is no nearer the classes, and often further: it has split off
+    outliers or a repeated value. So a challenger must convince two judges, neither of which rewards collapse.
     """
-    per_cell = partial(jax.ops.segment_sum, segment_ids=labels, num_segments=k)
-    # Measuring from a row of the cell leaves exact zeros where the cell has no spread.
-    rows = jax.ops.segment_max(jnp.where(weights != 0, jnp.arange(len(x)), 0), labels, k)
-    anchors = x[jnp.maximum(rows, 0)]
-    gaps = x - anchors[labels]
-    weighted = weights[:, None] * gaps
-    sums = per_cell(jnp.concatenate([weighted, weighted * gaps, weights[:, None]], axis=1))
-    first, second, counts = sums[:, : x.shape[1]], sums[:, x.shape[1] : -1], sums[:, -1]
-    pooled = _typical_variances(counts, first, second)
-    fallback = jnp.where(spread > 0, POINT_MASS_SHARE * spread, 1)
-    least = jnp.where(pooled + rounding > 0, rounding, fallback)
-    variances = jnp.broadcast_to(pooled + least, anchors.shape)
-    model = in_family(GMM(counts / counts.sum(), anchors, variances), covariance)
-    stats = Stats(model, jnp.zeros((), x.dtype), counts.sum(), counts, first, second)
-    if covariance == "tied":
-        stats = stats.replace(scatter=einsum("nd,ne->de", weighted, gaps))
-    if covariance == "full":
-        full = lax.map(lambda cell: matmul(weighted.T * (labels == cell)[None], gaps), jnp.arange(k))
-        stats = stats.replace(full=full)
-    rows_added = x.shape[1] if covariance == "full" else 1
+    dims, total = rows.x.shape[1], rows.weights.sum()
+    component = free_parameters(covariance, 2, dims) - free_parameters(covariance, 1, dims)
 
-    def widening(counts: Array) -> Array:
-        return (rows_added / (counts + rows_added))[:, None] * pooled[None] + least[None]
+    def challenge(carry: tuple[Candidate, Array, Array]) -> tuple[Candidate, Array, Array]:
+        best, turn, _ = carry
+        exchanging = turn >= len(divisions)
 
-    return stats, widening
+        def exchange() -> tuple[Array, Array]:
+            cells = rows.cells(best.labels)
+            labels, moved = rows.exchanged(cells, *rows.pooled(cells)[1:])
+            return labels, moved.astype(total.dtype) >= rows_needed(covariance, dims)
+
+        def offer() -> tuple[Array, Array]:
+            return divisions[jnp.minimum(turn, len(divisions) - 1)], ~exchanging
+
+        labels, allowed = lax.cond(exchanging, exchange, offer)
+        cells = rows.cells(labels)
+        pooled = rows.pooled(cells)[0]
+        gain = pooled - best.pooled
+        promising = allowed & (gain > dims / total)
+        cautious = lax.cond(
+            any_in_batch(promising),
+            lambda: rows.cautious_likelihood(rows.statistics(cells, covariance)),
+            lambda: best.cautious,
+        )
+        # Chance alone is worth a component's parameters. An exchange need only show that it cost no more.
+        convinced = cautious - best.cautious > jnp.where(exchanging, -component, component) / total
+        wins = promising & (convinced | (~exchanging & (gain > DECISIVE)))
+        return choose(wins, Candidate(labels, pooled, cautious), best), turn + 1, wins | ~exchanging
+
+    lowest = jnp.full_like(total, -jnp.inf)
+    first = Candidate(divisions[0], lowest, lowest), jnp.zeros_like(total, int), total > 0
+    last_turn = len(divisions) + MOST_EXCHANGES
+    return lax.while_loop(lambda carry: carry[2] & (carry[1] < last_turn), challenge, first)[0].labels

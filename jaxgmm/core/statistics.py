@@ -48,6 +48,7 @@ class Stats:
         scatter: (D, D) the sum of ``r * outer(y, y)`` over components too, for ``moments="scatter"``.
         full: (K, D, D) the sums of ``r * outer(y, y)``, for ``moments="full"``.
         floor: (D,) the variance floor of the fit that made them, which ``m_step`` applies by default.
+        rows: that fit's total weight, or its number of rows with weight if that is more.
     """
 
     model: GMM
@@ -59,6 +60,7 @@ class Stats:
     scatter: Array | None = None
     full: Array | None = None
     floor: Array | None = None
+    rows: Array | None = None
 
     @property
     def log_likelihood(self) -> Array:
@@ -140,4 +142,4 @@ def blank_statistics(model: GMM, moments: str | None) -> Stats:
     sums = Sums(zeros(()), zeros(()), zeros(k), zeros((k, dims)), zeros((k, dims)))
     scatter = zeros((dims, dims)) if moments == "scatter" else None
     full = zeros((k, dims, dims)) if moments == "full" else None
-    return Stats(model, *sums._replace(scatter=scatter, full=full), floor=zeros(dims))
+    return Stats(model, *sums._replace(scatter=scatter, full=full), floor=zeros(dims), rows=zeros(()))

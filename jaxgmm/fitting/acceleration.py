@@ -1,17 +1,16 @@
 """Safeguarded momentum for a trainer whose update creeps, as EM's does."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgmm.core.blocks import choose
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
 from jaxgmm.protocols import Trainer
-
-T = TypeVar("T")
 
 # The most that one extrapolation may add to the logarithm of a weight or a variance.
 LONGEST_LOG_STEP = 1.0
@@ -20,7 +19,7 @@ LONGEST_LOG_STEP = 1.0
 class Momentum(NamedTuple):
     trial: GMM  # what the next pass measures
     plain: GMM  # the update's own result, to go on from if the trial disappoints
-    log_likelihood: Array  # of the last trial that was kept
+    objective: Array  # of the last trial that was kept
     streak: Array  # trials kept in a row
     enabled: Array
 
@@ -29,7 +28,7 @@ class Momentum(NamedTuple):
 class Accelerated:
     """Nesterov's extrapolation with restarts: still one pass a step.
 
-    Each trial lies beyond the update's result, along its last move. A trial that lowers the likelihood is
+    Each trial lies beyond the update's result, along its last move. A trial that lowers the objective is
     dropped, at the cost of its pass, and the momentum builds again from nothing.
     """
 
@@ -38,23 +37,17 @@ class Accelerated:
     def init(self, models: GMM, enabled: Array) -> Momentum:
         return Momentum(models, models, jnp.array(-jnp.inf, models.dtype), jnp.int32(0), enabled)
 
-    def drops(self, state: Momentum, log_likelihood: Array) -> Array:
-        return (state.streak > 1) & ~(log_likelihood >= state.log_likelihood)
+    def drops(self, state: Momentum, objective: Array) -> Array:
+        return (state.streak > 1) & ~(objective >= state.objective)
 
-    def step(self, key: Array, state: Momentum, stats: Stats, log_likelihood: Array) -> Momentum:
+    def step(self, key: Array, state: Momentum, stats: Stats, objective: Array) -> Momentum:
         plain = self.trainer.step(key, stats.model, stats, None)
-        rate = (state.streak / (state.streak + 3)).astype(plain.dtype)
-        trial = choose(state.streak > 0, _beyond(state.plain, plain, rate), plain)
-        kept = Momentum(
-            trial, plain, log_likelihood, jnp.where(state.enabled, state.streak + 1, 0), state.enabled
-        )
+        streak = state.streak.astype(plain.dtype)
+        trial = choose(state.streak > 0, _beyond(state.plain, plain, streak / (streak + 3)), plain)
+        kept = Momentum(trial, plain, objective, jnp.where(state.enabled, state.streak + 1, 0), state.enabled)
         return choose(
-            self.drops(state, log_likelihood), state._replace(trial=state.plain, streak=jnp.int32(0)), kept
+            self.drops(state, objective), state._replace(trial=state.plain, streak=jnp.int32(0)), kept
         )
-
-
-def choose(condition: Array, yes: T, no: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
 def _beyond(old: GMM, new: GMM, rate: Array) -> GMM:

@@ -15,18 +15,21 @@ from jax import Array
 
 from jaxgmm.core import axes as core_axes
 from jaxgmm.core import densities, expectation, starts
+from jaxgmm.core.columns import unnamed
 from jaxgmm.core.maximisation import PARAMETERS, map_step
 from jaxgmm.core.model import GMM, free_parameters
 from jaxgmm.core.populations import stack
 from jaxgmm.core.precision import is_traced, keeps_float64
+from jaxgmm.core.spacing import traced_spacing
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import inputs
-from jaxgmm.fitting.audits import resolving_its_start
+from jaxgmm.fitting.audits import in_enough_precision
 from jaxgmm.fitting.hosts import Cluster
 from jaxgmm.fitting.jobs import FLOAT64, Job
 from jaxgmm.fitting.padding import COARSE_LIMIT, pad, padded_length
 from jaxgmm.fitting.plans import make_plan
 from jaxgmm.fitting.sources import ArraySource
+from jaxgmm.fitting.tables import read_table
 from jaxgmm.protocols import Trainer
 
 Models = GMM | Sequence[GMM]
@@ -65,7 +68,10 @@ def prepared(
         x = expectation.rows_for(model, x)
         return x, expectation.weights_for(x, weights), len(x)
     ready = _is_ready(model, x)
-    x = x if ready else inputs.as_rows(x, names[0], model.num_dimensions)
+    if not ready:
+        table = read_table(x, names[0], model.num_dimensions, model.columns)
+        table.check_finite()
+        x = table.rows
     weights = inputs.as_weights(weights, len(x), names[1])
     if not may_be_empty and not total_weight(x, weights):
         raise ValueError(f"{names[0]} has no rows with weight")
@@ -73,7 +79,6 @@ def prepared(
         raise ValueError(f"{names[1]} are too small for {model.dtype}; scale them up")
     if ready:
         return x, np.ones(len(x), model.dtype) if weights is None else weights.astype(model.dtype), len(x)
-    inputs.check_finite(x, names[0])
     return *pad(x, weights, padded_length(len(x), growth), model.dtype), len(x)
 
 
@@ -95,7 +100,7 @@ def finite(values: Any, model: GMM, name: str = "x") -> Any:
 
 def _per_row(function: Callable[[GMM, Array], Array], model: GMM, x: Any) -> Array:
     rows, _, count = prepared(model, x, None, may_be_empty=True)
-    values, kept = function(model, rows), (slice(None),) * (model.weights.ndim - 1) + (slice(count),)
+    values, kept = function(unnamed(model), rows), (slice(None),) * (model.weights.ndim - 1) + (slice(count),)
     if is_traced(values):
         return values[kept]
     return values if count == len(rows) else jax.device_put(np.asarray(values)[kept])
@@ -134,7 +139,7 @@ def predict(model: Models, x: Any) -> Array:
 def sample(key: Any, model: GMM, n: int, *, labels: bool = False) -> Any:
     """(n, D) rows drawn from the model; with ``labels``, also the component that each came from."""
     inputs.check_model(model, single=True)
-    drawn = densities.sample(inputs.as_key(key), model, inputs.as_count(n, "n", 0))
+    drawn = densities.sample(inputs.as_key(key), unnamed(model), inputs.as_count(n, "n", 0))
     return drawn if labels else drawn[0]
 
 
@@ -145,7 +150,7 @@ def e_step(model: GMM, x: Any, weights: Any = None, moments: str | None = None) 
     ``moments`` is "diagonal", "scatter" (for ``principal_axes``) or "full"; by default, the family's need.
     """
     inputs.check_model(model)
-    stats = expectation.e_step(model, *prepared(model, x, weights, may_be_empty=True)[:2], moments)
+    stats = expectation.e_step(unnamed(model), *prepared(model, x, weights, may_be_empty=True)[:2], moments)
     finite(stats.total_log_likelihood, model)
     return stats.replace(model=model)
 
@@ -154,7 +159,7 @@ def e_step(model: GMM, x: Any, weights: Any = None, moments: str | None = None) 
 def evaluate_population(models: Models, x: Any, weights: Any = None) -> Array:
     """(P,) each model's mean log-likelihood, by ``vmap``."""
     models = as_models(models)
-    return finite(expectation.evaluate_population(models, *prepared(models, x, weights)[:2]), models)
+    return finite(expectation.evaluate_population(unnamed(models), *prepared(models, x, weights)[:2]), models)
 
 
 def penalised(criterion: str, model: GMM, log_likelihood: Any, rows: Any) -> Any:
@@ -222,10 +227,15 @@ def start(
     Concrete rows are first thinned to a weighted sample of a few thousand. Traced rows are all used.
     """
     if is_traced((key, x, weights)):
-        return starts.start(inputs.as_key(key), jnp.asarray(x), k, method, covariance, weights)
+        x = jnp.asarray(x)
+        x = x.reshape(len(x), -1).astype(x.dtype if x.dtype == FLOAT64 else jnp.float32)
+        weights = expectation.weights_for(x, weights)
+        steps = traced_spacing(x, weights).steps
+        return starts.start(inputs.as_key(key), x, weights, steps, k, method, covariance)
     starts.check_method(method)
     plan = make_plan(k, trainer=Trainer(), covariance=covariance, start=method, key=key)
     job, x64 = Job.of(plan, ArraySource.of(x, weights), Cluster()), jax.enable_x64.value
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
-        job = resolving_its_start(job)
-    return job.starts[0] if job.dtype == FLOAT64 and not x64 else jax.device_put(job.starts[0])
+        job = in_enough_precision(job, job.starts[0])
+        model = job.starts[0].replace(columns=job.columns)
+    return model if job.dtype == FLOAT64 and not x64 else jax.device_put(model)

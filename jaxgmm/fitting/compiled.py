@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxgmm.core.blocks import compensated_add
+from jaxgmm.core.blocks import choose, compensated_add
 from jaxgmm.core.model import GMM
-from jaxgmm.fitting.acceleration import choose
 from jaxgmm.fitting.compiler import top_level
 from jaxgmm.fitting.hosts import AXIS, ROWS, Cluster
-from jaxgmm.fitting.loop import Fit, Loop, Settings
+from jaxgmm.fitting.loop import Fit, Loop
+from jaxgmm.fitting.stopping import Settings
 from jaxgmm.protocols import Trainer
 
 MOST_PASSES = 256  # in one call

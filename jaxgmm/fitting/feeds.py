@@ -48,7 +48,7 @@ class Resident:
         x = x.reshape(len(x), len(job.overview.means))  # a process without rows may not know their width
         own = slice(index * len(x) // count, (index + 1) * len(x) // count)
         weights = np.ones(own.stop - own.start) if weights is None else weights[own]
-        return pad(x[own], weights, length, job.dtype, job.overview.weight_unit)
+        return pad(x[own], weights, length, job.dtype)
 
     def advance(self, fits: Fit) -> tuple[Fit, Any]:
         passes, began = min(max(1, int(self.passes)), MOST_PASSES), time.perf_counter()
@@ -78,9 +78,7 @@ class Streamed:
 
     def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         job, rows, made = self.job, self.rows * self.devices, 0
-        for x, weights, _ in even_blocks(
-            job.source.parts(), rows, job.dtype, job.overview.weight_unit, buffers=2
-        ):
+        for x, weights, _ in even_blocks(job.source.parts(), rows, job.dtype, buffers=2):
             made += 1
             yield x, weights
         for _ in range(made, self.blocks):  # every process joins in every sum

@@ -1,7 +1,7 @@
 """Checks on what callers pass in. They run on the host, before any compiled code."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,41 +10,37 @@ import numpy as np
 from jaxgmm.core.model import FIELDS, GMM, check_dtypes, check_shapes
 from jaxgmm.core.precision import is_traced
 
-CHECKED_AT_ONCE = 2**18
 
-
-def as_numbers(values: Any, name: str) -> np.ndarray:
-    """A real NumPy array, without a copy where possible."""
+def as_numbers(values: Any, name: str, cell: Callable[[int, int], str] | None = None) -> np.ndarray:
+    """A real NumPy array, without a copy where possible. ``cell`` describes a row and column of a table."""
     if isinstance(values, jax.core.Tracer):
         raise ValueError(f"{name} is being traced, and cannot be checked; under jit or vmap use jaxgmm.run")
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked entries; drop or fill them")
     if hasattr(values, "toarray"):
         raise ValueError(f"{name} is a sparse matrix; pass {name}.toarray()")
+    array = None
     try:
         array = np.asarray(values)
         if array.dtype.kind in "OV":  # a DataFrame of mixed types, or bfloat16
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be a rectangular table of numbers{_text_columns(values)}: {error}"
-        ) from None
+        fault = _first_odd_cell(array, cell) if array is not None and array.ndim in (1, 2) else None
+        raise ValueError(f"{name} {fault or f'must be a rectangular table of numbers: {error}'}") from None
     if array.dtype.kind not in "fiub":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}; convert it first")
     return array
 
 
-def _text_columns(values: Any) -> str:
-    dtypes = dict(values.dtypes) if hasattr(values, "columns") and hasattr(values, "iloc") else {}
-    odd = [name for name, dtype in dtypes.items() if dtype.kind not in "fiub"]
-    return f" (see column {odd[0]!r})" if odd else ""
-
-
-def as_rows(x: Any, name: str = "x", columns: int | None = None) -> np.ndarray:
-    """``x`` as (N, D), its values not yet checked. A 1-D array is one column."""
-    rows = as_numbers(x, name)
-    check_table_shape(rows.shape, name, columns)
-    return rows[:, None] if rows.ndim == 1 else rows
+def _first_odd_cell(array: np.ndarray, cell: Callable[[int, int], str] | None) -> str | None:
+    for row, values in enumerate(array.reshape(len(array), -1)):
+        for column, value in enumerate(values):
+            try:
+                np.float64(value)
+            except (TypeError, ValueError):
+                place = cell(row, column) if cell else f"row {row}"
+                return f"holds {value!r} in {place}, which is not a number; convert, drop or fill it"
+    return None
 
 
 def check_table_shape(shape: tuple[int, ...], name: str, columns: int | None) -> None:
@@ -54,21 +50,6 @@ def check_table_shape(shape: tuple[int, ...], name: str, columns: int | None) ->
     if columns is not None and found != columns:
         hint = f"; for a single row, pass {name}[None]" if shape == (columns,) else ""
         raise ValueError(f"{name} has {found} columns, but {columns} are expected{hint}")
-
-
-def check_finite(rows: np.ndarray, name: str, first_row: int = 0) -> None:
-    if rows.dtype.kind != "f":
-        return
-    step = max(1, CHECKED_AT_ONCE // rows.shape[1])
-    for begin in range(0, len(rows), step):
-        finite = np.isfinite(rows[begin : begin + step])
-        if not finite.all():
-            row, column = np.argwhere(~finite)[0]
-            value = rows[begin + row, column]
-            raise ValueError(
-                f"{name} holds {'NaN' if np.isnan(value) else 'an infinite value'} in row "
-                f"{first_row + begin + row}, column {column}; drop or fill such rows"
-            )
 
 
 def as_weights(weights: Any, rows: int, name: str = "weights") -> np.ndarray | None:

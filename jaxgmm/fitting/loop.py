@@ -1,4 +1,4 @@
-"""The one loop, as pure functions. It owns stopping, the history, finiteness, the floor and the best model.
+"""The one loop, as pure functions. It owns the passes, the history, finiteness and the floor.
 
 A step is a ``visit`` to each part of the data, whose sums add, and then ``conclude``. The first pass measures
 the start and is not counted, so that step n's likelihood is that of the model after n updates.
@@ -16,34 +16,11 @@ from jaxgmm.core.expectation import measure
 from jaxgmm.core.floors import clamp
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, Sums, resolve_moments
-from jaxgmm.fitting.acceleration import Accelerated, choose
+from jaxgmm.fitting import stopping
+from jaxgmm.fitting.acceleration import Accelerated
 from jaxgmm.fitting.inputs import wrap_key
+from jaxgmm.fitting.stopping import Outcome, Record, Settings
 from jaxgmm.protocols import Trainer
-
-# Near the end, a step gains about half the summed squares of the parameters' moves, in deviations. So a
-# tolerance in proportion to K * D asks that the typical parameter has settled, whatever the model's size.
-TOLERANCE_PER_COORDINATE = 2e-8
-
-
-class Settings(NamedTuple):
-    """Arrays, not constants: changing them compiles nothing."""
-
-    floor: Any
-    max_steps: Any
-    tolerance: Any
-
-
-class Record(NamedTuple):
-    """How a fit stands."""
-
-    best: GMM
-    log_likelihood: Array
-    steps: Array
-    mark: Array  # the best likelihood when it last rose by enough
-    idle: Array  # steps since then
-    converged: Array
-    failed: Array
-    running: Array
 
 
 class Fit(NamedTuple):
@@ -51,10 +28,6 @@ class Fit(NamedTuple):
     settings: Settings
     state: Any
     record: Record
-
-
-def default_tolerance(trainer: Trainer, k: int, dims: int) -> float:
-    return TOLERANCE_PER_COORDINATE * k * dims if trainer.tolerance is None else trainer.tolerance
 
 
 @dataclass(frozen=True)
@@ -71,9 +44,7 @@ class Loop:
         state = self.trainer.init(wrap_key(~key), starts)
         if self.trainer.accelerate:
             state = Accelerated(self.trainer).init(state, jnp.asarray(settings.tolerance > 0))
-        lowest, no = jnp.array(-jnp.inf, starts.dtype), jnp.array(False)
-        record = Record(self._proposed(state)[0], lowest, jnp.int32(-1), lowest, jnp.int32(0), no, no, ~no)
-        return _firmly_typed(Fit(key, settings, state, record))
+        return _firmly_typed(Fit(key, settings, state, Record.before(self._proposed(state)[0])))
 
     def _proposed(self, state: Any) -> GMM:
         models = state.trial if self.trainer.accelerate else self.trainer.models(state)
@@ -89,10 +60,10 @@ class Loop:
             return clamp(models[0], settings.floor)[None]
         return clamp(models, settings.floor)
 
-    def _sums(self, models: GMM, state: Any, x: Array, weights: Array, complete: bool) -> tuple[Sums, Any]:
-        moments = resolve_moments(models, self.trainer.moments) if complete else None
+    def _sums(self, models: GMM, state: Any, x: Array, weights: Array, stepping: bool) -> tuple[Sums, Any]:
+        moments = resolve_moments(models, self.trainer.moments)
         sums, measured = measure(models, x, weights, moments, self.copies), None
-        if complete and type(self.trainer).measure is not Trainer.measure:
+        if stepping and type(self.trainer).measure is not Trainer.measure:
             rows = block_rows(self.copies * models.means.size)
             measured = sum_blocks(
                 lambda x, weights: self.trainer.measure(state, x, weights), x, weights, rows
@@ -104,9 +75,9 @@ class Loop:
         if self.copies > 1:  # the CPU kernel skips a model without weights, so finished fits cost nothing
             models = models.replace(weights=jnp.where(fit.record.running, models.weights, 0))
         if self.trainer.batch_rows is None:
-            return self._sums(models, state, x, weights, complete=True), state
+            return self._sums(models, state, x, weights, stepping=True), state
         key = jax.random.fold_in(self._step_key(fit), part)
-        return self._sums(models, state, x, weights, complete=False), self._epoch(key, fit, state, x, weights)
+        return self._sums(models, state, x, weights, stepping=False), self._epoch(key, fit, state, x, weights)
 
     def _epoch(self, key: Array, fit: Fit, state: Any, x: Array, weights: Array) -> Any:
         size = min(len(x), -(-(self.trainer.batch_rows or 1) // self.devices))
@@ -120,7 +91,7 @@ class Loop:
             chosen = order[jnp.minimum(places, len(x) - 1)]
             models = self.models(state, fit.settings)
             own = jnp.where(places < rows, weights[chosen], 0)
-            sums, measured = self._sums(models, state, x[chosen], own, complete=True)
+            sums, measured = self._sums(models, state, x[chosen], own, stepping=True)
             stats = _statistics(models, sums, fit.settings)
             return self._like(
                 state, self.trainer.step(jax.random.fold_in(key, index), state, stats, measured)
@@ -132,33 +103,42 @@ class Loop:
         return jax.random.fold_in(wrap_key(fit.key), fit.record.steps + 1)
 
     def conclude(self, fit: Fit, models: GMM, state: Any, totals: tuple[Sums, Any]) -> tuple[Fit, Array]:
-        """The fit after a whole pass, and that step's likelihood."""
-        stats = _statistics(models, totals[0], fit.settings)
-        likelihoods = jnp.where(
-            _sound(models) & jnp.isfinite(stats.log_likelihood), stats.log_likelihood, -jnp.inf
-        )
-        leader = jnp.argmax(likelihoods)
-        own = reported = likelihoods[leader]
-        if self.trainer.accelerate:
-            accelerated = Accelerated(self.trainer)
-            reported = jnp.where(accelerated.drops(state, own), state.log_likelihood, own)
-            state = self._like(state, accelerated.step(self._step_key(fit), state, stats, own))
-        elif self.trainer.batch_rows is None:
-            state = self._like(state, self.trainer.step(self._step_key(fit), state, stats, totals[1]))
-        record = self._judge(fit.record, fit.settings, models[leader], own, failed=reported == -jnp.inf)
-        return fit._replace(state=state, record=record), jnp.where(record.failed, jnp.nan, reported)
+        """The fit after a whole pass, and that step's likelihood: minus infinity if it failed."""
+        stats, trainer = _statistics(models, totals[0], fit.settings), self.trainer
+        stated = trainer.objective(fit.state.trial if trainer.accelerate else fit.state, stats)
+        outcome = self._outcome(stats, stated)
+        reported = outcome.log_likelihood
+        if trainer.accelerate:
+            accelerated = Accelerated(trainer)
+            dropped = accelerated.drops(state, outcome.objective)
+            state = self._like(state, accelerated.step(self._step_key(fit), state, stats, outcome.objective))
+            reported = jnp.where(dropped, fit.record.log_likelihood, reported)
+            outcome = outcome._replace(usable=outcome.usable & ~dropped, failed=outcome.failed & ~dropped)
+        elif trainer.batch_rows is None:
+            state = self._like(state, trainer.step(self._step_key(fit), state, stats, totals[1]))
+        if stated is None:
+            states = ((), ()) if trainer.accelerate else (fit.state, state)
+            keep, gain, change = stopping.settling(fit.record, outcome, states)
+        else:
+            keep, gain, change = stopping.climbing(fit.record, outcome)
+        if len(models.weights) > 1:  # one step says nothing of a search
+            change = jnp.full_like(change, jnp.inf)
+        record = stopping.judge(fit.record, outcome, keep, gain, change, fit.settings, trainer.patience)
+        return fit._replace(state=state, record=record), reported
 
-    def _judge(
-        self, record: Record, settings: Settings, model: GMM, likelihood: Array, failed: Array
-    ) -> Record:
-        best = choose((likelihood >= record.log_likelihood) & (likelihood > -jnp.inf), model, record.best)
-        highest = jnp.maximum(likelihood, record.log_likelihood)
-        rose = highest - record.mark > settings.tolerance * self.trainer.patience
-        idle, steps = jnp.where(rose, 0, record.idle + 1), record.steps + 1
-        converged = (idle >= self.trainer.patience) & (settings.tolerance > 0) & ~failed
-        running = ~converged & ~failed & (steps < settings.max_steps)
-        return Record(
-            best, highest, steps, jnp.where(rose, highest, record.mark), idle, converged, failed, running
+    def _outcome(self, stats: Stats, stated: Any) -> Outcome:
+        likelihoods = stats.log_likelihood
+        objectives = likelihoods if stated is None else jnp.asarray(stated, likelihoods.dtype).reshape(-1)
+        if objectives.shape != likelihoods.shape:
+            raise ValueError(f"{type(self.trainer).__name__}.objective must return one number a model")
+        sound = _sound(stats.model) & jnp.isfinite(likelihoods) & jnp.isfinite(objectives)
+        likelihoods, objectives = (jnp.where(sound, values, -jnp.inf) for values in (likelihoods, objectives))
+        leader = jnp.argmax(objectives)
+        own = jax.tree.map(lambda leaf: leaf[leader], stats)
+        by_likelihood = sound[leader] & (objectives[leader] == likelihoods[leader]) & (stated is not None)
+        slack = jnp.where(by_likelihood, stopping.slack_of(own), 0)
+        return Outcome(
+            own.model, likelihoods[leader], objectives[leader], sound[leader], ~sound[leader], slack
         )
 
     def _like(self, old: Any, new: Any) -> Any:
@@ -185,7 +165,7 @@ class Loop:
             fit, likelihood = self.conclude(fit, models, state, totals)
             return fit, history.at[done].set(likelihood), done + 1
 
-        first = (fit, jnp.full(room, jnp.nan, x.dtype), jnp.int32(0))
+        first = (fit, jnp.full(room, -jnp.inf, x.dtype), jnp.int32(0))
         return lax.while_loop(lambda carry: carry[0].record.running & (carry[2] < passes), one_pass, first)[
             :2
         ]
@@ -193,7 +173,7 @@ class Loop:
 
 def _statistics(models: GMM, sums: Sums, settings: Settings) -> Stats:
     floor = jnp.broadcast_to(settings.floor, (len(models.weights), models.num_dimensions))
-    return Stats(models, *sums, floor=floor)
+    return Stats(models, *sums, floor=floor, rows=jnp.broadcast_to(settings.rows, len(floor)))
 
 
 def _sound(models: GMM) -> Array:

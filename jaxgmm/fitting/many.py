@@ -44,12 +44,13 @@ def fit_many(
     A ``progress`` function receives each result as it finishes. ``mesh`` shares the fits among its devices.
     """
     plan = make_plan(k, **options)
-    sources = [ArraySource.of(*member) for member in as_members(arrays, weights)]
-    for source in sources:
-        if len(source.x) and source.x.shape[1] != sources[0].x.shape[1]:
-            raise ValueError(
-                f"{source.name} has {source.x.shape[1]} columns, but member 0 has {sources[0].x.shape[1]}"
-            )
+    sources: list[ArraySource] = []
+    columns = None
+    for member in as_members(arrays, weights):
+        sources.append(source := ArraySource.of(*member, expected=columns))
+        columns, widths = columns or source.columns, [s.table.rows.shape[1] for s in (source, sources[0])]
+        if len(source.table.rows) and widths[0] != widths[1]:
+            raise ValueError(f"{source.name} has {widths[0]} columns, but member 0 has {widths[1]}")
     return run_jobs([Job.of(plan, source, Cluster()) for source in sources], Cluster.of(mesh), progress)
 
 

@@ -28,10 +28,10 @@ def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def pad(
-    x: np.ndarray, weights: np.ndarray | None, length: int, dtype: np.dtype, weight_unit: float = 1.0
+    x: np.ndarray, weights: np.ndarray | None, length: int, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
     rows, padded_weights = aligned_zeros((length, x.shape[1]), dtype), aligned_zeros((length,), dtype)
     with np.errstate(over="ignore"):  # callers check the range, and say what to do
         rows[: len(x)] = x
-    padded_weights[: len(x)] = 1 if weights is None else weights / np.float64(weight_unit)
+    padded_weights[: len(x)] = 1 if weights is None else weights
     return rows, padded_weights

@@ -8,12 +8,16 @@ import jax
 import numpy as np
 
 from jaxgmm import registry
+from jaxgmm.core.columns import Names, positions
 from jaxgmm.core.model import GMM, check_family
 from jaxgmm.core.starts import check_method
 from jaxgmm.fitting.inputs import as_count, as_key_data, as_numbers, check_model
+from jaxgmm.fitting.padding import padded_length
 from jaxgmm.protocols import Trainer
 
 LEARNT_AXES = ("common-axes", "semi-tied")
+SAMPLE_ROWS = 4096
+SAMPLE_ROWS_PER_COMPONENT = 16
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,18 @@ class Plan:
     def num_starts(self) -> int:
         return self.restarts * self.trainer.num_starts
 
-    def check_data(self, name: str, rows: int, columns: int) -> None:
+    def sample_rows(self, columns: int) -> int:
+        each = max(SAMPLE_ROWS_PER_COMPONENT, 3 * columns * (self.covariance == "full"))
+        return padded_length(max(SAMPLE_ROWS, each * self.k), 2)
+
+    def check_data(self, name: str, rows: int, columns: int, names: Names) -> None:
         if rows < self.k:
             raise ValueError(
                 f"{name} has {rows} rows with weight, too few for {self.k} components; "
                 "bring more rows or ask for fewer components"
             )
+        if self.given and self.given[0].columns and names:
+            positions(names, self.given[0].columns, name)
         if self.given and self.given[0].num_dimensions != columns:
             raise ValueError(f"{name} has {columns} columns, but start has {self.given[0].num_dimensions}")
         if self.floor is not None and self.floor.shape not in ((), (columns,)):

@@ -1,5 +1,6 @@
 """The whole fit as one pure function."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,14 +9,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgmm import registry
+from jaxgmm.core.columns import unnamed
 from jaxgmm.core.expectation import rows_for, weights_for
 from jaxgmm.core.floors import default_floor
 from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import keeps_float64
+from jaxgmm.core.precision import is_traced, keeps_float64
+from jaxgmm.core.scalings import standardised
+from jaxgmm.core.spacing import traced_spacing, weighted_rows
 from jaxgmm.fitting.inputs import as_key
-from jaxgmm.fitting.loop import Loop, Settings, default_tolerance
+from jaxgmm.fitting.loop import Loop
 from jaxgmm.fitting.plans import check_serves
 from jaxgmm.fitting.results import FitResult
+from jaxgmm.fitting.stopping import Settings, default_tolerance
+from jaxgmm.fitting.tables import read_table
 from jaxgmm.protocols import Trainer
 
 
@@ -46,7 +52,9 @@ def run(
     if tolerance is None:
         tolerance = default_tolerance(trainer, starts.num_components, starts.num_dimensions)
     max_steps = trainer.max_steps if max_steps is None else max_steps
-    return _run(as_key(key), trainer, starts, x, weights, max_steps, tolerance, floor)
+    x = x if is_traced(x) or isinstance(x, Array) else read_table(x, "x", expected=starts.columns).rows
+    result = _run(as_key(key), trainer, unnamed(starts), x, weights, max_steps, tolerance, floor)
+    return replace(result, model=result.model.replace(columns=starts.columns))
 
 
 @partial(jax.jit, static_argnames=("trainer", "max_steps"))
@@ -64,16 +72,16 @@ def _run(
     x = rows_for(starts, x)
     weights = weights_for(x, weights)
     if floor is None:
-        floor = default_floor(starts[0], _column_variances(x, weights))
+        variances = standardised(weighted_rows(x, weights), weights)[1]
+        floor = default_floor(starts[0], variances, traced_spacing(x, weights))
     floor = jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:])
-    loop = Loop(trainer)
-    fit = loop.begin(jax.random.key_data(key), starts, Settings(floor, max_steps, tolerance))
+    rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
+    loop, settings = Loop(trainer), Settings(floor, rows, max_steps, jnp.asarray(tolerance, x.dtype))
+    fit = loop.begin(jax.random.key_data(key), starts, settings)
     fit, history = loop.advance(fit, x, weights, max_steps + 1, max_steps + 1)
-    record = fit.record
-    return FitResult(record.best, record.log_likelihood, history[1:], record.steps, record.converged)
-
-
-def _column_variances(x: Array, weights: Array) -> Array:
-    shares = (weights / weights.sum())[:, None]
-    centred = jnp.where(shares != 0, x - x[jnp.argmax(weights)][None], 0)
-    return (shares * (centred - (shares * centred).sum(0, keepdims=True)) ** 2).sum(0)
+    record, history = fit.record, jnp.where(history > -jnp.inf, history, jnp.nan)[1:]
+    return FitResult(
+        *(record.best, record.log_likelihood, history, record.steps, record.converged),
+        floor=floor,
+        start_log_likelihood=record.start_log_likelihood,
+    )

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxgmm.core.geometry import diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
 from jaxgmm.protocols import Trainer
@@ -17,35 +18,27 @@ def _delegated(name: str) -> Any:
 
 @dataclass(frozen=True)
 class Ridge(Trainer):
-    """Adds the fit's floor to every variance, where the loop would only clamp to it.
-
-    The amount travels as the floor, not as an option, so that a new value compiles nothing. A ridge that
-    matters pulls against the likelihood, which the safeguard on extrapolation would then undo.
-    """
+    """The trainer, with ``amount`` added to every variance."""
 
     trainer: Trainer
-    negligible: bool
+    amount: float
 
-    num_starts, moments, batch_rows = (
-        _delegated("num_starts"),
-        _delegated("moments"),
-        _delegated("batch_rows"),
-    )
-    max_steps, tolerance, patience = _delegated("max_steps"), _delegated("tolerance"), _delegated("patience")
-    families = _delegated("families")
-
-    @property
-    def accelerate(self) -> bool:
-        return self.negligible and self.trainer.accelerate
-
-    def init(self, key: Array, starts: GMM) -> Any:
-        return self.trainer.init(key, starts)
-
-    def models(self, state: Any) -> GMM:
-        return self.trainer.models(state)
-
-    def measure(self, state: Any, x: Array, weights: Array) -> Any:
-        return self.trainer.measure(state, x, weights)
+    num_starts, moments, batch_rows = map(_delegated, ("num_starts", "moments", "batch_rows"))
+    max_steps, tolerance, patience = map(_delegated, ("max_steps", "tolerance", "patience"))
+    families, accelerate = map(_delegated, ("families", "accelerate"))
+    init, models, measure = map(_delegated, ("init", "models", "measure"))
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
-        return self.trainer.step(key, state, jax.vmap(lambda own: own.widened(own.floor))(stats), measured)
+        return self.trainer.step(key, state, jax.vmap(lambda own: own.widened(self.amount))(stats), measured)
+
+    def objective(self, state: Any, stats: Stats) -> Array | None:
+        """A plain update settles. A search needs the likelihood less what rows so widened would lose."""
+        stated = self.trainer.objective(state, stats)
+        if stated is None or type(self.trainer).step is Trainer.step:
+            return None
+
+        def loss(model: GMM) -> Array:
+            widths = diagonal_along_axes(model, 0 * model.variances + self.amount) / model.variances
+            return (model.weights * widths.sum(1)).sum() / 2
+
+        return stated - jax.vmap(loss)(stats.model)

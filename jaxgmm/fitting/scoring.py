@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxgmm import registry
+from jaxgmm.core.columns import in_order, unnamed
 from jaxgmm.core.model import GMM
 from jaxgmm.core.precision import is_traced, keeps_float64
 from jaxgmm.fitting.checked import Models, as_models, finite, prepared
@@ -26,9 +27,10 @@ def score(
     weights: Any = None,
 ) -> Array:
     """(S,) a score for each model, in a list or a stack, on one sequence of frames. Higher is likelier."""
-    models = _comparable(models, background)
+    models, background = _comparable(models, background)
     return finite(
-        _score(registry.scorer(scorer), models, *prepared(models, x, weights)[:2], background), models
+        _score(registry.scorer(scorer), unnamed(models), *prepared(models, x, weights)[:2], background),
+        models,
     )
 
 
@@ -41,11 +43,13 @@ def score_many(
     weights: Sequence[Any] | None = None,
 ) -> Array:
     """(C, S) ``score`` for each of many sequences, of any lengths. ``weights`` has an entry for each."""
-    models = _comparable(models, background)
+    models, background = _comparable(models, background)
     scorer, members = registry.scorer(scorer), as_members(arrays, weights)
     # Calls return at once, so each sequence is checked and padded while the one before is scored.
     scores = [
-        _score(scorer, models, *prepared(models, x, own, (name, weights_name), growth=2)[:2], background)
+        _score(
+            scorer, unnamed(models), *prepared(models, x, own, (name, weights_name), growth=2)[:2], background
+        )
         for x, own, name, weights_name in members
     ]
     if is_traced(scores):
@@ -54,7 +58,7 @@ def score_many(
     return jax.device_put(np.array(rows, models.dtype).reshape(len(rows), len(models.weights)))
 
 
-def _comparable(models: Models, background: GMM | None) -> GMM:
+def _comparable(models: Models, background: GMM | None) -> tuple[GMM, GMM | None]:
     models = as_models([models] if isinstance(models, GMM) and not models.is_stack else models)
     if background is not None:
         check_model(background, "background", single=True)
@@ -62,7 +66,9 @@ def _comparable(models: Models, background: GMM | None) -> GMM:
             raise ValueError(
                 f"background has {background.num_dimensions} columns; the models have {models.num_dimensions}"
             )
-    return models
+        models = in_order(models, models.columns or background.columns, "models")
+        background = unnamed(in_order(background, models.columns, "background"))
+    return models, background
 
 
 @partial(jax.jit, static_argnames="scorer")

@@ -7,15 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgmm.core import collapse
+from jaxgmm.core.model import GMM
 from jaxgmm.fitting import checked
 from jaxgmm.fitting.hosts import Cluster
-from jaxgmm.fitting.inputs import as_count, as_key_data, check_finite
+from jaxgmm.fitting.inputs import as_count, as_key_data
 from jaxgmm.fitting.jobs import Job
 from jaxgmm.fitting.many import run_jobs
 from jaxgmm.fitting.plans import make_plan
 from jaxgmm.fitting.reporting import Progress
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.sources import ArraySource
+from jaxgmm.fitting.tables import Table
 
 CRITERIA = ("bic", "aic", "held-out")
 HELD_OUT_SHARE = 0.2
@@ -29,7 +32,7 @@ class Selection(FitResult):
     Attributes:
         components: the number chosen.
         criterion: "bic" or "aic", where lower wins, or "held-out", a mean log-likelihood, where higher wins.
-        scores: the criterion for each number of components.
+        scores: the criterion for each number of components, without what a collapsed component gained.
         candidates: the fit that each score came from.
     """
 
@@ -67,24 +70,43 @@ def select(
     if criterion == "held-out":
         train, test = _split(whole, as_key_data(options.get("key", 0)))
         fits = fit_each(train, sizes)
-        scores = {k: float(checked.evaluate_population(fits[k].model, test.x, test.weights)) for k in sizes}
+        found = [
+            float(checked.evaluate_population(fit.model, test.table.rows, test.weights))
+            for fit in fits.values()
+        ]
+        scores = dict(zip(sizes, (found - _floored_gains(fits)).tolist(), strict=True))
         best = max(sizes, key=scores.__getitem__)
         winner = fit_each(whole, [best])[best]
     else:
-        fits, rows = fit_each(whole, sizes), checked.total_weight(whole.x, whole.weights)
-        scores = {k: checked.penalised(criterion, fits[k].model, fits[k].log_likelihood, rows) for k in sizes}
+        fits, weight = fit_each(whole, sizes), checked.total_weight(whole.table.rows, whole.weights)
+        rows = weight if whole.weights is None else max(weight, np.count_nonzero(whole.weights))
+        scores = {}
+        for (k, fit), floored in zip(fits.items(), _floored_gains(fits), strict=True):
+            earned = fit.log_likelihood - floored - collapse.starved_gain(_on_host(fit), rows, np)
+            scores[k] = checked.penalised(criterion, fit.model, earned, weight)
         best = min(sizes, key=scores.__getitem__)
         winner = fits[best]
     return Selection(**vars(winner), components=best, criterion=criterion, scores=scores, candidates=fits)
 
 
+def _on_host(fit: FitResult) -> GMM:
+    return jax.device_get(fit.model)
+
+
+def _floored_gains(fits: dict[int, FitResult]) -> np.ndarray:
+    """Beyond what every candidate gains, as from a constant column."""
+    gains = np.array([collapse.floored_gain(_on_host(fit), fit.floor) for fit in fits.values()])
+    return gains - gains.min()
+
+
 def _split(source: ArraySource, key: np.ndarray) -> tuple[ArraySource, ArraySource]:
-    check_finite(source.x, source.name)  # before the rows are renumbered
-    weights = np.ones(len(source.x)) if source.weights is None else source.weights
+    source.table.check_finite()  # before the rows are renumbered
+    x = source.table.rows
+    weights = np.ones(len(x)) if source.weights is None else source.weights
     order = np.random.default_rng(key).permutation(np.flatnonzero(weights))
     held = max(1, round(HELD_OUT_SHARE * len(order)))
     train, test = np.sort(order[held:]), np.sort(order[:held])
     return (
-        ArraySource(source.x[train], weights[train], "x, less its held-out rows,"),
-        ArraySource(source.x[test], weights[test], "the held-out rows"),
+        ArraySource(Table(x[train], "x, less its held-out rows,", source.columns), weights[train]),
+        ArraySource(Table(x[test], "the held-out rows"), weights[test]),
     )

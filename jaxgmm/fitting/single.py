@@ -40,17 +40,18 @@ def fit(
 
     Args:
         x: (N, D) as an array, a DataFrame, nested lists or a memory map. A 1-D array is one column.
+            The model remembers a DataFrame's column names.
         k: the number of components.
         trainer: a name, or an instance from ``jaxgmm.trainer(name, **options)``.
         covariance: "diag", "spherical", "tied" or "full". By default "diag", or a given start's family.
         weights: (N,) how much each row counts. Whole numbers act as repeats.
         start: "k-means++", "lbg", a model, or a stack of models to use first.
-        restarts: the number of fits from different starts, run as one batch; the likeliest wins.
+        restarts: the number of fits from different starts, run as one batch; the best wins.
         max_steps: the most updates, each with one pass over the data. By default the trainer's.
-        tolerance: stop once the mean log-likelihood gains less than this a step, averaged over the trainer's
+        tolerance: stop once the trainer's objective gains less than this a step, averaged over its
             patience. 0 runs exactly ``max_steps`` plain steps.
-        floor: the least variance, as a number or one for each column. By default a millionth of the start's
-            pooled variance in each column.
+        floor: the least variance, as a number or one for each column. By default that of the column's
+            rounding, and at least a millionth of the start's pooled variance.
         key: an integer or a JAX key. The same key gives the same result.
         progress: True for a bar, or a function that receives the best result so far every so often.
         mesh: devices to share the rows among. With several processes, each passes only its own rows.
@@ -82,22 +83,25 @@ def fit_stream(
     chunks: Callable[[], Iterable[Any]],
     k: int,
     *,
+    weighted: bool = False,
     progress: Progress = False,
     mesh: Mesh | None = None,
     **options: Any,
 ) -> FitResult:
     """Fit data that is too large for memory. The options are those of ``fit``.
 
-    ``chunks()`` is called for every pass, and must return a fresh iterable of the same chunks. A chunk is an
-    array of (rows, columns), or a tuple of such an array and its rows' weights.
+    ``chunks()`` is called for every pass, and must return a fresh iterable of the same chunks. A chunk is a
+    table of (rows, columns); with ``weighted``, a pair of such a table and its rows' weights.
     """
     if not callable(chunks):
         raise ValueError(
             "fit_stream takes a function that returns the chunks afresh, such as `lambda: chunks`"
         )
     if options.pop("weights", None) is not None:
-        raise ValueError("a stream's weights come with its chunks: yield (rows, weights) tuples")
-    return _fit(make_plan(k, **options), ChunkSource(chunks), Streamed, Cluster.of(mesh), progress)
+        raise ValueError(
+            "a stream's weights come with its chunks: yield (rows, weights), and pass weighted=True"
+        )
+    return _fit(make_plan(k, **options), ChunkSource(chunks, weighted), Streamed, Cluster.of(mesh), progress)
 
 
 def _fit(plan: Plan, source: Source, feed: Feed, cluster: Cluster, progress: Progress) -> FitResult:

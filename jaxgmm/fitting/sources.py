@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from jaxgmm.fitting.inputs import as_rows, as_weights, check_finite
+from jaxgmm.core.columns import Names
+from jaxgmm.fitting.inputs import as_weights
 from jaxgmm.fitting.padding import aligned_zeros
+from jaxgmm.fitting.tables import Table, read_table
 
 Part = tuple[np.ndarray, np.ndarray | None]  # rows, and their weights unless all are 1
 
@@ -18,7 +20,12 @@ CHECKSUM_LANES = 1021  # a prime, so that every lane mixes the columns
 
 
 class Source(Protocol):
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def columns(self) -> Names:
+        """Known once a pass has begun."""
 
     def parts(self) -> Iterator[Part]:
         """One pass over the rows. The first pass checks them."""
@@ -26,21 +33,30 @@ class Source(Protocol):
 
 @dataclass
 class ArraySource:
-    x: np.ndarray
+    table: Table
     weights: np.ndarray | None
-    name: str
     checked: bool = False
 
     @classmethod
-    def of(cls, x: Any, weights: Any, name: str = "x", weights_name: str = "weights") -> "ArraySource":
-        rows = as_rows(x, name)
-        return cls(rows, as_weights(weights, len(rows), weights_name), name)
+    def of(
+        cls, x: Any, weights: Any, name: str = "x", weights_name: str = "weights", expected: Names = None
+    ) -> "ArraySource":
+        table = read_table(x, name, expected=expected)
+        return cls(table, as_weights(weights, len(table.rows), weights_name))
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    @property
+    def columns(self) -> Names:
+        return self.table.columns
 
     def parts(self) -> Iterator[Part]:
         if not self.checked:
-            check_finite(self.x, self.name)
+            self.table.check_finite()
             self.checked = True
-        yield self.x, self.weights
+        yield self.table.rows, self.weights
 
 
 @dataclass
@@ -50,6 +66,7 @@ class MappedSource:
     array: ArraySource
     mapping: mmap.mmap | None
     name: str = "x"
+    columns: Names = None
     checked: bool = False
 
     @classmethod
@@ -63,11 +80,11 @@ class MappedSource:
         )
 
     def parts(self) -> Iterator[Part]:
-        x, weights = self.array.x, self.array.weights
+        x, weights = self.array.table.rows, self.array.weights
         step = max(1, MAPPED_CHUNK_BYTES // x[:1].nbytes)
         for begin in range(0, len(x), step):
             if not self.checked:
-                check_finite(x[begin : begin + step], self.name, begin)
+                self.array.table.check_finite(begin, begin + step)
             yield x[begin : begin + step], None if weights is None else weights[begin : begin + step]
             if self.mapping is not None and begin // step % 8 == 7:
                 self.mapping.madvise(mmap.MADV_DONTNEED)
@@ -79,25 +96,26 @@ class ChunkSource:
     """Chunks from a function. Every pass must bring the same ones, which a checksum for each confirms."""
 
     chunks: Callable[[], Iterable[Any]]
+    weighted: bool
     name: str = "the stream"
-    columns: int | None = None
+    columns: Names = None
+    width: int | None = None
     checksums: list[int] = field(default_factory=list)
 
     def parts(self) -> Iterator[Part]:
         first_pass, count = not self.checksums, 0
         for count, chunk in enumerate(self.chunks(), 1):
-            name = f"chunk {count - 1}"
-            x, weights = self._unpack(chunk, name)
-            checksum = hash((x.shape, _checksum(x), _checksum(weights)))
+            table, weights = self._unpack(chunk, f"chunk {count - 1}")
+            checksum = hash((table.rows.shape, _checksum(table.rows), _checksum(weights)))
             if first_pass:
-                check_finite(x, name)
+                table.check_finite()
                 self.checksums.append(checksum)
             elif count > len(self.checksums) or checksum != self.checksums[count - 1]:
-                check_finite(x, name)
+                table.check_finite()
                 raise ValueError(
-                    f"{name} is not what it was on the first pass; every pass must yield the same"
+                    f"{table.name} is not what it was on the first pass; every pass must yield the same"
                 )
-            yield x, weights
+            yield table.rows, weights
         if count == 0 and first_pass:
             raise ValueError("the stream is empty: chunk 0 never came")
         if count < len(self.checksums):
@@ -106,15 +124,21 @@ class ChunkSource:
                 "the function must return a fresh iterable each time"
             )
 
-    def _unpack(self, chunk: Any, name: str) -> Part:
-        weighted = isinstance(chunk, tuple) and len(chunk) == 2 and np.ndim(chunk[0]) == 2
-        x = as_rows(chunk[0] if weighted else chunk, name, self.columns)
-        if self.columns is None and np.ndim(chunk[0] if weighted else chunk) == 1:
+    def _unpack(self, chunk: Any, name: str) -> tuple[Table, np.ndarray | None]:
+        is_pair = isinstance(chunk, tuple | list) and len(chunk) == 2 and np.ndim(chunk[0]) == 2
+        if is_pair and not self.weighted:
+            raise ValueError(
+                f"{name} is a pair. If it is (rows, weights), pass weighted=True; "
+                "if it is (rows, labels), yield the rows alone"
+            )
+        rows, weights = chunk if is_pair else (chunk, None)
+        table = read_table(rows, name, self.width, self.columns)
+        if self.width is None and np.ndim(rows) == 1:
             raise ValueError(
                 f"{name} is 1-D, and might be a row or a column; yield arrays of (rows, columns)"
             )
-        self.columns = x.shape[1]
-        return x, as_weights(chunk[1], len(x), f"the weights of {name}") if weighted else None
+        self.width, self.columns = table.rows.shape[1], self.columns or table.columns
+        return table, as_weights(weights, len(table.rows), f"the weights of {name}")
 
 
 def _checksum(array: np.ndarray | None) -> int:
@@ -128,7 +152,7 @@ def _checksum(array: np.ndarray | None) -> int:
 
 
 def even_blocks(
-    parts: Iterable[Part], rows: int, dtype: np.dtype, weight_unit: float = 1.0, buffers: int = 1
+    parts: Iterable[Part], rows: int, dtype: np.dtype, buffers: int = 1
 ) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
     """Blocks of exactly ``rows`` rows, their weights, and how many are real; so the chunking changes nothing.
 
@@ -145,7 +169,7 @@ def even_blocks(
             count = min(rows - filled, len(x) - taken)
             source, target = slice(taken, taken + count), slice(filled, filled + count)
             block[target] = x[source]
-            block_weights[target] = (1 if weights is None else weights[source]) / np.float64(weight_unit)
+            block_weights[target] = 1 if weights is None else weights[source]
             taken, filled = taken + count, filled + count
             if filled == rows:
                 yield block, block_weights, rows

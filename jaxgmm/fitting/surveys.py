@@ -1,5 +1,6 @@
-"""What a fit needs to know of all the rows before it begins, and a sample of them to start from."""
+"""What a fit needs to know of all the rows before it begins."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -8,6 +9,7 @@ from itertools import chain
 import numpy as np
 
 from jaxgmm.fitting.hosts import Cluster
+from jaxgmm.fitting.samples import Sampler
 from jaxgmm.fitting.sources import Part, Source, even_blocks
 
 PIECE_NUMBERS = 2**16  # in float64, small enough to stay in cache
@@ -25,12 +27,22 @@ class Survey:
     wide: bool  # whether the source's dtype holds more than float32 does
 
     @property
-    def weight_unit(self) -> float:
-        """Weights are divided by their mean, so that their size cannot overflow a sum."""
-        return self.weight / self.counted
+    def rows(self) -> float:
+        """Weights above 1 are repeats. Smaller ones do not make the rows fewer."""
+        return max(self.weight, self.counted)
+
+    @property
+    def beyond_float32(self) -> bool:
+        """Whether squares, their weighted sums or floors would leave its range."""
+        spreads, each = self.variances[self.variances > 0], self.weight / self.counted
+        if not 1e-8 < each < 1e8:
+            return True
+        return bool(
+            np.any((spreads < 1e-20) | (spreads * max(each, 1) > 1e24)) or np.abs(self.means).max() > 1e14
+        )
 
 
-def _pieces(parts: Iterator[Part]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def pieces(parts: Iterator[Part]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The rows in float64, in scratch space."""
     for first in parts:
         rows = max(16, PIECE_NUMBERS // first[0].shape[1])
@@ -59,7 +71,7 @@ def _merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.concatenate([a[:3] + b[:3], means_a + share * gap, variances])
 
 
-def survey(source: Source, cluster: Cluster) -> Survey:
+def survey(source: Source, cluster: Cluster, sampler: Sampler | None) -> Survey:
     dtypes: set[np.dtype] = set()
     own = np.zeros(3)
 
@@ -69,11 +81,15 @@ def survey(source: Source, cluster: Cluster) -> Survey:
             yield part
 
     with cluster.failing_together(), np.errstate(over="ignore", invalid="ignore"):
-        for piece in _pieces(parts()):
+        for piece in pieces(parts()):
+            if sampler is not None:
+                sampler.add(*piece)
             own = _merge(own, _moments(*piece)) if len(own) > 3 else _moments(*piece)
     lengths = cluster.gather(np.array([len(own)]))[:, 0]
     if len(set(lengths) - {3}) > 1:
         raise ValueError(f"the processes' rows have different numbers of columns: {(lengths - 3) // 2}")
+    if len(set(cluster.gather(np.array([zlib.crc32(repr(source.columns).encode())]))[lengths > 3, 0])) > 1:
+        raise ValueError("the processes' tables have other columns, or have them in other orders")
     wide = any(not np.can_cast(dtype, np.float32) for dtype in dtypes)
     everyone = cluster.gather(np.concatenate([[wide], own, np.zeros(lengths.max() - len(own))]))
     total = reduce(_merge, everyone[:, 1:])
@@ -89,46 +105,6 @@ def survey(source: Source, cluster: Cluster) -> Survey:
 def rounded_columns(source: Source, columns: int, cluster: Cluster) -> np.ndarray:
     """(D,) whether float32 changes any value in each column."""
     rounded = np.zeros(columns, bool)
-    for x, weights in _pieces(source.parts()):
+    for x, weights in pieces(source.parts()):
         rounded |= (x.astype(np.float32) != x)[weights > 0].any(0)
     return cluster.gather(rounded).max(0)
-
-
-def draw_sample(
-    source: Source, overview: Survey, size: int, key: np.ndarray, cluster: Cluster
-) -> tuple[np.ndarray, np.ndarray]:
-    """At most ``size`` rows, with weights that make them stand for all (priority sampling).
-
-    Half of the chance goes by weight, and half by squared distance from the mean, so that a small, remote
-    cluster is seen. A row's luck depends only on its position, not on chunks or on which process holds it.
-    """
-    if overview.counted <= size and not cluster.is_shared:
-        kept = [(x[weights > 0], weights[weights > 0]) for x, weights in _pieces(source.parts())]
-        return np.concatenate([x for x, _ in kept]), np.concatenate([weights for _, weights in kept])
-    first_row, columns = sum(overview.rows_by_process[: cluster.rank]), len(overview.means)
-    random = np.random.Generator(np.random.PCG64(key.tolist()).advance(first_row))
-    scales = np.divide(1 / columns, overview.variances, np.zeros(columns), where=overview.variances > 1e-300)
-    # A row of the table: priority, position, weight, importance, and then the data.
-    tables, held, threshold = [np.zeros((size + 1, 4 + columns))], 0, 0.0
-    for x, weights in _pieces(source.parts()):
-        importance = weights * (1 + np.square(x - overview.means) @ scales)
-        priority = importance / (1 - random.random(len(x)))
-        (high,) = np.nonzero(priority > threshold)
-        tables.append(
-            np.column_stack([priority[high], first_row + high, weights[high], importance[high], x[high]])
-        )
-        first_row, held = first_row + len(x), held + len(high)
-        if held > size:
-            tables, held = [_highest(np.concatenate(tables), size + 1)], 0
-            threshold = tables[0][0, 0]
-    table = _highest(np.concatenate(tables), size + 1)
-    if cluster.is_shared:
-        table = _highest(np.concatenate(cluster.gather(table)), size + 1)
-    threshold, order = table[0, 0], np.argsort(table[:, 1])
-    table = table[order[table[order, 0] > threshold]]
-    return table[:, 4:], table[:, 2] * np.maximum(1, threshold / table[:, 3])
-
-
-def _highest(table: np.ndarray, count: int) -> np.ndarray:
-    """The rows of highest priority, with the lowest of them first."""
-    return table[np.argpartition(table[:, 0], len(table) - count)[-count:]]

@@ -23,6 +23,9 @@ class CommonAxes(jaxgmm.Trainer):
     def update(self, key: Array, stats: jaxgmm.Stats) -> jaxgmm.GMM:
         return jaxgmm.rotate(jaxgmm.m_step(stats), jaxgmm.principal_axes(stats))
 
+    def objective(self, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> Array:
+        return stats.log_likelihood
+
 
 @jaxgmm.hookimpl
 def register_trainers(register: jaxgmm.Register) -> None:

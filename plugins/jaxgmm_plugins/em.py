@@ -21,6 +21,9 @@ class EM(jaxgmm.Trainer):
     def update(self, key: Array, stats: jaxgmm.Stats) -> jaxgmm.GMM:
         return jaxgmm.m_step(stats)
 
+    def objective(self, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> Array:
+        return stats.log_likelihood
+
 
 @jaxgmm.hookimpl
 def register_trainers(register: jaxgmm.Register) -> None:

@@ -90,7 +90,7 @@ class Genetic(jaxgmm.Trainer):
         state = state._replace(brood=brood, steps_left=state.steps_left - 1)
         # The fitness is from before the last EM step: measuring after it would cost a pass of its own.
         return lax.cond(
-            state.steps_left > 0, lambda: state, lambda: self._turn(key, state, stats.log_likelihood)
+            state.steps_left > 0, lambda: state, lambda: self._turn(key, state, jaxgmm.fitness(stats))
         )
 
     def _turn(self, key: Array, state: Evolution, brood_fitness: Array) -> Evolution:
@@ -101,7 +101,7 @@ class Genetic(jaxgmm.Trainer):
         population = jax.tree.map(
             lambda *both: jnp.concatenate(both)[survivors], state.population, state.brood
         )
-        generation = state.generation + ~state.refining
+        generation = state.generation + (~state.refining).astype(jnp.int32)
         refining = ~state.refining & (generation % self.refine_every == 0)
         children = self._children(key, population)
         brood = jax.tree.map(lambda old, new: jnp.where(refining, old, new), population, children)

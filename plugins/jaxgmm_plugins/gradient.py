@@ -84,6 +84,9 @@ class Gradient(jaxgmm.Trainer):
     def models(self, state: Descent) -> GMM:
         return _moved(state.origin, state.moves)[None]
 
+    def objective(self, state: Descent, stats: jaxgmm.Stats) -> Array:
+        return stats.log_likelihood
+
     def step(self, key: Array, state: Descent, stats: jaxgmm.Stats, measured: None) -> Descent:
         own = jax.tree.map(lambda leaf: leaf[0], stats)
 

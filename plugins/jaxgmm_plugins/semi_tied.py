@@ -46,6 +46,9 @@ class SemiTied(jaxgmm.Trainer):
         gains = jaxgmm.expected_log_likelihood(stats, turned) >= jaxgmm.expected_log_likelihood(stats, model)
         return jax.tree.map(lambda new, old: jnp.where(gains, new, old), turned, model)
 
+    def objective(self, state: GMM, stats: jaxgmm.Stats) -> Array:
+        return stats.log_likelihood
+
 
 def _best_turn(weights: Array, covariances: Array, variances: Array) -> Array:
     """(D, D) new axes, in terms of the present ones, for covariances (K, D, D) along the present ones."""

@@ -61,7 +61,7 @@ class Swap(jaxgmm.Trainer):
         models, age = EM().step(key, state.models, stats, None), state.age + 1
 
         def next_generation() -> GMM:
-            parent = models[jnp.argmax(jnp.nan_to_num(stats.log_likelihood, nan=-jnp.inf))]
+            parent = models[jnp.argmax(jnp.nan_to_num(jaxgmm.fitness(stats), nan=-jnp.inf))]
             children = _children(key, parent, self.population - 1)
             return jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), parent, children)
 

@@ -148,7 +148,7 @@ def test_both_seedings_choose_the_same_rows():
     z, weights = clusters(rows=700), uneven_weights(700)
     draws = partitions.seeding_draws(jax.random.key(0), 1, 9)[0]
     labels = [
-        np.asarray(jax.jit(seed)(draws, z, weights))[weights > 0]
+        np.asarray(jax.jit(seed)(draws, z, weights))
         for seed in (partitions.greedy_kmeans_pp, partitions._portable_kmeans_pp)
     ]
     assert len(set(labels[0])) == 9

@@ -39,7 +39,7 @@ def test_memory_does_not_follow_the_length_of_the_stream():
 def test_every_trainer_gives_its_in_memory_result(trainer, small_blocks):
     x, weights = clusters(), np.arange(900) % 3
     chunks = list(zip(np.split(x, [1, 1, 333, 800]), np.split(weights, [1, 1, 333, 800]), strict=True))
-    streamed = jaxgmm.fit_stream(lambda: chunks, 3, trainer=trainer)
+    streamed = jaxgmm.fit_stream(lambda: chunks, 3, weighted=True, trainer=trainer)
     expected = jaxgmm.fit(x, 3, trainer=trainer, weights=weights).log_likelihood
     # Minibatches are drawn within a block, so they differ.
     assert streamed.log_likelihood == pytest.approx(expected, abs=0.01 if trainer == "gradient" else 1e-4)
@@ -117,7 +117,7 @@ def changing(later):
 )
 def test_a_bad_stream_names_its_chunk(source, message, small_blocks):
     with pytest.raises(ValueError, match=message):
-        jaxgmm.fit_stream(source, 3)
+        jaxgmm.fit_stream(source, 3, weighted=True)
 
 
 @pytest.mark.parametrize("accident", [KeyboardInterrupt, OSError])

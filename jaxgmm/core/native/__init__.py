@@ -88,9 +88,9 @@ def _call(
     return _varying_like(result, x), means
 
 
-def nearest_seeds(draws: Array, z: Array, weights: Array) -> Array:
-    labels = jax.ShapeDtypeStruct(weights.shape, jnp.int32)
-    call = jax.ffi.ffi_call("jaxgmm_seed", labels, vmap_method="broadcast_all")
+def seed_rows(draws: Array, z: Array, weights: Array) -> Array:
+    rows = jax.ShapeDtypeStruct(draws.shape[:1], jnp.int32)
+    call = jax.ffi.ffi_call("jaxgmm_seed", rows, vmap_method="broadcast_all")
     return _varying_like(call(z, weights, draws), z)
 
 

@@ -129,15 +129,14 @@ ffi::Error Statistics(ffi::ThreadPool pool, int32_t axes, int32_t products, Out 
   }));
 }
 
-// Each row's nearest seed. Here every array has all of the batch axes in full.
-ffi::Error Seed(ffi::ThreadPool pool, In z, In weights, In draws, ffi::ResultBuffer<ffi::S32> labels) {
+// The rows chosen as seeds. Here every array has all of the batch axes in full.
+ffi::Error Seed(ffi::ThreadPool pool, In z, In weights, In draws, ffi::ResultBuffer<ffi::S32> chosen) {
   const int64_t dims = z.dimensions().back(), rows = weights.dimensions().back();
   const int64_t trials = draws.dimensions().back(), seeds = draws.dimensions()[draws.dimensions().size() - 2];
-  std::fill_n(labels->typed_data(), labels->element_count(), 0);
   return Outcome(ParallelFor(pool, pool.num_threads(), weights.element_count() / rows, [&](int64_t member) {
     const FlushSubnormals flush;
     Seeding(z.typed_data() + member * rows * dims, weights.typed_data() + member * rows, rows, dims)
-        .Run(draws.typed_data() + member * seeds * trials, seeds, trials, labels->typed_data() + member * rows);
+        .Run(draws.typed_data() + member * seeds * trials, seeds, trials, chosen->typed_data() + member * seeds);
   }));
 }
 

@@ -23,16 +23,20 @@ class Seeding {
         strips_[row / kStrip * kStrip * dims + d * kStrip + row % kStrip] = z[row * dims + d];
   }
 
-  // `draws` holds `trials` uniform numbers for each of `seeds` seeds. Labels must begin as zeros.
-  AVX2 void Run(const float* draws, int64_t seeds, int64_t trials, int32_t* labels) const {
+  // `draws` holds `trials` uniform numbers for each of `seeds` seeds. Writes each seed's row to `chosen`.
+  AVX2 void Run(const float* draws, int64_t seeds, int64_t trials, int32_t* chosen) const {
     std::vector<float> nearest(padded_, FLT_MAX), tried(trials * padded_), masses = weights_;
     std::vector<int64_t> picks(trials);
     for (int64_t seed = 0; seed < seeds; ++seed) {
       const int64_t count = seed == 0 ? 1 : trials;
-      if (!Draw(masses, draws + seed * trials, count, picks.data())) return;  // every row is a seed already
-      const float* const best = &tried[TryEach(picks.data(), count, nearest.data(), tried.data()) * padded_];
+      if (!Draw(masses, draws + seed * trials, count, picks.data())) {  // every row is a seed already
+        std::fill(chosen + seed, chosen + seeds, seed ? chosen[0] : 0);
+        return;
+      }
+      const int64_t winner = TryEach(picks.data(), count, nearest.data(), tried.data());
+      const float* const best = &tried[winner * padded_];
+      chosen[seed] = picks[winner];
       for (int64_t row = 0; row < rows_; ++row) {
-        labels[row] = best[row] < nearest[row] ? seed : labels[row];
         nearest[row] = best[row];
         masses[row] = weights_[row] * best[row];
       }
@@ -78,7 +82,11 @@ class Seeding {
         }
         potentials[i] += SumOfLanes(potential);
       }
-    return std::min_element(potentials.begin(), potentials.end()) - potentials.begin();
+    // The first of those that tie, so that rounding does not choose among them.
+    const double tie = *std::min_element(potentials.begin(), potentials.end()) * (1 + 1e-5);
+    int64_t winner = 0;
+    while (potentials[winner] > tie) ++winner;
+    return winner;
   }
 
   const float* const z_;

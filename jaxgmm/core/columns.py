@@ -1,0 +1,53 @@
+"""Matching columns by name."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from jaxgmm.core.model import GMM
+
+Names = tuple[str, ...] | None
+MOST_LISTED = 8
+
+
+def positions(found: tuple[str, ...], expected: tuple[str, ...], name: str) -> list[int] | None:
+    """Where each expected column is found; None if each is in its place already."""
+    if found == expected:
+        return None
+    place = {column: index for index, column in enumerate(found)}
+    known = set(expected)
+    missing, extra = [c for c in expected if c not in place], [c for c in found if c not in known]
+    if missing or extra:
+        faults = [
+            f"{words} {_listed(own)}" for words, own in (("lacks", missing), ("has unknown", extra)) if own
+        ]
+        raise ValueError(
+            f"{name} does not have the expected columns: it {', and '.join(faults)}. "
+            "Rename or select them, or pass a plain array to go by position"
+        )
+    if repeated := [c for own in (found, expected) for c, count in Counter(own).items() if count > 1]:
+        raise ValueError(f"{name} cannot be matched by name: several columns are called {repeated[0]!r}")
+    return [place[column] for column in expected]
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(map(repr, names[:MOST_LISTED])) + more
+
+
+def first_names(models: Iterable[GMM]) -> Names:
+    return next((model.columns for model in models if model.columns), None)
+
+
+def in_order(model: GMM, columns: Names, name: str) -> GMM:
+    """The same density over these columns. A model without names is taken to have them already."""
+    order = positions(model.columns, columns, name) if model.columns and columns else None
+    if order is not None and model.axes is None:
+        model = model.replace(means=model.means[..., order], variances=model.variances[..., order])
+    elif order is not None and model.axes is not None:
+        model = model.replace(means=model.means[..., order], axes=model.axes[..., order, :])
+    return model.replace(columns=columns or model.columns)
+
+
+def unnamed(model: GMM) -> GMM:
+    """For compiled code, which would be compiled again for each set of names."""
+    return model.replace(columns=None)
