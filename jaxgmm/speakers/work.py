@@ -1,11 +1,11 @@
 """Running one job for each recording on every core, and reporting progress."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
+from threading import Lock
 from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -18,18 +18,31 @@ Result = TypeVar("Result")
 # Called with what is being done, how much of it is finished, and how much there is.
 Progress = Callable[[str, int, int], None]
 MOST_THREADS = 4  # more only queue for the interpreter
+ROUND_LENGTH = 16  # jobs for each thread, enough that waiting for a round's last one costs little
 
 
 def quiet(task: str, done: int, total: int) -> None:
     """Reports nothing."""
 
 
-_thread_pools = cache(ThreadpoolController)
+_thread_pools, _blas_owner = cache(ThreadpoolController), Lock()
 
 
-def one_blas_thread() -> AbstractContextManager[object]:
-    """Speech's matrices are small: BLAS's own threads would only spin, on cores that other work needs."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Speech's matrices are small: BLAS's own threads would only spin, on cores that other work needs.
+
+    The limit is the whole process's. So one thread at a time sets and restores it, while the others go on
+    without waiting, and no generator may yield inside it.
+    """
+    if not _blas_owner.acquire(blocking=False):
+        yield
+        return
+    try:
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            yield
+    finally:
+        _blas_owner.release()
 
 
 class BadRecordings(ValueError):
@@ -46,7 +59,10 @@ class BadRecordings(ValueError):
 def attempt_each(
     job: Callable[[Item], Result], items: Sequence[Item], task: str, progress: Progress
 ) -> Iterator[Result | BadRecording]:
-    """Each item's result, or why it has none, in order. Only a few results are held at a time."""
+    """Each item's result, or why it has none, in order.
+
+    The work goes in rounds: few results are held at a time, and nothing runs while the caller has one.
+    """
 
     def attempt(item: Item) -> Result | BadRecording:
         try:
@@ -55,18 +71,15 @@ def attempt_each(
             return error.with_traceback(None)
 
     threads = min(MOST_THREADS, os.cpu_count() or 1)
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[Result | BadRecording]] = deque()
+    size = ROUND_LENGTH * threads
     progress(task, 0, len(items))
-    try:
-        with one_blas_thread():
-            for done in range(len(items)):
-                ahead = items[done + len(pending) : done + 4 * threads]
-                pending.extend(pool.submit(attempt, item) for item in ahead)
-                yield pending.popleft().result()
-                progress(task, done + 1, len(items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    for begin in range(0, len(items), size):
+        outcomes = []
+        with one_blas_thread(), ThreadPoolExecutor(threads) as pool:
+            for outcome in pool.map(attempt, items[begin : begin + size]):
+                outcomes.append(outcome)
+                progress(task, begin + len(outcomes), len(items))
+        yield from outcomes
 
 
 def require_each(
