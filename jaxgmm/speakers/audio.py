@@ -11,18 +11,12 @@ from typing import Any
 import av
 import numpy as np
 
+from jaxgmm.speakers.decoding import check_length, file_frames, format_of
+
 MOST_HOURS = 12
 LOWEST_RATE, HIGHEST_RATE = 8_000, 384_000
 MOST_CHANNELS = 32
 CHUNK_SAMPLES = 2**16
-
-# With no protocol and no playlist format, FFmpeg reads only the open file that it is given.
-CONTAINER_OPTIONS = {
-    "protocol_whitelist": "none",
-    "format_whitelist": "wav,w64,flac,mp3,ogg,nistsphere,mov,matroska,aac,aiff,caf,amr,asf,au",
-}
-# PyAV 18 fails on tags that are not UTF-8 without this argument, and PyAV 19 no longer has it.
-TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
 
 class BadRecording(ValueError):
@@ -34,6 +28,10 @@ class BadRecording(ValueError):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.reason}"
+
+
+class Unreadable(BadRecording):
+    """A recording that gives no samples to work on, as against one with too little in them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,17 +81,17 @@ class Stream:
     def __iter__(self) -> Iterator[np.ndarray]:
         source, count = self.source, 0
         with self._naming_errors():
-            frames = _array_frames(source) if isinstance(source, Samples) else _file_frames(source)
+            frames = _array_frames(source) if isinstance(source, Samples) else file_frames(source, MOST_HOURS)
             for chunk in self._resampled(frames):
                 count += len(chunk)
-                _check_length(count / self.rate)
+                check_length(count / self.rate, MOST_HOURS)
                 if not np.isfinite(chunk).all():
                     raise ValueError("has samples that are NaN or infinite")
                 yield chunk
 
     def _resampled(self, frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
-        # Joined MP3 files change their format midway, and a resampler serves only one.
-        for (rate, channels), run in groupby(frames, lambda f: (f.sample_rate, f.layout.nb_channels)):
+        # Joined files and broadcasts change their format midway, and a resampler serves only one.
+        for (rate, channels, *_), run in groupby(frames, format_of):
             _check_format(rate, channels)
             self.source_rate = min(self.source_rate, rate)
             resampler = av.AudioResampler("flt", rate=self.rate)
@@ -107,11 +105,11 @@ class Stream:
             yield
         except av.FFmpegError as error:
             reason = f"is not audio in a supported format, or is damaged ({error.strerror})"
-            raise BadRecording(self.name, reason) from None
+            raise Unreadable(self.name, reason) from None
         except OSError as error:
-            raise BadRecording(self.name, f"cannot be read ({error.strerror})") from None
+            raise Unreadable(self.name, f"cannot be read ({error.strerror})") from None
         except ValueError as error:
-            raise BadRecording(self.name, str(error)) from None
+            raise Unreadable(self.name, str(error)) from None
 
 
 def read(source: Source, rate: int, most_samples: int | None = None) -> np.ndarray:
@@ -163,35 +161,6 @@ def _opposed(left: np.ndarray, right: np.ndarray) -> bool:
     return bool(np.square(left + right).sum() < 0.1 * np.square(left - right).sum())
 
 
-def _file_frames(path: Path) -> Iterator[av.AudioFrame]:
-    with _opened(path) as container:
-        claimed_seconds = (container.duration or 0) / av.time_base
-        if claimed_seconds > MOST_HOURS * 3600:
-            _check_packets(path)
-        yield from container.decode(audio=0)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    with path.open("rb") as file:
-        if not file.peek(1):
-            raise ValueError("is an empty file")
-        with av.open(file, "r", container_options=CONTAINER_OPTIONS, **TAG_OPTIONS) as container:
-            if not container.streams.audio:
-                raise ValueError("has no audio track")
-            yield container
-
-
-def _check_packets(path: Path) -> None:
-    """A header's length may be false. Adding up the packets' is much faster than decoding them."""
-    with _opened(path) as container:
-        stream, ticks = container.streams.audio[0], 0
-        tick = float(stream.time_base)
-        for packet in container.demux(stream):
-            ticks += packet.duration or 0
-            _check_length(ticks * tick)
-
-
 def _array_frames(source: Samples) -> Iterator[av.AudioFrame]:
     values = np.asarray(source.values)
     if values.dtype.kind not in "fiu" or values.ndim not in (1, 2):
@@ -202,7 +171,7 @@ def _array_frames(source: Samples) -> Iterator[av.AudioFrame]:
     if columns.shape[1] > max(MOST_CHANNELS, len(columns)):
         raise ValueError(f"has shape {values.shape}, but must be (samples, channels): transpose it")
     _check_format(source.rate, columns.shape[1])
-    _check_length(len(columns) / source.rate)
+    check_length(len(columns) / source.rate, MOST_HOURS)
     for begin in range(0, len(columns), CHUNK_SAMPLES):
         mono = _mono(columns[begin : begin + CHUNK_SAMPLES].astype(np.float32))
         frame = av.AudioFrame.from_ndarray(mono[None], format="flt", layout="mono")
@@ -215,8 +184,3 @@ def _check_format(rate: float, channels: int) -> None:
         raise ValueError(f"is sampled at {rate} Hz; the limits are {LOWEST_RATE} and {HIGHEST_RATE} Hz")
     if not 1 <= channels <= MOST_CHANNELS:
         raise ValueError(f"has {channels} channels; the limits are 1 and {MOST_CHANNELS}")
-
-
-def _check_length(seconds: float) -> None:
-    if seconds > MOST_HOURS * 3600:
-        raise ValueError(f"is longer than the limit of {MOST_HOURS} hours; cut it into parts")

@@ -1,20 +1,33 @@
 """Finding recordings in folders, and the speakers that they belong to."""
 
+import mimetypes
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxgmm.speakers import audio
+from jaxgmm.speakers.decoding import holds_audio
 
-_SUFFIXES = """.3ga .3gp .aac .aif .aifc .aiff .amr .au .awb .caf .flac .m4a .m4b .m4v .mka .mkv .mov .mp2
-.mp3 .mp4 .mpga .nist .oga .ogg .opus .qta .rf64 .sph .spx .w64 .wav .wave .weba .webm .wma .wv1"""
+# A file with one of these counts whatever it holds, so that one which cannot be decoded is reported.
+_SUFFIXES = """.3g2 .3ga .3gp .3gpp .aac .aax .ac3 .aif .aifc .aiff .alaw .amr .ape .asf .au .avi .awb .bwf
+.caf .ds2 .dsf .dss .dts .dvf .eac3 .ec3 .f4v .flac .flv .g722 .g729 .gsm .m2ts .m4a .m4b .m4p .m4r .m4v .mka
+.mkv .mov .mp2 .mp3 .mp4 .mpc .mpeg .mpg .mpga .msv .mts .mxf .nist .oga .ogg .ogv .oma .opus .qcp .qta .ra
+.rf64 .rm .rmvb .shn .silk .sph .spx .tak .tta .ulaw .vob .voc .vox .w64 .wav .wave .weba .webm .wma .wmv .wv
+.wv1"""
 AUDIO_SUFFIXES = frozenset(_SUFFIXES.split())
 FEATURE_SUFFIX = ".npy"
+# What else people call the parts of a corpus: training, test_set, dev-clean.
+PART_NAME = re.compile(
+    r"(train(ing)?|test(s|ing)?|enroll?(ment)?|dev(elopment)?|valid(ation)?|eval(uation)?)[-_ ]?(set|data)?"
+    r"|(train|test|dev)-(clean|other).*"
+)
 VOWELS = Path(__file__).parent / "data" / "japanese-vowels.npz"
 VOWELS_FRAME_RATE = 1 / 0.0064
 
@@ -46,19 +59,31 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
 
 
-def _walk(folder: Path, suffixes: frozenset[str], seen: set[Path]) -> Iterator[Path]:
+_media_types = cache(mimetypes.MimeTypes)  # Python's own table, whatever the system's says
+
+
+def _is_recording(path: Path) -> bool:
+    """By its suffix, or else by what it holds. Documents and archives are not searched for sound."""
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        return True
+    kind = _media_types().types_map[True].get(path.suffix.lower(), "audio/")
+    may_be = kind.startswith(("audio/", "video/", "application/octet-stream")) and not is_features(path)
+    return may_be and path.is_file() and holds_audio(path)
+
+
+def _walk(folder: Path, features: bool, seen: set[Path]) -> Iterator[Path]:
     seen.add(folder.resolve())  # a link may lead back to a folder above it
     for path in _visible(folder):
         if path.is_dir():
             if path.resolve() not in seen:
-                yield from _walk(path, suffixes, seen)
-        elif path.suffix.lower() in suffixes:
+                yield from _walk(path, features, seen)
+        elif _is_recording(path) or (features and is_features(path)):
             yield path
 
 
 def files_in(folder: Path, features: bool = False) -> list[Path]:
-    """The recordings at any depth, by their suffixes, in name order. Hidden files are left out."""
-    return list(_walk(folder, AUDIO_SUFFIXES | {FEATURE_SUFFIX} if features else AUDIO_SUFFIXES, set()))
+    """The recordings at any depth, in name order. Hidden files are left out."""
+    return list(_walk(folder, features, set()))
 
 
 def recordings_of(given: Any, rate: float | None = None, name: str = "array") -> list[audio.Source]:
@@ -87,12 +112,12 @@ def folder_name(folder: Path) -> str:
 
 
 def speakers_of(
-    given: Any, rate: float | None = None, features: bool = False, loose_files: bool = False
+    given: Any, rate: float | None = None, features: bool = False, loose_files: bool = False, depth: int = 1
 ) -> Speakers:
     """Recordings by speaker, from a mapping or from a folder with a sub-folder for each.
 
     With ``features``, .npy files count, and so do 2-D arrays that have no rate. With ``loose_files``, a file
-    beside the sub-folders is a speaker.
+    beside the sub-folders is a speaker. At a ``depth`` of 2 the speakers are like "north/ann".
     """
     if isinstance(given, Mapping):
         speakers = {
@@ -103,10 +128,11 @@ def speakers_of(
         return speakers or _no_recordings("the mapping of speakers")
     folder, speakers = Path(given), {}
     for path in files_in(folder, features) or _no_recordings(folder):
-        owner, *rest = path.relative_to(folder).parts
-        if not rest and not loose_files:
-            raise ValueError(f"{path} belongs to no speaker: {folder} must have a sub-folder for each")
-        speakers.setdefault(canonical(owner), []).append(path)
+        names = path.relative_to(folder).parts
+        if len(names) <= depth and not loose_files:
+            where = f", {depth} folders down" if depth > 1 else ""
+            raise ValueError(f"{path} belongs to no speaker: {folder} must have a sub-folder for each{where}")
+        speakers.setdefault(canonical("/".join(names[:depth])), []).append(path)
     return speakers
 
 
@@ -121,21 +147,29 @@ def _items(given: Any, rate: float | None, features: bool, name: str) -> list[It
     return found or _no_recordings(f"speaker {name!r}")
 
 
-def find_corpus(folder: str | os.PathLike[str]) -> Corpus:
-    """``train/``, ``test/`` and perhaps ``strangers/``; or speakers, whose every third file is a test."""
+def find_corpus(folder: str | os.PathLike[str], depth: int | None = None) -> Corpus:
+    """``train/``, ``test/`` and perhaps ``strangers/``; or speakers, whose every third file is a test.
+
+    Speakers are ``depth`` folders down. If that is not given, it is 1, and they must not be named like parts.
+    """
     root = Path(folder)
     parts = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
     if ("train" in parts) != ("test" in parts):
         raise ValueError(f"{root} must have both train and test folders, or neither")
-    strangers = (
-        speakers_of(parts["strangers"], features=True, loose_files=True) if "strangers" in parts else {}
-    )
+    find = partial(speakers_of, features=True, depth=depth or 1)
+    strangers = find(parts["strangers"], loose_files=True) if "strangers" in parts else {}
     if "train" in parts:
-        train, test = (speakers_of(parts[part], features=True) for part in ("train", "test"))
-        return Corpus(train, test, strangers)
+        return Corpus(find(parts["train"]), find(parts["test"]), strangers)
+    alike = [path.name for name, path in parts.items() if PART_NAME.fullmatch(name)]
+    if depth is None and alike and len(alike) >= min(2, len(parts)):
+        raise ValueError(
+            f"in {root}, {' and '.join(alike)} might be speakers or parts of a corpus. Name the parts train "
+            "and test; or if these are speakers, give a speaker depth of 1 "
+            "(--speaker-depth, or speaker_depth=)"
+        )
     train, test = {}, {}
-    for name, files in speakers_of(root, features=True).items():
-        if name.lower() == "strangers":
+    for name, files in find(root).items():
+        if name.partition("/")[0].lower() == "strangers":
             continue
         if len(files) < 2:
             raise ValueError(
