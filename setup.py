@@ -1,17 +1,20 @@
 """What pyproject.toml cannot say: the two package roots, and the optional CPU kernel."""
 
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 from setuptools import Extension, find_namespace_packages, setup
 
 NATIVE = "jaxgmm/core/native"
+# Free-threaded Python has no limited API, and setuptools refuses a wheel that asks for it.
+LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def kernel() -> list[Extension]:
     """The kernel, on platforms for which pyproject.toml asks for XLA's headers."""
     jaxlib = find_spec("jaxlib")
-    if jaxlib is None:
+    if jaxlib is None or not LIMITED_API:
         return []
     return [
         Extension(
@@ -33,5 +36,5 @@ setup(
     ],
     package_dir={"jaxgmm": "jaxgmm", "jaxgmm_plugins": "plugins/jaxgmm_plugins"},
     ext_modules=kernel(),
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}} if LIMITED_API else {},
 )

@@ -32,14 +32,16 @@ NEGLIGIBLE = 2.0**-19
 
 @cache
 def available() -> bool:
-    """Whether the kernel is in use. The first call registers it with XLA."""
+    """Whether the kernel is in use. The first call starts JAX, and registers the kernel with XLA."""
     if os.environ.get("JAXGMM_PORTABLE", "0") not in ("", "0"):
         return False
     try:
         handlers = import_module("jaxgmm.core.native._kernel").handlers()
+        # Until its backend starts JAX only queues a handler, and one refused then stops the backend itself.
+        jax.local_devices(backend="cpu")
         for name, handler in handlers.items():
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
-    except (ImportError, jax.errors.JaxRuntimeError):  # not built, or built for another XLA interface
+    except (ImportError, RuntimeError):  # not built, built for another XLA interface, or JAX has no CPU
         return False
     return bool(handlers)
 
