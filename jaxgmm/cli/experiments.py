@@ -63,6 +63,9 @@ def evaluate(
     frame_rate: Annotated[
         float | None, typer.Option(help="Of .npy features; 100 a second by default.")
     ] = None,
+    speaker_depth: Annotated[
+        int | None, typer.Option(min=1, help="How many folders down the speakers are: 2 for region/speaker.")
+    ] = None,
     seed: options.Seed = 0,
     plot: Annotated[
         Path | None, typer.Option(help="Draw DET curves and a confusion matrix to this file.")
@@ -84,9 +87,12 @@ def evaluate(
             background=background,
             false_accept=false_accept,
             frame_rate=frame_rate,
+            speaker_depth=speaker_depth,
             seed=seed,
             progress=progress,
         )
+    for line in dict.fromkeys(str(error) for result in results for error in result.skipped):
+        warn(line, "skipped")
     if as_json:
         for result in results:
             emit(result.summary())
@@ -127,6 +133,8 @@ def _print_results(corpus: str, results: list[Evaluation]) -> None:
         )
     if unscored := max(row["unscored_clips"] for row in rows):
         say(f"{unscored} clips had too little speech or bandwidth to score, and count as errors.")
+    if skipped := {error.name for result in results for error in result.skipped}:
+        say(f"Left out of these figures, for holding too little speech: {len(skipped)} of the recordings.")
 
 
 def background(

@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Identification
+from jaxgmm.speakers.audio import BadRecording, Unreadable
 from jaxgmm.speakers.background import Background
 from jaxgmm.speakers.corpus import Corpus, Speakers
-from jaxgmm.speakers.experiments import Grid, beginnings, pieces, truth_of
+from jaxgmm.speakers.experiments import Grid, beginnings, pieces, too_short, truth_of
 from jaxgmm.speakers.frontend import WIDE
-from jaxgmm.speakers.listening import Narrowband
+from jaxgmm.speakers.listening import LEAST_SECONDS, Narrowband
 from jaxgmm.speakers.metrics import Evaluation
 from jaxgmm.speakers.roster import Roster
 from jaxgmm.speakers.training import train_background
@@ -22,11 +23,12 @@ from jaxgmm.speakers.work import BadRecordings, Progress, require_each
 def evaluate_adapted(
     corpus: Corpus, grid: Grid, background: Any, false_accept: float, progress: Progress
 ) -> Iterator[Evaluation]:
+    corpus, short = _long_enough(corpus, progress)
     for (trainer, model), amount in product(
         _backgrounds(corpus, grid, background, progress), grid.train_seconds
     ):
         roster = Roster(model, grid.scorer)
-        roster.enroll_many(_cut(corpus.train, beginnings, amount, progress), progress=progress)
+        speechless = _enroll(roster, _cut(corpus.train, beginnings, amount, progress), progress)
         roster.calibrate(progress)
         for seconds in grid.test_seconds:
             tests = _cut(corpus.test, pieces, seconds, progress)
@@ -51,7 +53,49 @@ def evaluate_adapted(
                 ),
                 named=np.array([found.speaker is not None for found in answers]),
                 strangers_named=np.array([found.speaker is not None for found in strangers]),
+                skipped=short + speechless,
             )
+
+
+def _long_enough(corpus: Corpus, progress: Progress) -> tuple[Corpus, list[BadRecording]]:
+    """The corpus without the recordings that are too short, and those.
+
+    A longer test in which no speech is found stays, as an error: missing speech is the system's failure.
+    """
+    parts = (corpus.train, corpus.test, corpus.strangers)
+    sources = [audio.as_source(item) for part in parts for own in part.values() for item in own]
+    lengths = require_each(_seconds_up_to_least, sources, "Checking", progress)
+    short = {
+        source: too_short(audio.name_of(source), seconds)
+        for source, seconds in zip(sources, lengths, strict=True)
+        if seconds < LEAST_SECONDS
+    }
+    train, test, strangers = (
+        {name: kept for name, own in part.items() if (kept := [item for item in own if item not in short])}
+        for part in parts
+    )
+    if untrained := [name for name in corpus.train if name not in train]:
+        raise BadRecordings(
+            [short[audio.as_source(item)] for name in untrained for item in corpus.train[name]]
+        )
+    return Corpus(train, test, strangers), list(short.values())
+
+
+def _seconds_up_to_least(source: audio.Source) -> float:
+    return len(audio.read(source, WIDE.rate, round(LEAST_SECONDS * WIDE.rate))) / WIDE.rate
+
+
+def _enroll(roster: Roster, speakers: Speakers, progress: Progress) -> list[BadRecording]:
+    """Enrols everyone, and gives the recordings that were left out for having no speech."""
+    enrolments = roster.enroll_many(speakers, skip_bad=True, force=True, progress=progress)
+    if errors := [
+        error
+        for each in enrolments
+        for error in each.skipped
+        if each.name not in roster or isinstance(error, Unreadable | Narrowband)
+    ]:
+        raise BadRecordings(errors)
+    return [error for each in enrolments for error in each.skipped]
 
 
 def _backgrounds(

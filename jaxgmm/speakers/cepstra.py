@@ -22,17 +22,26 @@ def features(recording: Any, rate: float | None = None) -> np.ndarray:
     are left out.
     """
     source = audio.as_source(recording, rate)
+    if not len(frames := frames_of(source)):
+        reason = f"has 0 s of sound, and at least {WINDOW / RATE} s is needed"
+        raise audio.BadRecording(audio.name_of(source), reason)
+    return frames
+
+
+def frames_of(source: audio.Source) -> np.ndarray:
+    """The features, of which there may be none."""
     parts, rest = [np.zeros((0, CEPSTRA), np.float32)], np.zeros(0, np.float32)
     for chunk in audio.Stream(source, RATE):
         samples = np.concatenate([rest, chunk])
         spectra = power_spectra(samples, WINDOW, HOP, WINDOW)
         parts.append(_cepstra(spectra))
         rest = samples[len(spectra) * HOP :]
-    frames = np.concatenate(parts)
-    if not len(frames):
-        reason = f"has 0 s of sound, and at least {WINDOW / RATE} s is needed"
-        raise audio.BadRecording(audio.name_of(source), reason)
-    return frames
+    return np.concatenate(parts)
+
+
+def seconds_in(frames: int) -> float:
+    """The sound that gives so many frames, to within half a hop."""
+    return ((frames - 0.5) * HOP + WINDOW) / RATE if frames else 0.0
 
 
 def _cepstra(spectra: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The classic recipe: Yuo and Wang's front end, and a separate mixture for each speaker."""
 
-from collections.abc import Iterator
-from itertools import count, product
+from collections.abc import Callable, Iterator
+from itertools import count, islice, product
+from pathlib import Path
 
 import numpy as np
 
@@ -9,17 +10,20 @@ import jaxgmm
 from jaxgmm.speakers import cepstra
 from jaxgmm.speakers.audio import BadRecording, Samples
 from jaxgmm.speakers.corpus import Corpus, Item, is_features
-from jaxgmm.speakers.experiments import Clips, Grid, beginnings, pieces, truth_of
+from jaxgmm.speakers.experiments import Clips, Grid, beginnings, pieces, too_short, truth_of
+from jaxgmm.speakers.listening import LEAST_SECONDS
 from jaxgmm.speakers.metrics import Evaluation
 from jaxgmm.speakers.work import Progress, require_each
 
 USUAL_FRAME_RATE = 100.0
 # Speakers have few frames for each component, and a collapsed one would decide tests on its own.
 RELATIVE_FLOOR = 0.01
+LEAST_FRAMES = 1 + (round(LEAST_SECONDS * cepstra.RATE) - cepstra.WINDOW) // cepstra.HOP
 
 
 def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator[Evaluation]:
-    train, test, rate = load_frames(corpus, progress)
+    skipped: list[BadRecording] = []
+    train, test, rate = load_frames(corpus, progress, skipped.append)
     names = list(train)
     tests = {seconds: pieces(test, seconds, rate) for seconds in grid.test_seconds}
     truths = {seconds: truth_of(clips, names, seconds) for seconds, clips in tests.items()}
@@ -37,6 +41,7 @@ def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator
                 *("classic", trainer, k, amount, seconds, names, truths[seconds], scores),
                 train_log_likelihood=float(np.mean([float(fit.log_likelihood) for fit in fits])),
                 histories=[np.asarray(fit.history) for fit in fits],
+                skipped=skipped,
             )
 
 
@@ -70,8 +75,10 @@ def _fit_all(
     )
 
 
-def load_frames(corpus: Corpus, progress: Progress) -> tuple[Clips, Clips, float]:
-    """The training and test frames, and how many make a second."""
+def load_frames(
+    corpus: Corpus, progress: Progress, skip: Callable[[BadRecording], None] = lambda error: None
+) -> tuple[Clips, Clips, float]:
+    """The training and test frames, and how many make a second. ``skip`` is told of each clip left out."""
     items = [
         (f"{part}[{name!r}][{index}]" if isinstance(item, np.ndarray | Samples) else str(item), item)
         for part, speakers in (("train", corpus.train), ("test", corpus.test))
@@ -84,22 +91,25 @@ def load_frames(corpus: Corpus, progress: Progress) -> tuple[Clips, Clips, float
             f"the corpus mixes features ({kinds[True]}) with audio ({kinds[False]}); keep one kind"
         )
     arrays = require_each(lambda entry: _frames(*entry), items, "Reading", progress)
+    least = 1 if True in kinds else LEAST_FRAMES
     for (name, _), frames in zip(items, arrays, strict=True):
         if frames.shape[1] != arrays[0].shape[1]:
             raise BadRecording(
                 name, f"has {frames.shape[1]} columns, but {items[0][0]} has {arrays[0].shape[1]}"
             )
+        if len(frames) < least:
+            skip(too_short(name, cepstra.seconds_in(len(frames))))
     remaining = iter(arrays)
     train, test = (
-        {name: [next(remaining) for _ in own] for name, own in speakers.items()}
+        {name: [x for x in islice(remaining, len(own)) if len(x) >= least] for name, own in speakers.items()}
         for speakers in (corpus.train, corpus.test)
     )
     return train, test, (corpus.frame_rate or USUAL_FRAME_RATE) if True in kinds else cepstra.FRAME_RATE
 
 
 def _frames(name: str, item: Item) -> np.ndarray:
-    if isinstance(item, Samples) or not is_features(item):
-        return cepstra.features(item)
+    if isinstance(item, Samples) or (isinstance(item, Path) and not is_features(item)):
+        return cepstra.frames_of(item)
     try:
         # Mapping the file never unpickles, and checks the header's shape before allocating for it.
         frames = item if isinstance(item, np.ndarray) else np.array(np.lib.format.open_memmap(item, "r"))

@@ -1,7 +1,9 @@
 """Comparing configurations on a corpus."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from jaxgmm.speakers.calibration import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.classic import evaluate_classic
 from jaxgmm.speakers.corpus import Corpus, find_corpus, is_features, japanese_vowels, speakers_of
 from jaxgmm.speakers.experiments import Grid, label
+from jaxgmm.speakers.layout import check_speakers
 from jaxgmm.speakers.metrics import Evaluation
 from jaxgmm.speakers.training import COMPONENTS, TRAINER
 from jaxgmm.speakers.work import Progress, quiet
@@ -40,6 +43,7 @@ def evaluate(
     false_accept: float = FALSE_ACCEPT,
     rate: float | None = None,
     frame_rate: float | None = None,
+    speaker_depth: int | None = None,
     seed: int = 0,
     progress: Progress = quiet,
 ) -> list[Evaluation]:
@@ -56,9 +60,11 @@ def evaluate(
         background, false_accept: for the adapted recipe, as in ``Roster``.
         rate: the sample rate of arrays of audio. Without it, a 2-D array is features.
         frame_rate: frames of features a second, for the lengths; 100 by default.
+        speaker_depth: how many folders down the speakers are, such as 2 for ``train/region/speaker``. By
+            default 1, and a layout that suggests otherwise is refused.
     """
     check_rate(false_accept)
-    corpus = _corpus(train, test, strangers, rate, frame_rate)
+    corpus = _corpus(train, test, strangers, rate, frame_rate, speaker_depth)
     has_features = any(is_features(item) for own in corpus.train.values() for item in own)
     chosen = dict(trainers) if isinstance(trainers, Mapping) else {label(t): t for t in _listed(trainers)}
     sizes = [int(k) for k in _listed(components)]
@@ -76,6 +82,8 @@ def evaluate(
         start or "lbg",
         seed,
     )
+    if speaker_depth is None and isinstance(train, str | os.PathLike):
+        check_speakers(corpus, progress)
     if recipe == "classic":
         return list(evaluate_classic(corpus, grid, progress))
     return list(evaluate_adapted(corpus, grid, background, false_accept, progress))
@@ -98,17 +106,22 @@ def _check_recipe(recipe: str, has_features: bool, start: str | None, background
         raise ValueError("a background goes with the adapted recipe, and with no trainer or components")
 
 
-def _corpus(train: Any, test: Any, strangers: Any, rate: float | None, frame_rate: float | None) -> Corpus:
+def _corpus(
+    train: Any, test: Any, strangers: Any, rate: float | None, frame_rate: float | None, depth: int | None
+) -> Corpus:
+    if depth is not None and not (isinstance(depth, int | np.integer) and depth >= 1):
+        raise ValueError(f"the speaker depth must be a whole number, at least 1; got {depth}")
     if frame_rate is not None and not 0 < frame_rate < np.inf:
         raise ValueError(f"the frame rate must be positive; got {frame_rate}")
     if (train is None and test is not None) or (isinstance(train, Mapping) and test is None):
         raise ValueError("give both train and test, or one corpus's folder")
+    find = partial(speakers_of, rate=rate, features=True, depth=depth or 1)
     if test is None:
-        corpus = japanese_vowels() if train is None else find_corpus(train)
+        corpus = japanese_vowels() if train is None else find_corpus(train, depth)
     else:
-        corpus = Corpus(speakers_of(train, rate, features=True), speakers_of(test, rate, features=True))
+        corpus = Corpus(find(train), find(test))
     if strangers is not None:
-        corpus = replace(corpus, strangers=speakers_of(strangers, rate, features=True, loose_files=True))
+        corpus = replace(corpus, strangers=find(strangers, loose_files=True))
     if unknown := [name for name in corpus.test if name not in corpus.train]:
         raise ValueError(f"no training speech for the test speakers {', '.join(unknown)}")
     if enrolled := [name for name in corpus.strangers if name in corpus.train]:

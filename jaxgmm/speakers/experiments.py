@@ -1,4 +1,4 @@
-"""What both recipes share: the configurations to try, and cutting speech to length."""
+"""What both recipes share: the configurations to try, which clips count, and cutting speech to length."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,8 @@ from dataclasses import MISSING, dataclass, fields
 import numpy as np
 
 import jaxgmm
+from jaxgmm.speakers.audio import BadRecording
+from jaxgmm.speakers.listening import LEAST_SECONDS
 
 Clips = Mapping[str, Sequence[np.ndarray]]
 
@@ -43,6 +45,11 @@ def label(trainer: str | jaxgmm.Trainer) -> str:
     return next(names, type(trainer).__name__) + (f":{options}" if options else "")
 
 
+def too_short(name: str, seconds: float) -> BadRecording:
+    """Why a recording is left out, by either recipe. It says nothing of how well they tell voices apart."""
+    return BadRecording(name, f"has {seconds:.2f} s of sound, and at least {LEAST_SECONDS:g} s is needed")
+
+
 def beginnings(speakers: Clips, seconds: float | None, rate: float) -> dict[str, list[np.ndarray]]:
     """Each speaker's recordings in order, until they last ``seconds`` in all."""
     kept: dict[str, list[np.ndarray]] = {name: [] for name in speakers}
@@ -60,7 +67,7 @@ def pieces(speakers: Clips, seconds: float | None, rate: float) -> dict[str, lis
     if seconds is None:
         return {name: list(clips) for name, clips in speakers.items()}
     length = max(1, round(seconds * rate))
-    joined = {name: np.concatenate(clips) for name, clips in speakers.items()}
+    joined = {name: np.concatenate(clips) for name, clips in speakers.items() if clips}
     return {
         name: [x[end - length : end] for end in range(length, len(x) + 1, length)]
         for name, x in joined.items()
@@ -69,6 +76,8 @@ def pieces(speakers: Clips, seconds: float | None, rate: float) -> dict[str, lis
 
 def truth_of(tests: Mapping[str, Sequence[object]], names: list[str], seconds: float | None) -> np.ndarray:
     truth = np.array([names.index(name) for name, clips in tests.items() for _ in clips])
+    if not len(truth) and seconds is None:
+        raise ValueError(f"no test recording lasts {LEAST_SECONDS:g} s, the least that can be scored")
     if not len(truth):
         raise ValueError(f"no speaker has {seconds:g} s of test speech; choose a shorter test")
     return truth

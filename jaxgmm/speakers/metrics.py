@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxgmm.speakers.audio import BadRecording
+
 
 def detection_errors(targets: np.ndarray, impostors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shares of impostors accepted and of targets rejected, at each threshold from lowest to highest."""
@@ -34,6 +36,7 @@ class Evaluation:
     train_log_likelihood: the mean over speakers of the mean over their training frames; classic only.
     named, strangers_named: whether each clip, and each stranger's, got a name; adapted only.
     histories: each speaker's likelihood by step; classic only.
+    skipped: recordings that held too little to use, and are in no figure.
     """
 
     recipe: str
@@ -48,6 +51,7 @@ class Evaluation:
     named: np.ndarray | None = field(default=None, repr=False)
     strangers_named: np.ndarray | None = field(default=None, repr=False)
     histories: list[np.ndarray] = field(default_factory=list, repr=False)
+    skipped: list[BadRecording] = field(default_factory=list)
 
     @property
     def guesses(self) -> np.ndarray:
@@ -104,5 +108,6 @@ class Evaluation:
             "speakers": len(self.names),
             "clips": len(self.truth),
             "unscored_clips": int(np.sum(self.guesses == -1)),
+            "skipped": [{"file": error.name, "error": error.reason} for error in self.skipped],
             "most_confused": confused,
         }

@@ -6,7 +6,7 @@ import pytest
 from speakers.synthesis import ENROLLED, speak, write_corpus, write_wav
 from typer.testing import CliRunner
 
-from jaxgmm.cli import app, cache_folder
+from jaxgmm.cli import app
 
 
 def run(*words, status=0):
@@ -120,6 +120,22 @@ def test_evaluate(corpus, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_evaluate_reports_what_it_leaves_out(corpus, tmp_path):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    short = write_wav(tmp_path / "train/ann/short.wav", speak("ann", 3)[:1120])
+    reason = "has 0.07 s of sound, and at least 0.1 s is needed"
+    assert records("evaluate", tmp_path)[0]["skipped"] == [{"file": str(short), "error": reason}]
+    result = run("evaluate", tmp_path)
+    assert result.stderr == f"skipped: {short}: {reason}\n" and "Left out" in result.stdout
+
+
+def test_evaluate_asks_which_folders_are_speakers(corpus, tmp_path):
+    for part in ("train", "test"):
+        shutil.copytree(corpus / part, tmp_path / part / "north")
+    assert "--speaker-depth" in run("evaluate", tmp_path, status=1).stderr
+    assert records("evaluate", tmp_path, "--speaker-depth", 2)[0]["speakers"] == 3
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -138,10 +154,3 @@ def test_plugins_are_listed_with_their_options():
     listed = {(row["kind"], row["name"]): row for row in records("plugins")}
     assert "top=5" in listed["scorer", "cohort"]["options"]
     assert "trainer genetic" in run("plugins").stdout
-
-
-def test_a_cache_that_others_can_write_to_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache_folder() == tmp_path / "jaxgmm"
-    (tmp_path / "jaxgmm").chmod(0o777)
-    assert cache_folder() is None

@@ -3,9 +3,9 @@ from statistics import NormalDist
 
 import numpy as np
 import pytest
-from speakers.synthesis import ENROLLED
+from speakers.synthesis import ENROLLED, speak, write_wav
 
-from jaxgmm.speakers import Evaluation, Roster, evaluate
+from jaxgmm.speakers import BadRecordings, Evaluation, Roster, evaluate
 from jaxgmm.speakers.charts import plot_evaluations
 from jaxgmm.speakers.corpus import find_corpus, japanese_vowels
 from jaxgmm.speakers.metrics import equal_error_rate
@@ -84,6 +84,101 @@ def test_a_corpus_with_no_split_is_split_by_file(corpus, tmp_path):
     shutil.copytree(corpus / "train", tmp_path, dirs_exist_ok=True)
     found = find_corpus(tmp_path)
     assert (found.train["ann"], found.test["ann"]) == ([tmp_path / "ann/0.wav"], [tmp_path / "ann/1.wav"])
+
+
+RECIPES = [{"trainers": "em", "components": 2}, {}]
+
+
+def write_nested(root, folders, parts=("train", "test")):
+    """``folders`` gives the voice in each."""
+    for take, (folder, voice) in enumerate(folders.items()):
+        for part, seconds in zip(parts, (8, 3), strict=True):
+            write_wav(root / part / folder / "0.wav", speak(voice, seconds, take + 10 * (seconds == 3)))
+    return root
+
+
+@pytest.mark.parametrize("options", RECIPES)
+@pytest.mark.parametrize(
+    "folders",
+    [
+        {"north/ann": "ann", "north/bob": "bob", "south/cy": "cy", "south/dee": "dee"},
+        {"f/1": "ann", "f/2": "dee", "m/3": "bob", "m/4": "cy"},
+        {"wav/a/take": "ann", "wav/b/take": "bob"},
+    ],
+)
+def test_groups_are_not_taken_for_speakers(tmp_path, folders, options):
+    write_nested(tmp_path, folders)
+    for given in ([tmp_path], [tmp_path / "train", tmp_path / "test"]):
+        with pytest.raises(ValueError, match=r"one speaker or a group.*sound like different people"):
+            evaluate(*given, **options)
+
+
+def test_a_speaker_depth_settles_it(tmp_path):
+    write_nested(tmp_path, {"north/1": "ann", "north/2": "bob", "south/1": "cy"})
+    (result,) = evaluate(tmp_path, speaker_depth=2)
+    assert (result.names, result.error_percent) == (["north/1", "north/2", "south/1"], 0)
+    assert evaluate(tmp_path, speaker_depth=1)[0].names == ["north", "south"]
+    with pytest.raises(ValueError, match=r"belongs to no speaker.*3 folders down"):
+        evaluate(tmp_path, speaker_depth=3)
+
+
+def test_chapters_are_one_speaker(tmp_path):
+    write_nested(tmp_path, {"ann/12": "ann", "ann/34": "ann", "bob/56": "bob", "bob/78": "bob"})
+    (result,) = evaluate(tmp_path)
+    assert (result.names, len(result.truth), result.error_percent) == (["ann", "bob"], 4, 0)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (("training", "testing"), "testing and training might be speakers or parts"),
+        (("Enrol", "eval_set"), "might be speakers or parts"),
+        (("Lernen", "Probe"), "one speaker or a group"),
+    ],
+)
+def test_parts_are_not_taken_for_speakers(tmp_path, parts, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(write_nested(tmp_path, {name: name for name in ENROLLED}, parts))
+
+
+def test_groups_of_features_are_told_by_their_names(tmp_path):
+    for seed, part in enumerate(("train", "test")):
+        for name, arrays in clusters(seed).items():
+            (tmp_path / part / "north" / name).mkdir(parents=True)
+            np.save(tmp_path / part / "north" / name / "0.npy", arrays[0])
+    with pytest.raises(ValueError, match="north might be one speaker or a group"):
+        evaluate(tmp_path, components=1)
+
+
+@pytest.mark.parametrize("options", RECIPES)
+@pytest.mark.parametrize("lengths", [{}, {"train_seconds": 3, "test_seconds": 1.4}])
+def test_short_clips_are_reported_and_change_no_figure(corpus, tmp_path, options, lengths):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    samples = {"train/ann/-.wav": 1120, "train/bob/-.wav": 0, "test/cy/-.wav": 1120}
+    short = [str(write_wav(tmp_path / name, speak("ann", 3)[:count])) for name, count in samples.items()]
+    (clean,), (result,) = (evaluate(folder, **options, **lengths) for folder in (corpus, tmp_path))
+    np.testing.assert_array_equal(result.scores, clean.scores)
+    assert [entry["file"] for entry in result.summary()["skipped"]] == short
+    assert result.skipped[0].reason.startswith("has 0.07 s of sound") and not clean.skipped
+
+
+def test_silence_is_left_out_of_training_but_is_an_error_as_a_test(corpus, tmp_path):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    silent = [write_wav(tmp_path / part / "ann/silent.wav", np.zeros(16_000)) for part in ("train", "test")]
+    (result,) = evaluate(tmp_path)
+    assert [error.name for error in result.skipped] == [str(silent[0])]
+    assert result.error_percent == pytest.approx(100 / 7)
+
+
+@pytest.mark.parametrize("options", RECIPES)
+def test_no_speaker_and_no_unreadable_file_is_left_out(corpus, tmp_path, options):
+    shutil.copytree(corpus, tmp_path, dirs_exist_ok=True)
+    write_wav(tmp_path / "train/dee/0.wav", speak("dee", 3)[:1120])
+    with pytest.raises(ValueError, match="dee"):
+        evaluate(tmp_path, **options)
+    (tmp_path / "train/dee/0.wav").write_text("not audio")
+    with pytest.raises(BadRecordings, match=r"0\.wav: is not audio"):
+        evaluate(tmp_path, **options)
 
 
 def test_the_equal_error_rate_of_two_gaussians():
