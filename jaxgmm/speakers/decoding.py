@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -135,21 +136,19 @@ def _part_frames(part: Readable, tally: Tally, most_hours: float) -> Iterator[av
 
 
 def _track_frames(track: Any, decoder: Any, tally: Tally) -> Iterator[av.AudioFrame]:
+    decode = partial(_decode_gsm, decoder) if decoder.name == "gsm" else decoder.decode
+    # FLAC's packets take in the damage that follows them, which shows as more bytes than the raw sound has.
+    is_flac = decoder.name == "flac"
     for packet in _packets(track.container):
-        tally.bytes_reached = max(tally.bytes_reached, packet.pos or 0) + packet.size
-        if packet.stream is not track:
-            tally.good_bytes += packet.size
-            continue
+        size = packet.size
+        tally.bytes_reached = max(tally.bytes_reached, packet.pos or 0) + size
         try:
-            frames = _decoded(decoder, packet)
+            frames = decode(packet) if packet.stream is track else []
         except FAILURES as error:
             tally.error = error.with_traceback(None)
-            tally.bad_bytes += packet.size
+            tally.bad_bytes += size
             continue
-        samples = sum(frame.samples for frame in frames)
-        # FLAC's packets take in the damage that follows them, which shows as more bytes than the raw sound.
-        raw_bytes = samples * decoder.channels * decoder.format.bytes if samples else packet.size
-        tally.good_bytes += min(packet.size, raw_bytes)
+        tally.good_bytes += min(size, _raw_bytes(frames[0])) if is_flac and frames else size
         for frame in frames:
             tally.seconds += frame.samples / frame.sample_rate
             yield frame
@@ -172,10 +171,14 @@ def _packets(container: Any) -> Iterator[av.Packet]:
             return
 
 
-def _decoded(decoder: Any, packet: av.Packet) -> list[av.AudioFrame]:
-    if decoder.name == "gsm" and packet.size and bytes(packet)[0] >> 4 != GSM_MARK:
-        raise Undecodable("is not audio in the GSM format")  # FFmpeg would make noise of anything
+def _decode_gsm(decoder: Any, packet: av.Packet) -> list[av.AudioFrame]:
+    if packet.size and bytes(packet)[0] >> 4 != GSM_MARK:  # FFmpeg would make noise of anything
+        raise Undecodable("is not audio in the GSM format")
     return decoder.decode(packet)
+
+
+def _raw_bytes(frame: av.AudioFrame) -> int:
+    return frame.samples * frame.layout.nb_channels * frame.format.bytes
 
 
 def _big_endian(decoder: Any) -> Any:
