@@ -14,15 +14,16 @@ from jaxgmm.core.expectation import rows_for
 from jaxgmm.core.geometry import inverse_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.precision import matmul
+from jaxgmm.core.shards import map_shards
 
 
 def _for_each_model(function: Callable[[GMM, Array, int], Array], model: GMM, x: Array) -> Array:
     x, copies = rows_for(model, x), math.prod(model.weights.shape[:-1])
 
-    def run(model: GMM) -> Array:
-        return jax.vmap(run)(model) if model.is_stack else function(model, x, copies)
+    def run(model: GMM, x: Array) -> Array:
+        return jax.vmap(run, (0, None))(model, x) if model.is_stack else function(model, x, copies)
 
-    return run(model)
+    return map_shards(run, model, x)
 
 
 def _log_densities(model: GMM, x: Array, copies: int) -> Array:

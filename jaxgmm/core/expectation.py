@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxgmm.core import native, portable
 from jaxgmm.core.model import GMM, check_shapes
+from jaxgmm.core.shards import add_shards
 from jaxgmm.core.statistics import Stats, Sums, resolve_moments
 
 
@@ -44,11 +45,12 @@ def measure(model: GMM, x: Array, weights: Array, moments: str | None, copies: i
 @partial(jax.jit, static_argnames="moments")
 def e_step(model: GMM, x: Array, weights: Array | None = None, moments: str | None = None) -> Stats:
     x = rows_for(model, x)
-    return Stats(model, *measure(model, x, weights_for(x, weights), resolve_moments(model, moments)))
+    sums = partial(measure, moments=resolve_moments(model, moments))
+    return Stats(model, *add_shards(sums, model, x, weights_for(x, weights)))
 
 
 @jax.jit
 def evaluate_population(models: GMM, x: Array, weights: Array | None = None) -> Array:
     x = rows_for(models, x)
-    sums = measure(models, x, weights_for(x, weights), None)
+    sums = add_shards(partial(measure, moments=None), models, x, weights_for(x, weights))
     return sums.total_log_likelihood / sums.total_weight

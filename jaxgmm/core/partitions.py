@@ -120,7 +120,7 @@ def kmeans(draws: Array, z: Array, weights: Array) -> tuple[Array, Array]:
         return (steps < 3) | ((after < (1 - SETTLED) * before) & (steps <= MOST_LLOYD_STEPS))
 
     zero = jnp.zeros_like(z, shape=())
-    first: Any = z[greedy_kmeans_pp(draws, z, weights)], zero + HARD, zero, zero, jnp.zeros_like(z, int, ())
+    first: Any = z[greedy_kmeans_pp(draws, z, weights)], zero + HARD, zero, zero, jnp.zeros_like(z, jnp.int32, ())
     centres, _, _, distortion, _ = lax.while_loop(unsettled, step, first)
     return centres, distortion
 

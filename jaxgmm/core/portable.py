@@ -27,7 +27,7 @@ def data_centre(x: Array, weights: Array) -> Array:
     """Roughly the data's mean. A population shares it, and so its features, in one wide product."""
     stride = max(1, -(-len(x) // PROBE_ROWS))
     counted = (weights[::stride] != 0)[:, None]
-    return lax.stop_gradient(jnp.where(counted, x[::stride], 0).sum(0) / jnp.maximum(counted.sum(), 1))
+    return lax.stop_gradient(jnp.where(counted, x[::stride], 0).sum(0) / jnp.maximum(counted.sum(dtype=x.dtype), 1))
 
 
 def _in_best_form(run: Callable[[Form], T], model: GMM, centre: Array, moments: str | None, rows: int) -> T:
@@ -41,7 +41,7 @@ def _in_best_form(run: Callable[[Form], T], model: GMM, centre: Array, moments: 
     tight = (expanded.reaches > EXPANDED_REACH[model.dtype]).sum()
     if work < WORTH_MIXING or not few:
         return lax.cond(any_in_batch(tight > 0), partial(run, direct), partial(run, expanded))
-    choice = any_in_batch(tight > 0).astype(jnp.int32) + any_in_batch(tight > few)
+    choice = any_in_batch(tight > 0).astype(jnp.int32) + any_in_batch(tight > few).astype(jnp.int32)
     return lax.switch(
         choice, [partial(run, expanded), lambda: run(Mixed(expanded, few)), partial(run, direct)]
     )

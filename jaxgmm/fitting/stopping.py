@@ -16,7 +16,7 @@ from jaxgmm.protocols import Trainer
 # Near the end, a step gains about half the summed squares of the parameters' moves, in deviations. So a
 # tolerance in proportion to K * D asks that the typical parameter has settled, whatever the model's size.
 TOLERANCE_PER_COORDINATE = 2e-8
-STALLED = 10  # times the least gain that counts
+STALLED = 1e-3  # a start that is left as it was, with this much more than the tolerance to gain, is no result
 
 
 class Settings(NamedTuple):
@@ -101,7 +101,7 @@ def judge(
     # A run that is cut short, perhaps to one step, is judged by its last.
     ended = (idle >= patience) | ((steps >= settings.max_steps) & (change < settings.tolerance))
     ended &= (settings.tolerance > 0) & ~outcome.failed
-    stalled = ended & (slack > STALLED * enough)
+    stalled = ended & (slack > STALLED + 10 * enough)
     peak = choose(outcome.usable & (outcome.objective >= record.peak[2]), outcome[:3], record.peak)
     return Record(
         *choose(outcome.failed, peak, choose(keep, outcome[:3], record[:3])),

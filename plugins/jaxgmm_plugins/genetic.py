@@ -116,7 +116,7 @@ class Genetic(jaxgmm.Trainer):
         first = (draws[:, :2].min(1) * size).astype(jnp.int32)
         second = (draws[:, 2:4].min(1) * (size - 1)).astype(jnp.int32)
         taken = jnp.argsort(draws[:, 4:], axis=1) < min(self.crossover, k // 2)
-        children = jax.vmap(cross)(ranked[first], ranked[second + (second >= first)], taken)
+        children = jax.vmap(cross)(ranked[first], ranked[jnp.where(second >= first, second + 1, second)], taken)
         noise = jax.random.normal(noise_key, (size, k, 1 + 2 * dims), jnp.float32).astype(ranked.dtype)
         return jax.vmap(mutate)(children, 1 + self.mutation**0.5 * noise)
 

@@ -1,7 +1,7 @@
 """Minibatch gradient ascent with any optax optimiser."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from jaxgmm_plugins._options import at_least
 class Descent(NamedTuple):
     origin: GMM
     moves: dict[str, Array]  # from the origin, free of units
+    offset: Array  # added to the moves to make the optimiser's parameters
     optimiser: Any
     updates: Array
 
@@ -66,7 +67,28 @@ class Gradient(jaxgmm.Trainer):
                 factory(learning_rate=self.learning_rate, **dict(self.options))
             )
         except TypeError as error:
-            raise ValueError(f"the optimiser does not take these options: {error}") from None
+            name = getattr(factory, "__name__", factory)
+            raise ValueError(
+                f"the optimiser {name} must take learning_rate and these options: {error}"
+            ) from None
+
+    def _update(self, state: Any, parameters: Any, loss: Callable[[Any], Array]) -> tuple[Any, Any]:
+        value, slope = jax.value_and_grad(loss)(parameters)
+        with jax.default_matmul_precision("highest"):
+            return self._build().update(slope, state, parameters, value=value, grad=slope, value_fn=loss)
+
+    def _offset(self, dtype: Any) -> Array:
+        """1 for an optimiser such as lars, whose steps follow the parameters' size and never leave zero."""
+        probe = replace(self, learning_rate=0.05) if callable(self.learning_rate) else self
+
+        def first_step(size: Array) -> Array:
+            at = jnp.full((2, 2), size)
+            return jnp.abs(
+                probe._update(probe._build().init(at), at, lambda p: ((p - size - 1) ** 2).sum())[0]
+            ).max()
+
+        small, large = jax.lax.map(first_step, jnp.array([1e-3, 1], dtype))
+        return (large > 100 * small).astype(dtype)
 
     def init(self, key: Array, starts: GMM) -> Descent:
         origin = jaxgmm.reseed(starts[0])
@@ -79,7 +101,8 @@ class Gradient(jaxgmm.Trainer):
         if origin.axes is not None and origin.covariance in ("tied", "full"):
             shapes["axes"] = origin.axes.shape
         moves = {name: jnp.zeros(shape, origin.dtype) for name, shape in shapes.items()}
-        return Descent(origin, moves, self._build().init(moves), jnp.int32(0))
+        offset = self._offset(origin.dtype)
+        return Descent(origin, moves, offset, self._build().init(_plus(moves, offset)), jnp.int32(0))
 
     def models(self, state: Descent) -> GMM:
         return _moved(state.origin, state.moves)[None]
@@ -90,17 +113,18 @@ class Gradient(jaxgmm.Trainer):
     def step(self, key: Array, state: Descent, stats: jaxgmm.Stats, measured: None) -> Descent:
         own = jax.tree.map(lambda leaf: leaf[0], stats)
 
-        def loss(moves: dict[str, Array]) -> Array:
-            return -jaxgmm.expected_log_likelihood(own, jaxgmm.clamp(_moved(state.origin, moves), own.floor))
+        def loss(parameters: dict[str, Array]) -> Array:
+            model = _moved(state.origin, _plus(parameters, -state.offset))
+            return -jaxgmm.expected_log_likelihood(own, jaxgmm.clamp(model, own.floor))
 
-        value, slope = jax.value_and_grad(loss)(state.moves)
-        with jax.default_matmul_precision("highest"):
-            updates, optimiser = self._build().update(
-                slope, state.optimiser, state.moves, value=value, grad=slope, value_fn=loss
-            )
-        damping = jax.lax.rsqrt(1 + 3 * state.updates.astype(value.dtype) / self.half_life)
+        updates, optimiser = self._update(state.optimiser, _plus(state.moves, state.offset), loss)
+        damping = jax.lax.rsqrt(1 + 3 * state.updates.astype(state.offset.dtype) / self.half_life)
         moves = jax.tree.map(lambda move, update: move + damping * update, state.moves, updates)
-        return Descent(state.origin, moves, optimiser, state.updates + 1)
+        return state._replace(moves=moves, optimiser=optimiser, updates=state.updates + 1)
+
+
+def _plus(moves: dict[str, Array], offset: Array) -> dict[str, Array]:
+    return {name: move + offset for name, move in moves.items()}
 
 
 def _moved(origin: GMM, moves: dict[str, Array]) -> GMM:
