@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxgmm/core/native/*.h jaxgmm/core/native/*.cc)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxgmm/core/kernel/*.h jaxgmm/core/kernel/*.cc)
 
 .PHONY: demo test lint
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from setuptools import Extension, find_namespace_packages, setup
 
-NATIVE = "jaxgmm/core/native"
+KERNEL = "jaxgmm/core/kernel"
+HEADERS = ("jobs", "products", "seeding", "threads", "tile", "vectors")
 # Free-threaded Python has no limited API, and setuptools refuses a wheel that asks for it.
 LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
@@ -18,11 +19,11 @@ def kernel() -> list[Extension]:
         return []
     return [
         Extension(
-            "jaxgmm.core.native._kernel",
-            sources=[f"{NATIVE}/binding.cc"],
-            depends=[f"{NATIVE}/{name}.h" for name in ("products", "seeding", "threads", "tile", "vectors")],
+            "jaxgmm.core.kernel._kernel",
+            sources=[f"{KERNEL}/binding.cc"],
+            depends=[f"{KERNEL}/{name}.h" for name in HEADERS],
             include_dirs=[str(Path(jaxlib.submodule_search_locations[0], "include"))],
-            extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden"],
+            extra_compile_args=["-std=c++17", "-O3", "-g0", "-pthread", "-Wno-psabi", "-fvisibility=hidden"],
             py_limited_api=True,
             optional=True,  # without a compiler, plain XLA does the same job
         )

@@ -1,16 +1,18 @@
 """Fast Gaussian mixtures in JAX, with trainers and scorers as plugins."""
 
+from jaxgmm import backend
 from jaxgmm.core.axes import principal_axes
 from jaxgmm.core.collapse import fitness
 from jaxgmm.core.components import reseed, split
 from jaxgmm.core.floors import clamp
 from jaxgmm.core.geometry import covariances
+from jaxgmm.core.kernel import available as has_cpu_kernel
 from jaxgmm.core.maximisation import expected_log_likelihood, m_step, map_step
 from jaxgmm.core.model import GMM
-from jaxgmm.core.native import available as has_cpu_kernel
 from jaxgmm.core.populations import stack
 from jaxgmm.core.statistics import Stats
-from jaxgmm.fitting.checked import (
+from jaxgmm.fitting.fit import fit, fit_stream, start
+from jaxgmm.fitting.inference import (
     adapt,
     aic,
     bic,
@@ -22,14 +24,12 @@ from jaxgmm.fitting.checked import (
     responsibilities,
     rotate,
     sample,
-    start,
 )
 from jaxgmm.fitting.many import fit_many
-from jaxgmm.fitting.pure import run
 from jaxgmm.fitting.results import FitInterrupted, FitResult
+from jaxgmm.fitting.run import run
 from jaxgmm.fitting.scoring import score, score_many
-from jaxgmm.fitting.selection import Selection, select
-from jaxgmm.fitting.single import fit, fit_stream
+from jaxgmm.fitting.select import Selection, select
 from jaxgmm.protocols import Scorer, Trainer
 from jaxgmm.registry import Register, hookimpl, plugins, register_scorer, register_trainer, scorer, trainer
 from jaxgmm.storage import load, save
@@ -45,6 +45,7 @@ __all__ = [
     "Trainer",
     "adapt",
     "aic",
+    "backend",
     "bic",
     "clamp",
     "component_log_probs",

@@ -10,8 +10,8 @@ from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
 import jaxgmm
-from jaxgmm.fitting import inputs
-from jaxgmm.fitting.tables import read_table
+from jaxgmm.fitting import validation
+from jaxgmm.fitting.data.tables import read_table
 
 MOST_POINTS = 20_000
 DEVIATIONS = (1, 2)
@@ -36,7 +36,7 @@ def components(
 
     A model of one column is drawn as densities over a histogram. At most 20,000 rows are shown.
     """
-    inputs.check_model(model, single=True)
+    validation.check_model(model, single=True)
     dims = model.num_dimensions
     table = read_table(np.empty((0, dims)) if x is None else x, "x", dims, model.columns)
     table.check_finite()

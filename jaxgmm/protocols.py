@@ -4,13 +4,17 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
+from jaxgmm.core import backend
 from jaxgmm.core.collapse import fitness
+from jaxgmm.core.compilation import to_host
 from jaxgmm.core.components import reseed
-from jaxgmm.core.model import AXES_RANK, GMM, in_family
-from jaxgmm.core.statistics import Stats, blank_statistics
+from jaxgmm.core.families import FAMILIES
+from jaxgmm.core.model import GMM, in_family
+from jaxgmm.core.statistics import Stats, own_statistics
+
+METHODS = frozenset(["update", "init", "models", "measure", "objective", "rejects", "step", "score"])
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Trainer:
     ``init``, ``models`` and ``step``. The properties are static, and may be overridden by class attributes
     or fields.
     """
+
+    @property
+    def eager(self) -> bool:
+        """A promise that its methods run on NumPy arrays too, so that small fits need not be compiled."""
+        return False
 
     @property
     def num_starts(self) -> int:
@@ -43,7 +52,7 @@ class Trainer:
     @property
     def families(self) -> tuple[str, ...]:
         """The covariance families that it can start from."""
-        return tuple(AXES_RANK)
+        return tuple(FAMILIES)
 
     @property
     def accelerate(self) -> bool:
@@ -73,7 +82,10 @@ class Trainer:
         if type(self).update is Trainer.update:
             return starts
         # The state keeps one structure, so it begins in the family that `update` returns.
-        updated = jax.eval_shape(lambda: self.update(key, blank_statistics(starts[0], self.moments)))
+        arguments = key, own_statistics(starts[0], self.moments)
+        updated = (
+            self.update(*arguments) if backend.is_eager(starts) else jax.eval_shape(self.update, *arguments)
+        )
         return in_family(starts, updated.covariance)
 
     def models(self, state: Any) -> GMM:
@@ -92,25 +104,49 @@ class Trainer:
         """
         return fitness(stats) if len(stats.counts) > 1 else None
 
+    def rejects(self, state: Any, stats: Stats) -> Any:
+        """Whether this pass measured only a trial that has failed. The loop then passes over it."""
+        return False
+
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
         """The next state. ``stats`` has a leading axis, with an entry for each of ``models(state)``."""
 
         def renew(key: Array, stats: Stats) -> GMM:
-            return reseed(self.update(key, stats))
+            model = self.update(key, stats)
+            return reseed(to_host(model) if backend.is_eager(key) else model)
 
         count = len(stats.counts)
         if count == 1:
-            return renew(key, jax.tree.map(lambda leaf: leaf[0], stats))[jnp.newaxis]
-        return jax.vmap(renew)(jax.random.split(key, count), stats)
+            return renew(key, jax.tree.map(lambda leaf: leaf[0], stats))[None]
+        return backend.vmap(renew, backend.split(key, count), stats)
 
 
 @dataclass(frozen=True)
 class Scorer:
     """A way to compare models on a sequence of frames: a frozen dataclass of options, with a pure method."""
 
+    @property
+    def eager(self) -> bool:
+        """A promise that ``score`` runs on NumPy arrays too, so that small jobs need not be compiled."""
+        return False
+
     def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
         """(S,) a score for each of a stack of models; higher is likelier. Rows of zero weight are padding."""
         raise NotImplementedError(f"{type(self).__name__} must define score")
+
+
+def runs_eagerly(plugin: Trainer | Scorer) -> bool:
+    """A promise is not inherited by a subclass that brings methods of its own."""
+    deciding = next(
+        vars(kind) for kind in type(plugin).__mro__ if "eager" in vars(kind) or METHODS & vars(kind).keys()
+    )
+    return "eager" in deciding and bool(plugin.eager)
+
+
+def name_of(trainer: Trainer) -> str:
+    """For messages: that of the innermost, if it wraps others."""
+    inner = getattr(trainer, "trainer", None)
+    return name_of(inner) if isinstance(inner, Trainer) else type(trainer).__name__
 
 
 def check_options(plugin: Trainer | Scorer) -> None:

@@ -15,7 +15,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxgmm.core.model import FIELDS, GMM
-from jaxgmm.fitting.inputs import check_model
+from jaxgmm.fitting.validation import check_model
 
 MODEL_FORMAT = 1
 PathLike = str | os.PathLike[str]

@@ -1,12 +1,17 @@
 """Passes over the rows, a block at a time, so that no rows x components array is ever held."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
+
+from jaxgmm.core.backend import any_in_batch, namespace
+from jaxgmm.core.compilation import on_cpu
 
 T = TypeVar("T")
 
@@ -18,35 +23,28 @@ FEWEST_ROWS = 64
 
 def block_rows(width: int) -> int:
     """A power of two of rows for intermediates that hold ``width`` numbers a row."""
-    most_rows, most_numbers = CPU_BLOCK if jax.default_backend() == "cpu" else ACCELERATOR_BLOCK
+    most_rows, most_numbers = CPU_BLOCK if on_cpu() else ACCELERATOR_BLOCK
     return 1 << (max(FEWEST_ROWS, min(most_rows, most_numbers // width)).bit_length() - 1)
-
-
-@custom_vmap
-def any_in_batch(flag: Array) -> Array:
-    """``flag``; under ``vmap``, whether it holds for any member, so that ``cond`` runs one branch only."""
-    return flag
-
-
-@any_in_batch.def_vmap
-def _any_in_batch_rule(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return any_in_batch(jnp.any(flags)), False
-
-
-def choose(condition: Array, yes: T, no: T) -> T:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
 def compensated_add(running: tuple[T, T], addend: T) -> tuple[T, T]:
     """One step of Kahan's summation on a (total, excess) pair of pytrees."""
     total, excess = running
-    corrected = jax.tree.map(jnp.subtract, addend, excess)
-    new_total = jax.tree.map(jnp.add, total, corrected)
+    corrected = jax.tree.map(operator.sub, addend, excess)
+    new_total = jax.tree.map(operator.add, total, corrected)
 
     def new_excess(new: Array, old: Array, added: Array) -> Array:
-        return jnp.where(jnp.isfinite(new), (new - old) - added, 0)
+        xp = namespace(new)
+        return xp.where(xp.isfinite(new), (new - old) - added, 0)
 
     return new_total, jax.tree.map(new_excess, new_total, total, corrected)
+
+
+def sum_all(parts: Iterable[T]) -> T:
+    """The compensated sum of pytrees on the host."""
+    remaining = iter(parts)
+    first = next(remaining)
+    return reduce(compensated_add, remaining, (first, jax.tree.map(np.zeros_like, first)))[0]
 
 
 def _layout(count: int, most: int) -> tuple[int, int]:
@@ -59,6 +57,9 @@ def sum_blocks(measure: Callable[[Array, Array], T], x: Array, weights: Array, m
     """The compensated sum of ``measure(rows, weights)`` over blocks. Blocks without weight cost nothing."""
     if len(x) <= most_rows:
         return measure(x, weights)
+    if isinstance(x, np.ndarray):
+        ends = range(most_rows, len(x), most_rows)
+        return sum_all(map(measure, np.split(x, ends), np.split(weights, ends)))
     blocks, size = _layout(len(x), most_rows)
 
     def add_block(running: tuple[T, T], begin: Array) -> tuple[tuple[T, T], None]:
@@ -81,6 +82,8 @@ def map_blocks(transform: Callable[[Array], Array], x: Array, most_rows: int) ->
     """``transform(x)``, for a function that treats each row by itself."""
     if len(x) <= most_rows:
         return transform(x)
+    if isinstance(x, np.ndarray):
+        return np.concatenate([transform(rows) for rows in np.split(x, range(most_rows, len(x), most_rows))])
     blocks, size = _layout(len(x), most_rows)
 
     def write_block(out: Array, begin: Array) -> tuple[Array, None]:

@@ -1,80 +1,59 @@
-"""Row-by-row questions to a model, and drawing rows from it."""
+"""Row-by-row questions to a model or a stack, and drawing rows from one."""
 
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxgmm.core import native, portable
-from jaxgmm.core.blocks import block_rows
-from jaxgmm.core.expectation import rows_for
+from jaxgmm.core import backend, kernel, portable
+from jaxgmm.core.backend import matmul
+from jaxgmm.core.expectation import by_fastest_pass
 from jaxgmm.core.geometry import inverse_axes
 from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import matmul
 from jaxgmm.core.shards import map_shards
 
-
-def _for_each_model(function: Callable[[GMM, Array, int], Array], model: GMM, x: Array) -> Array:
-    x, copies = rows_for(model, x), math.prod(model.weights.shape[:-1])
-
-    def run(model: GMM, x: Array) -> Array:
-        return jax.vmap(run, (0, None))(model, x) if model.is_stack else function(model, x, copies)
-
-    return map_shards(run, model, x)
+FEWEST_FUSED_ROWS = 8  # the kernel reads all of a model's axes before the first row
 
 
-def _log_densities(model: GMM, x: Array, copies: int) -> Array:
-    elsewhere = partial(portable.log_densities, copies=copies)
-    if native.serves(model.dtype):
-        return native.on_cpu(native.log_densities, elsewhere, model, x)
-    return elsewhere(model, x)
+def _for_each_row(job: kernel.Job | None, reduce: Callable[[Array], Array], model: GMM, x: Array) -> Array:
+    fused = None if job is None or len(x) < FEWEST_FUSED_ROWS else partial(kernel.for_each_row, job)
+    return map_shards(partial(by_fastest_pass, fused, partial(portable.for_each_row, reduce)), model, x)
 
 
-@jax.jit
 def log_prob(model: GMM, x: Array) -> Array:
-    return _for_each_model(_log_densities, model, x)
+    return _for_each_row(kernel.Job.DENSITIES, portable.log_densities, model, x)
 
 
-@jax.jit
 def component_log_probs(model: GMM, x: Array) -> Array:
-    values = _for_each_model(partial(portable.for_each_row, jnp.transpose), model, x)
-    return jnp.where(model.weights[..., None, :] == 0, -jnp.inf, values)
+    values = _for_each_row(None, lambda log_joint: log_joint.T, model, x)
+    return model.xp.where(model.weights[..., None, :] == 0, -math.inf, values)
 
 
-@jax.jit
 def responsibilities(model: GMM, x: Array) -> Array:
-    def normalise(log_joint: Array) -> Array:
-        shares, totals, _ = portable.exponentiate(log_joint)
-        return (shares / totals[None]).T
-
-    return _for_each_model(partial(portable.for_each_row, normalise), model, x)
+    return _for_each_row(kernel.Job.SHARES, portable.responsibilities, model, x)
 
 
-@jax.jit
 def predict(model: GMM, x: Array) -> Array:
     """-1 for a row that has no finite density."""
-
-    def likeliest(log_joint: Array) -> Array:
-        return jnp.where(log_joint.max(0) > jnp.finfo(log_joint.dtype).min / 4, log_joint.argmax(0), -1)
-
-    return _for_each_model(partial(portable.for_each_row, likeliest), model, x)
+    return _for_each_row(kernel.Job.LABELS, portable.labels, model, x).astype(np.int32)
 
 
-@partial(jax.jit, static_argnames="n")
-def sample(key: Array, model: GMM, n: int) -> tuple[Array, Array]:
+def sample(key: Any, model: GMM, n: int) -> tuple[Array, Array]:
     """Rows, and the component that each came from."""
-    label_key, noise_key = jax.random.split(key)
-    labels = jax.random.choice(label_key, model.num_components, (n,), p=model.weights)
-    dims = model.num_dimensions
-    noise = jax.random.normal(noise_key, (n, dims), model.dtype) * jnp.sqrt(model.variances)[labels]
-    if model.covariance == "full":
+    xp, (label_key, noise_key) = model.xp, backend.split(key)
+    ends = xp.cumsum(model.weights)
+    labels = xp.searchsorted(ends, backend.uniform(label_key, (n,), model.dtype) * ends[-1]).astype(np.int32)
+    noise = (
+        backend.normal(noise_key, (n, model.num_dimensions), model.dtype) * xp.sqrt(model.variances)[labels]
+    )
+    if model.axes is not None:
         inverse = inverse_axes(model)
-        noise = lax.map(
-            lambda row: matmul(row[0], inverse[row[1]]), (noise, labels), batch_size=block_rows(dims * dims)
+        noise = (
+            backend.grouped_matmul(noise, inverse, labels)
+            if model.family.own_axes
+            else matmul(noise, inverse)
         )
-    elif model.axes is not None:
-        noise = matmul(noise, inverse_axes(model))
     return model.means[labels] + noise, labels

@@ -1,4 +1,4 @@
-"""A model made ready for blocks of rows, in plain XLA.
+"""A model made ready for blocks of rows, in plain array operations.
 
 The *expanded* form multiplies out the squares, so that a block costs two matrix products; it cancels when a
 component lies many deviations from the centre of the data. The *direct* form takes differences from each
@@ -10,15 +10,14 @@ Blocks are transposed on arrival: rows on the last axis vectorise best.
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxgmm.core.backend import matmul, namespace, set_at, stop_gradient, top_k
 from jaxgmm.core.blocks import block_rows, sum_blocks
-from jaxgmm.core.geometry import column_variances, diagonals, log_peaks, matrix_along_axes
-from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import einsum, matmul
+from jaxgmm.core.geometry import column_variances, log_peaks, matrix_along_axes
+from jaxgmm.core.linalg import diagonals
+from jaxgmm.core.model import GMM, components_of
 from jaxgmm.core.statistics import Sums, products_about_means
 
 
@@ -31,7 +30,7 @@ class Form:
     moments: str | None
 
     def __post_init__(self) -> None:
-        self.own_axes = self.model.covariance == "full"
+        self.xp, self.own_axes = self.model.xp, self.model.family.own_axes
         self.shared_axes = None if self.own_axes else self.model.axes
         self.peaks = log_peaks(self.model)
         self.means = self.place(self.model.means.T).T
@@ -63,10 +62,10 @@ class Form:
 
     def block_sums(self, rows: Array, weights: Array) -> Sums:
         # A row without weight may hold anything.
-        log_joint, reused = self.log_joint(jnp.where(weights != 0, rows.T, self.centre[:, None]))
+        log_joint, reused = self.log_joint(self.xp.where(weights[None] != 0, rows.T, self.centre[:, None]))
         shares, totals, log_densities = exponentiate(log_joint)
         moments = self.moment_sums(shares, weights / totals, reused) if self.moments else {}
-        return Sums(jnp.where(weights != 0, weights * log_densities, 0).sum(), weights.sum(), **moments)
+        return Sums(self.xp.where(weights != 0, weights * log_densities, 0).sum(), weights.sum(), **moments)
 
     def sums(self, x: Array, weights: Array, copies: int) -> Sums:
         return self.finish(sum_blocks(self.block_sums, x, weights, block_rows(copies * self.width)))
@@ -74,10 +73,11 @@ class Form:
 
 def exponentiate(log_joint: Array) -> tuple[Array, Array, Array]:
     """Unnormalised responsibilities (K, B), their totals and the log-densities, with one ``exp``."""
-    top = lax.stop_gradient(jnp.maximum(log_joint.max(0), jnp.finfo(log_joint.dtype).min))
-    shares = jnp.exp(log_joint - top)
+    xp = namespace(log_joint)
+    top = stop_gradient(xp.maximum(log_joint.max(0), np.finfo(log_joint.dtype).min))
+    shares = xp.exp(log_joint - top[None])
     totals = shares.sum(0)
-    return shares, totals, top + jnp.log(totals)
+    return shares, totals, top + xp.log(totals)
 
 
 class Direct(Form):
@@ -90,8 +90,8 @@ class Direct(Form):
 
     def log_joint(self, columns: Array) -> tuple[Array, Array]:
         gaps = self.place(columns)[None] - self.means[:, :, None]
-        if self.own_axes:
-            gaps = einsum("kde,kdb->keb", self.model.axes, gaps)
+        if self.own_axes and self.model.axes is not None:
+            gaps = matmul(self.model.axes.mT, gaps)
         distances = (gaps * (0.5 / self.model.variances)[:, :, None] * gaps).sum(1)
         return self.peaks[:, None] - distances, gaps
 
@@ -101,7 +101,7 @@ class Direct(Form):
         sums = {"counts": responsibilities.sum(1), "first": weighted.sum(2)}
         if self.moments == "diagonal":
             return sums | {"second": (weighted * reused).sum(2)}
-        full = einsum("kdb,keb->kde", weighted, reused)
+        full = matmul(weighted, reused.mT)
         products = {"full": full} if self.moments == "full" else {"scatter": full.sum(0)}
         return sums | {"second": diagonals(full)} | products
 
@@ -122,15 +122,17 @@ class Expanded(Form):
             self.precisions, cross = 1 / self.model.variances, []
             linear = self.means * self.precisions
         # Finite, because a matrix product may pad its operands with zeros, and 0 * inf is NaN.
-        peaks = jnp.maximum(self.peaks, jnp.finfo(self.peaks.dtype).min / 2)
+        peaks = self.xp.maximum(self.peaks, np.finfo(self.peaks.dtype).min / 2)
         constant = peaks - (self.means * linear).sum(1) / 2
-        self.coefficients = jnp.concatenate([constant[:, None], linear, -self.precisions / 2, *cross], axis=1)
+        self.coefficients = self.xp.concatenate(
+            [constant[:, None], linear, -self.precisions / 2, *cross], axis=1
+        )
 
     @property
     def reaches(self) -> Array:
         """(K,) squared deviations from the centre, summed over columns. Epsilon times this is the error."""
         extent = self.means**2 + (column_variances(self.model) if self.own_axes else 0)
-        return jnp.where(self.model.weights != 0, (extent * self.precisions).sum(1), 0)
+        return self.xp.where(self.model.weights != 0, (extent * self.precisions).sum(1), 0)
 
     @property
     def width(self) -> int:
@@ -139,25 +141,26 @@ class Expanded(Form):
     def log_joint(self, columns: Array) -> tuple[Array, Array]:
         y = self.place(columns)
         if len(self.pairs[0]):
-            # The barrier stops XLA from redoing the transposition for every product.
-            extended = lax.optimization_barrier(jnp.concatenate([jnp.ones_like(y[:1]), y]))
+            extended = self.xp.concatenate([self.xp.ones_like(y[:1]), y])
+            if self.xp is not np:  # stops XLA from redoing the transposition for every product
+                extended = lax.optimization_barrier(extended)
             every = np.arange(len(y)) + 1
             left = np.concatenate([[0], every, every, self.pairs[0] + 1])
             right = np.concatenate([[0], 0 * every, every, self.pairs[1] + 1])
             features = extended[left] * extended[right]
         else:
-            features = jnp.concatenate([jnp.ones_like(y[:1]), y, y * y])
+            features = self.xp.concatenate([self.xp.ones_like(y[:1]), y, y * y])
         return matmul(self.coefficients, features[: self.coefficients.shape[1]]), features
 
     def moment_sums(self, shares: Array, scales: Array, reused: Array) -> dict[str, Array]:
         """Sums about the centre, with every feature's in ``first``; ``finish`` sorts them out."""
         if len(reused) < len(shares):  # scale the smaller operand
-            sums = {"first": einsum("kb,fb->kf", shares, reused * scales[None])}
+            sums = {"first": matmul(shares, (reused * scales[None]).T)}
         else:
-            sums = {"first": einsum("kb,fb->kf", shares * scales[None], reused)}
+            sums = {"first": matmul(shares * scales[None], reused.T)}
         if self.moments == "scatter":
             y = reused[1 : 1 + self.model.num_dimensions]
-            sums["scatter"] = einsum("db,eb->de", y * (scales * shares.sum(0))[None], y)
+            sums["scatter"] = matmul(y * (scales * shares.sum(0))[None], y.T)
         return sums
 
     def finish(self, sums: Sums) -> Sums:
@@ -188,20 +191,15 @@ class Mixed(Form):
     def __init__(self, expanded: Expanded, count: int) -> None:
         model = expanded.model
         super().__init__(model, expanded.centre, expanded.moments)
-        self.tight = lax.top_k(lax.stop_gradient(expanded.reaches), count)[1]
-        loose = jnp.ones(model.num_components, bool).at[self.tight].set(False)
+        self.tight = top_k(stop_gradient(expanded.reaches), count)
+        loose = set_at(self.xp.ones(model.num_components, bool), self.tight, False)
         others = model.replace(
-            weights=jnp.where(loose, model.weights, 0),
-            means=jnp.where(loose[:, None], model.means, self.centre[None]),
-            variances=jnp.where(loose[:, None], model.variances, model.variances.max(0, keepdims=True)),
-        )
-        own = jax.tree.map(
-            lambda leaf: leaf[self.tight], model if self.own_axes else model.replace(axes=None)
+            weights=self.xp.where(loose, model.weights, 0),
+            means=self.xp.where(loose[:, None], model.means, self.centre[None]),
+            variances=self.xp.where(loose[:, None], model.variances, model.variances.max(0, keepdims=True)),
         )
         self.expanded = Expanded(others, self.centre, self.moments)
-        self.direct = Direct(
-            own if self.own_axes else own.replace(axes=model.axes), self.centre, self.moments
-        )
+        self.direct = Direct(components_of(model, self.tight), self.centre, self.moments)
 
     @property
     def width(self) -> int:
@@ -210,11 +208,11 @@ class Mixed(Form):
     def log_joint(self, columns: Array) -> tuple[Array, Any]:
         """The tight components come last, and leave rows without weight in their own places."""
         values, reused = zip(self.expanded.log_joint(columns), self.direct.log_joint(columns), strict=True)
-        return jnp.concatenate(values), reused
+        return self.xp.concatenate(values), reused
 
     def in_order(self, log_joint: Array) -> Array:
         k = self.model.num_components
-        return log_joint[:k].at[self.tight].set(log_joint[k:])
+        return set_at(log_joint[:k], self.tight, log_joint[k:])
 
     def moment_sums(self, shares: Array, scales: Array, reused: Any) -> dict[str, Any]:
         k = self.model.num_components
@@ -229,7 +227,7 @@ class Mixed(Form):
         merged = {
             name: getattr(sums, name) + part
             if name == "scatter"
-            else getattr(sums, name).at[self.tight].set(part)
+            else set_at(getattr(sums, name), self.tight, part)
             for name, part in direct.items()
         }
         return sums._replace(**merged)

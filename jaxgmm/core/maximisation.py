@@ -2,22 +2,15 @@
 
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxgmm.core.floors import clamp, with_covariance
-from jaxgmm.core.geometry import (
-    along_axes,
-    diagonal_matrices,
-    from_axes,
-    inverse_axes,
-    log_peaks,
-    outer,
-)
+from jaxgmm.core.backend import matmul, vmap
+from jaxgmm.core.compilation import jitted
+from jaxgmm.core.floors import resolved_floor
+from jaxgmm.core.geometry import along_axes, from_axes, inverse_axes, log_peaks, times_each
+from jaxgmm.core.linalg import diagonal_matrices
 from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import jitted, keeps_float64, matmul
-from jaxgmm.core.statistics import Stats, safe_counts, within_scatter
+from jaxgmm.core.statistics import Stats, safe_counts
 
 PARAMETERS = ("means", "variances", "weights")
 
@@ -29,27 +22,15 @@ def m_step(stats: Stats, floor: Array | float | None = None) -> GMM:
     ``floor`` is the least variance: a number, or one for each column. It defaults to the floor of the fit
     that measured the statistics, if any. A component that no row chose keeps its shape, with no weight.
     """
-    if stats.model.is_stack:
-        return jax.vmap(lambda member: m_step(member, floor))(stats)
-    floor = stats.floor if floor is None else floor
-    old, counts, empty = stats.model, safe_counts(stats), (stats.counts <= 0)[:, None]
+    old, counts = stats.model, safe_counts(stats)
     shift = stats.first / counts
-    squares = jnp.where(empty, old.variances, stats.second / counts)
-    model = old.replace(weights=stats.counts / stats.counts.sum(), means=old.means + from_axes(old, shift))
-    if old.covariance == "tied":
-        return with_covariance(model, within_scatter(stats), matmul(model.weights, squares), floor)
-    if old.covariance == "full":
-        if stats.full is None:
-            raise ValueError('a full model needs statistics from e_step(..., moments="full")')
-        matrix = stats.full / counts[:, :, None] - outer(shift, shift)
-        matrix = jnp.where(empty[:, :, None], diagonal_matrices(old.variances), matrix)
-        return with_covariance(model, matrix, squares, floor)
-    # After a long move the difference is only rounding; the next step measures it from close by.
-    variances = jnp.maximum(squares - shift**2, 4 * jnp.finfo(old.dtype).eps * lax.stop_gradient(squares))
-    return clamp(model.replace(variances=variances), floor)
+    squares = old.xp.where((stats.counts > 0)[..., None], stats.second / counts, old.variances)
+    weights = stats.counts / stats.counts.sum(-1, keepdims=True)
+    model = old.replace(weights=weights, means=old.means + from_axes(old, shift))
+    lowest = resolved_floor(model, stats.floor if floor is None else floor)
+    return old.family.maximise(model, stats, shift, squares, lowest)
 
 
-@keeps_float64
 def map_step(stats: Stats, relevance: float = 12.0, update: Sequence[str] = PARAMETERS) -> GMM:
     """Maximum a posteriori adaptation of ``stats.model`` (Reynolds, Quatieri and Dunn, 2000).
 
@@ -59,30 +40,31 @@ def map_step(stats: Stats, relevance: float = 12.0, update: Sequence[str] = PARA
     chosen = (update,) if isinstance(update, str) else tuple(update)
     if unknown := set(chosen) - set(PARAMETERS):
         raise ValueError(f"update may name {', '.join(PARAMETERS)}; got {min(unknown)!r}")
-    return _map_step(stats, relevance, chosen)
+    return _map_step(stats, relevance, update=chosen)
 
 
 @jitted("update")
 def _map_step(stats: Stats, relevance: float, update: tuple[str, ...]) -> GMM:
-    if stats.model.is_stack:
-        return jax.vmap(lambda member: _map_step(member, relevance, update))(stats)
     prior = stats.model
+    relevance = prior.xp.asarray(relevance, prior.dtype)
     # The prior counts as `relevance` rows a component, spread exactly as that component is.
     spread = relevance * prior.variances
     pooled = stats.replace(
         counts=stats.counts + relevance,
-        first=stats.first if "means" in update else jnp.zeros_like(stats.first),
+        first=stats.first if "means" in update else 0 * stats.first,
         second=stats.second + spread,
-        scatter=None if stats.scatter is None else stats.scatter + jnp.diag(spread.sum(0)),
+        scatter=None if stats.scatter is None else stats.scatter + diagonal_matrices(spread.sum(-2)),
         full=None if stats.full is None else stats.full + diagonal_matrices(spread),
     )
     if "variances" in update:
         model = m_step(pooled)
     else:
         model = prior.replace(means=prior.means + from_axes(prior, pooled.first / safe_counts(pooled)))
-    trust = stats.counts / safe_counts(pooled)[:, 0]
-    weights = trust * stats.counts / stats.total_weight + (1 - trust) * prior.weights
-    return model.replace(weights=weights / weights.sum() if "weights" in update else prior.weights)
+    trust = stats.counts / safe_counts(pooled)[..., 0]
+    weights = trust * stats.counts / stats.total_weight[..., None] + (1 - trust) * prior.weights
+    return model.replace(
+        weights=weights / weights.sum(-1, keepdims=True) if "weights" in update else prior.weights
+    )
 
 
 @jitted()
@@ -92,17 +74,21 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
     At ``model = stats.model`` its gradient is the log-likelihood's, so a gradient costs one E-step.
     Axes other than those measured need ``moments="full"``, or ``"scatter"`` for a ``tied`` model.
     """
-    if stats.model.is_stack or model.is_stack:
-        axes = tuple(0 if part.is_stack else None for part in (stats.model, model))
-        return jax.vmap(expected_log_likelihood, axes)(stats, model)
+    if stats.model.is_stack and model.is_stack:
+        return vmap(expected_log_likelihood, stats, model)
+    if stats.model.is_stack:
+        return vmap(lambda own: expected_log_likelihood(own, model), stats)
+    if model.is_stack:
+        return vmap(lambda own: expected_log_likelihood(stats, own), model)
     old, counts = stats.model, stats.counts[:, None]
     move, first, second = along_axes(model, model.means - old.means), stats.first, stats.second
     products = stats.full
-    if old.covariance == "tied" and stats.scatter is not None:
+    if old.family.equal_over == "component" and stats.scatter is not None:
         products = stats.scatter[None] / len(counts)  # tied variances weigh every component's sums alike
     if model.axes is not None and products is not None:
-        turn = matmul(inverse_axes(old), model.axes)
-        first, second = matmul(first[:, None, :], turn)[:, 0], (matmul(products, turn) * turn).sum(-2)
+        turn = model.axes if old.axes is None else matmul(inverse_axes(old), model.axes)
+        turn = turn.reshape(-1, *turn.shape[-2:])
+        first, second = times_each(first, turn), (matmul(products, turn) * turn).sum(-2)
     distances = (second - 2 * move * first + counts * move**2) / model.variances
-    peaks = stats.counts * jnp.where(stats.counts > 0, log_peaks(model), 0)
+    peaks = stats.counts * model.xp.where(stats.counts > 0, log_peaks(model), 0)
     return (peaks.sum() - distances.sum() / 2) / stats.total_weight

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
-# How many more dimensions a family's axes have than its weights; None where it has no axes.
-AXES_RANK = {"diag": None, "spherical": None, "common-axes": 1, "semi-tied": 1, "tied": 1, "full": 2}
+from jaxgmm.core.backend import namespace
+from jaxgmm.core.compilation import is_forked
+from jaxgmm.core.families import FAMILIES, Family, family_named
+
 FIELDS = ("weights", "means", "variances", "axes")
-STATIC = ("covariance", "columns")
+ALL_FIELDS = {*FIELDS, "covariance", "columns"}
 
 # float32 serves a component whose deviation spans at least this many float32 steps at its mean.
 RESOLVED_STEPS = 1000
@@ -42,6 +44,8 @@ class GMM:
     axes: Array | None
     covariance: str
     columns: tuple[str, ...] | None = None
+
+    known_log_determinants = None  # of the axes, on a copy that is about to be used; `replace` drops them
 
     def __init__(
         self,
@@ -76,18 +80,32 @@ class GMM:
     def is_stack(self) -> bool:
         return self.weights.ndim > 1
 
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.covariance]
+
+    @property
+    def xp(self) -> Any:
+        """``numpy`` or ``jax.numpy``, whichever its arrays belong to."""
+        return namespace(self.means)
+
     def replace(self, **changes: Any) -> GMM:
         """A copy with some fields changed, taken as they are."""
-        if unknown := set(changes) - {*FIELDS, *STATIC}:
-            raise TypeError(f"a GMM has no field {min(unknown)!r}")
+        if not changes.keys() <= ALL_FIELDS:
+            raise TypeError(f"a GMM has no field {min(changes.keys() - ALL_FIELDS)!r}")
         if "columns" in changes:
             changes["columns"] = _as_names(changes["columns"])
-        return _assemble(**(vars(self) | changes))
+        model = object.__new__(GMM)
+        vars(model).update(vars(self), known_log_determinants=None, **changes)
+        return model
 
     def astype(self, dtype: Any) -> GMM:
         """The same model, computing in another dtype."""
-        on_host = jax.dtypes.canonicalize_dtype(dtype) != np.dtype(dtype)
-        return jax.tree.map(lambda leaf: np.asarray(leaf, dtype) if on_host else leaf.astype(dtype), self)
+        narrowed = jax.dtypes.canonicalize_dtype(dtype) != np.dtype(dtype)
+        cast = jax.tree.map(
+            lambda a: a.astype(dtype) if isinstance(a, Tracer) else np.asarray(a, dtype), self
+        )
+        return cast if narrowed or self.xp is np or is_forked() else jax.device_put(cast)
 
     def __getitem__(self, index: Any) -> GMM:
         """A member, or several, of a stack."""
@@ -95,13 +113,18 @@ class GMM:
             raise TypeError("only a stack of models can be indexed; this is a single model")
         if isinstance(index, int) and not -len(self.weights) <= index < len(self.weights):
             raise IndexError(f"no model {index} in a stack of {len(self.weights)}")
-        return jax.tree.map(lambda leaf: leaf[index], self)
+        axes = None if self.axes is None else self.axes[index]
+        return assemble(self.weights[index], self.means[index], self.variances[index], axes, *_static(self))
 
 
-def _assemble(**fields: Any) -> GMM:
-    """Skips the constructor: JAX fills pytrees with all sorts of placeholders."""
+def assemble(
+    weights: Any, means: Any, variances: Any, axes: Any = None, covariance: str = "diag", columns: Any = None
+) -> GMM:
+    """A model of these very arrays, unchecked: they may be NumPy's, or any of JAX's placeholders."""
     model = object.__new__(GMM)
-    vars(model).update(fields)
+    vars(model).update(
+        weights=weights, means=means, variances=variances, axes=axes, covariance=covariance, columns=columns
+    )
     return model
 
 
@@ -112,7 +135,7 @@ def _static(model: GMM) -> tuple[Any, ...]:
 jax.tree_util.register_pytree_with_keys(
     GMM,
     lambda model: ([(jax.tree_util.GetAttrKey(n), getattr(model, n)) for n in FIELDS], _static(model)),
-    lambda static, leaves: _assemble(**dict(zip(FIELDS + STATIC, (*leaves, *static), strict=True))),
+    lambda static, leaves: assemble(*leaves, *static),
     lambda model: ((model.weights, model.means, model.variances, model.axes), _static(model)),
 )
 
@@ -129,31 +152,29 @@ def _in_one_dtype(values: list[Any]) -> list[Any]:
     if any(array.dtype.kind in "cOSUMm" for array in arrays):
         raise ValueError("a model's weights, means, variances and axes must be real numbers")
     wide = arrays[1].dtype == np.float64 or (arrays[1].dtype.kind in "iu" and arrays[2].dtype == np.float64)
-    if wide and not jax.enable_x64.value and not any(isinstance(a, jax.core.Tracer) for a in arrays):
+    if wide and not jax.enable_x64.value and not any(isinstance(a, Tracer) for a in arrays):
         means, variances = np.asarray(arrays[1]), np.asarray(arrays[2])
         if means.shape == variances.shape and _narrowing_matters(means, variances):
             return [np.asarray(array, np.float64) for array in arrays]
     dtype = np.float64 if wide and jax.enable_x64.value else np.float32
-    return [a.astype(dtype) if isinstance(a, Array) else jax.device_put(a.astype(dtype)) for a in arrays]
+    arrays = [
+        a.astype(dtype) if isinstance(a, Tracer) or a.dtype == dtype else np.asarray(a, dtype) for a in arrays
+    ]
+    return [a if isinstance(a, Array) or is_forked() else jax.device_put(a) for a in arrays]
 
 
 def _narrowing_matters(means: np.ndarray, variances: np.ndarray) -> bool:
     return bool(np.any((variances > 0) & ~float32_resolves(means, variances)))
 
 
-def float32_resolves(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+def float32_resolves(means: Any, variances: Any) -> np.ndarray:
     """For each entry, whether float32 has the range and precision for that variance at that mean."""
     step = float(np.finfo(np.float32).eps) * np.abs(means, dtype=np.float64)
     return (variances >= np.maximum((RESOLVED_STEPS * step) ** 2, 1e-24)) & (variances <= 1e30)
 
 
-def check_family(covariance: str) -> None:
-    if not isinstance(covariance, str) or covariance not in AXES_RANK:
-        raise ValueError(f"covariance must be one of {', '.join(AXES_RANK)}; got {covariance!r}")
-
-
 def check_shapes(model: GMM) -> None:
-    check_family(model.covariance)
+    family = family_named(model.covariance)
     weights, means = model.weights.shape, model.means.shape
     if not weights or means[:-1] != weights or model.variances.shape != means or 0 in means:
         raise ValueError(
@@ -162,45 +183,35 @@ def check_shapes(model: GMM) -> None:
         )
     if model.columns is not None and len(model.columns) != means[-1]:
         raise ValueError(f"columns has {len(model.columns)} names, but the means have {means[-1]} columns")
-    rank = AXES_RANK[model.covariance]
-    expected = None if rank is None else (*weights[: len(weights) + rank - 2], means[-1], means[-1])
+    expected = family.axes_shape(means)
     found = None if model.axes is None else model.axes.shape
     if found != expected:
         raise ValueError(f"axes of a {model.covariance!r} model must be {expected}; got {found}")
 
 
 def check_dtypes(model: GMM) -> None:
-    dtypes = {str(leaf.dtype) for leaf in jax.tree.leaves(model)}
-    if dtypes not in ({"float32"}, {"float64"}):
+    dtypes = {leaf.dtype for leaf in jax.tree.leaves(model)}
+    if len(dtypes) > 1 or model.dtype not in (np.float32, np.float64):
         raise ValueError(
-            f"a model's arrays must be all float32 or all float64; got {', '.join(sorted(dtypes))}. "
-            "Use model.astype('float32')"
+            "a model's arrays must be all float32 or all float64; "
+            f"got {', '.join(sorted(map(str, dtypes)))}. Use model.astype('float32')"
         )
 
 
 def in_family(model: GMM, covariance: str) -> GMM:
     """Relabel a model, or a stack, as another family; one without axes gets the identity."""
-    check_family(covariance)
-    rank, dims = AXES_RANK[covariance], model.num_dimensions
-    if rank is None:
+    xp, shape = model.xp, family_named(covariance).axes_shape(model.means.shape)
+    if shape is None:
         return model.replace(covariance=covariance)
-    axes = jnp.eye(dims, dtype=model.dtype) if model.axes is None else model.axes
-    if rank == 2 and AXES_RANK[model.covariance] == 1:
+    axes = xp.eye(model.num_dimensions, dtype=model.dtype) if model.axes is None else model.axes
+    if model.axes is not None and axes.ndim < len(shape):
         axes = axes[..., None, :, :]
-    shape = (*model.weights.shape[: model.weights.ndim + rank - 2], dims, dims)
-    return model.replace(axes=jnp.broadcast_to(axes, shape), covariance=covariance)
+    return model.replace(axes=xp.broadcast_to(axes, shape), covariance=covariance)
 
 
-def free_parameters(covariance: str, k: Any, dims: int) -> Any:
-    """How many numbers a fit of this family chooses."""
-    symmetric = dims * (dims + 1) // 2
-    spreads = {
-        "spherical": k,
-        "diag": k * dims,
-        "tied": symmetric,
-        "full": k * symmetric,
-        "common-axes": k * dims + symmetric - dims,
-        "semi-tied": k * dims + dims * dims - dims,
-    }[covariance]
-    excess = spreads - k * symmetric  # shared axes cannot add more than full covariances would
-    return k - 1 + k * dims + spreads - excess * (excess > 0)
+def components_of(model: GMM, chosen: Any) -> GMM:
+    """Those at these positions, with their weights as they are."""
+    axes = model.axes[chosen] if model.axes is not None and model.family.own_axes else model.axes
+    return model.replace(
+        weights=model.weights[chosen], means=model.means[chosen], variances=model.variances[chosen], axes=axes
+    )

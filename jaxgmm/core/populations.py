@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgmm.core.backend import is_eager, is_traced
 from jaxgmm.core.columns import first_names, in_order
-from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import is_traced, keeps_float64
+from jaxgmm.core.compilation import keeps_float64, to_device
+from jaxgmm.core.families import narrowest_holding
+from jaxgmm.core.model import GMM, components_of, in_family
 
 
 def stack(models: Sequence[GMM]) -> GMM:
@@ -35,38 +37,18 @@ def _stack(models: list[GMM]) -> GMM:
             )
     columns = first_names(models)
     models = [in_order(model, columns, f"model {index}") for index, model in enumerate(models)]
-    family = _common_family({model.covariance for model in models})
+    family = narrowest_holding({model.covariance for model in models}).name
     size = max(model.num_components for model in models)
     dtype = np.result_type(*{model.dtype for model in models})
     # NumPy where it can be: each new shape would cost jax.numpy a compilation.
     xp: Any = jnp if is_traced(models) else np
-    padded = [_padded(xp, jax.tree.map(xp.asarray, model), size, family) for model in models]
+    padded = [_padded(in_family(jax.tree.map(xp.asarray, model), family), size) for model in models]
     stacked = jax.tree.map(lambda *leaves: xp.stack(leaves).astype(dtype), *padded)
-    return stacked if xp is jnp else jax.device_put(stacked)
+    return stacked if xp is jnp or is_eager(models) else to_device(stacked)
 
 
-def _common_family(families: set[str]) -> str:
-    if len(families) == 1:
-        return min(families)
-    for family, holds in (("diag", {"spherical"}), ("common-axes", {"spherical", "diag"})):
-        if families <= holds | {family}:
-            return family
-    return "full" if "full" in families else "semi-tied"
-
-
-def _padded(xp: Any, model: GMM, size: int, family: str) -> GMM:
+def _padded(model: GMM, size: int) -> GMM:
     """The padding repeats component 0, so that it is as well conditioned as the model."""
     real = np.arange(size) < model.num_components
-    origin = np.where(real, np.arange(size), 0)
-    axes, dims = model.axes, model.num_dimensions
-    if axes is None and family not in ("diag", "spherical"):
-        axes = xp.eye(dims, dtype=model.dtype)
-    if family == "full":
-        axes = xp.broadcast_to(axes, (model.num_components, dims, dims))[origin]
-    return model.replace(
-        weights=xp.where(real, model.weights[origin], 0),
-        means=model.means[origin],
-        variances=model.variances[origin],
-        axes=axes,
-        covariance=family,
-    )
+    padded = components_of(model, np.where(real, np.arange(size), 0))
+    return padded.replace(weights=model.xp.where(real, padded.weights, 0))

@@ -1,14 +1,14 @@
-"""The pass over the data in plain XLA, for every device and family, in the cheapest form that is accurate."""
+"""The pass over the data without the kernel, on any device, in the cheapest form that is accurate."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxgmm.core.blocks import any_in_batch, block_rows, map_blocks
+from jaxgmm.core.backend import any_in_batch, cond, namespace, stop_gradient
+from jaxgmm.core.blocks import block_rows, map_blocks
 from jaxgmm.core.forms import Direct, Expanded, Form, Mixed, exponentiate
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Sums
@@ -26,8 +26,8 @@ PROBE_ROWS = 512
 def data_centre(x: Array, weights: Array) -> Array:
     """Roughly the data's mean. A population shares it, and so its features, in one wide product."""
     stride = max(1, -(-len(x) // PROBE_ROWS))
-    counted = (weights[::stride] != 0)[:, None]
-    return lax.stop_gradient(jnp.where(counted, x[::stride], 0).sum(0) / jnp.maximum(counted.sum(dtype=x.dtype), 1))
+    xp, counted = namespace(x), (weights[::stride] != 0)[:, None]
+    return stop_gradient(xp.where(counted, x[::stride], 0).sum(0) / xp.maximum(counted.sum(dtype=x.dtype), 1))
 
 
 def _in_best_form(run: Callable[[Form], T], model: GMM, centre: Array, moments: str | None, rows: int) -> T:
@@ -39,12 +39,13 @@ def _in_best_form(run: Callable[[Form], T], model: GMM, centre: Array, moments: 
         return run(direct)
     expanded, few = Expanded(model, centre, moments), k // MIXED_SHARE
     tight = (expanded.reaches > EXPANDED_REACH[model.dtype]).sum()
-    if work < WORTH_MIXING or not few:
-        return lax.cond(any_in_batch(tight > 0), partial(run, direct), partial(run, expanded))
-    choice = any_in_batch(tight > 0).astype(jnp.int32) + any_in_batch(tight > few).astype(jnp.int32)
-    return lax.switch(
-        choice, [partial(run, expanded), lambda: run(Mixed(expanded, few)), partial(run, direct)]
-    )
+
+    def with_tight_ones() -> T:
+        if work < WORTH_MIXING or not few:
+            return run(direct)
+        return cond(any_in_batch(tight > few), partial(run, direct), lambda: run(Mixed(expanded, few)))
+
+    return cond(any_in_batch(tight > 0), with_tight_ones, partial(run, expanded))
 
 
 def sums(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Sums:
@@ -56,7 +57,7 @@ def sums(model: GMM, x: Array, weights: Array, moments: str | None, copies: int)
 
 def model_centre(model: GMM) -> Array:
     """Where rows are scored one by one, no row may move the centre and so the others' rounding."""
-    return lax.stop_gradient((model.weights[:, None] * model.means).sum(0))
+    return stop_gradient((model.weights[..., None] * model.means).sum(-2))
 
 
 def for_each_row(reduce: Callable[[Array], Array], model: GMM, x: Array, copies: int = 1) -> Array:
@@ -70,5 +71,16 @@ def for_each_row(reduce: Callable[[Array], Array], model: GMM, x: Array, copies:
     return _in_best_form(run, model, model_centre(model), None, len(x))
 
 
-def log_densities(model: GMM, x: Array, copies: int) -> Array:
-    return for_each_row(lambda log_joint: exponentiate(log_joint)[2], model, x, copies)
+def log_densities(log_joint: Array) -> Array:
+    return exponentiate(log_joint)[2]
+
+
+def responsibilities(log_joint: Array) -> Array:
+    shares, totals, _ = exponentiate(log_joint)
+    return (shares / totals[None]).T
+
+
+def labels(log_joint: Array) -> Array:
+    """In the rows' dtype, as the kernel gives them; -1 for a row that has no finite density."""
+    finite = log_joint.max(0) > np.finfo(log_joint.dtype).min / 4
+    return namespace(log_joint).where(finite, log_joint.argmax(0), -1).astype(log_joint.dtype)

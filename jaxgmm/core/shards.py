@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 def _row_axes(x: Array) -> tuple[Any, tuple[str, ...]]:
     """The mesh, and its axes that share the rows. A type does not show the use of Auto axes, so all count."""
+    if not isinstance(x, jax.core.Tracer):
+        return None, ()
     sharding = jax.typeof(x).sharding
     mesh, first = sharding.mesh, next(iter(sharding.spec), None)
     stated = () if first is None else (first,) if isinstance(first, str) else tuple(first)

@@ -1,9 +1,10 @@
-"""How finely each column's values are spaced, which bounds how narrow a cluster can be seen to be."""
+"""How widely each column's values are spread, and how finely they are spaced."""
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
+
+from jaxgmm.core.backend import matmul, namespace
 
 WINDOW = 8  # gaps
 SAME_VALUE = 1e-13  # of its size: arithmetic on rounded numbers leaves differences as small as this
@@ -23,9 +24,9 @@ class Spacing(NamedTuple):
     windows: Any
 
 
-def rounding_variances(steps: Any, variances: Any, xp: Any = jnp) -> Any:
+def rounding_variances(steps: Any, variances: Any) -> Any:
     """The variance of rounding, or the column's own where nearly all its rows pile up on one value."""
-    return xp.minimum(steps**2 / 12, variances)
+    return namespace(steps).minimum(steps**2 / 12, variances)
 
 
 def traced_spacing(x: Array, weights: Array) -> Spacing:
@@ -33,13 +34,22 @@ def traced_spacing(x: Array, weights: Array) -> Spacing:
     return spacing_of(weighted_rows(x, weights)[:: -(-len(x) // TRACED_ROWS)])
 
 
+def column_moments(x: Any, weights: Any) -> tuple[Any, Any]:
+    """(D,) the means and the variances. A constant column's variance is exactly zero."""
+    shares, anchor = weights / weights.sum(), x[weights.argmax()]
+    centred = x - anchor[None]
+    shift = matmul(shares, centred)
+    centred -= shift[None]
+    return anchor + shift, matmul(shares, centred * centred)
+
+
 def weighted_rows(x: Array, weights: Array) -> Array:
     """A row without weight may hold anything, so each becomes a copy of one that has."""
-    return jnp.where(weights[:, None] != 0, x, x[jnp.argmax(weights)][None])
+    return namespace(x).where(weights[:, None] != 0, x, x[weights.argmax()][None])
 
 
-def spacing_of(x: Any, xp: Any = jnp) -> Spacing:
-    """``xp`` may be NumPy, whose sort is the faster by far."""
+def spacing_of(x: Any) -> Spacing:
+    xp = namespace(x)
     values = xp.sort(xp.concatenate([x, *[x[:1]] * WINDOW]).T.copy(), axis=1)
     gaps = values[:, 1:] - values[:, :-1]
     gaps = xp.where(gaps > SAME_VALUE * xp.abs(values[:, 1:]), gaps, 0)
@@ -47,12 +57,12 @@ def spacing_of(x: Any, xp: Any = jnp) -> Spacing:
     windows = different[:, WINDOW:] - xp.minimum(different[:, :-WINDOW], values[:, -1:])
     other = x[xp.argmax((x != x[:1]).any(1))][None]
     two_points = ((x == x[:1]).all(1) | (x == other).all(1)).all()  # they show a distance, and no step
-    return Spacing(xp.where(two_points, 0, _steps(gaps, xp)), windows.min(1))
+    return Spacing(xp.where(two_points, 0, _steps(gaps)), windows.min(1))
 
 
-def _steps(gaps: Any, xp: Any) -> Any:
+def _steps(gaps: Any) -> Any:
     """The finest gap, except for those that stray values make: a filled-in mean, or a few more digits."""
-    real, length = gaps > 0, gaps.shape[1]
+    xp, real, length = namespace(gaps), gaps > 0, gaps.shape[1]
     places, columns = xp.arange(length)[None], xp.arange(len(gaps))
     before = xp.maximum.accumulate(xp.where(real, places, -1), axis=1)
     after = xp.minimum.accumulate(xp.where(real, places, length)[:, ::-1], axis=1)[:, ::-1]

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgmm.core.geometry import diagonal_along_axes, matrix_along_axes, outer
-from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import einsum, is_traced, matmul
+from jaxgmm.core.backend import is_traced, matmul
+from jaxgmm.core.geometry import diagonal_along_axes, matrix_along_axes
+from jaxgmm.core.linalg import diagonal_matrices, outer
+
+if TYPE_CHECKING:
+    from jaxgmm.core.model import GMM
 
 MOMENTS = ("diagonal", "scatter", "full")
 
@@ -49,6 +50,7 @@ class Stats:
         full: (K, D, D) the sums of ``r * outer(y, y)``, for ``moments="full"``.
         floor: (D,) the variance floor of the fit that made them, which ``m_step`` applies by default.
         rows: that fit's total weight, or its number of rows with weight if that is more.
+        tolerance: that fit's tolerance.
     """
 
     model: GMM
@@ -61,6 +63,7 @@ class Stats:
     full: Array | None = None
     floor: Array | None = None
     rows: Array | None = None
+    tolerance: Array | None = None
 
     @property
     def log_likelihood(self) -> Array:
@@ -72,7 +75,7 @@ class Stats:
         return Sums(*(getattr(self, name) for name in Sums._fields))
 
     def replace(self, **changes: Any) -> Stats:
-        return replace(self, **changes)
+        return Stats(**(vars(self) | changes))
 
     def __add__(self, other: Stats) -> Stats:
         if not isinstance(other, Stats):
@@ -89,11 +92,11 @@ class Stats:
 
     def widened(self, variances: ArrayLike) -> Stats:
         """As if each row had independent noise of these variances, (D,) or (K, D), in its columns."""
-        added = self.counts[:, None] * jnp.broadcast_to(variances, self.first.shape)
+        added = self.counts[..., None] * self.model.xp.broadcast_to(variances, self.first.shape)
         axes = self.model.axes
         return self.replace(
             second=self.second + diagonal_along_axes(self.model, added),
-            scatter=None if self.scatter is None else self.scatter + matrix_along_axes(axes, added.sum(0)),
+            scatter=None if self.scatter is None else self.scatter + matrix_along_axes(axes, added.sum(-2)),
             full=None if self.full is None else self.full + matrix_along_axes(axes, added),
         )
 
@@ -110,36 +113,41 @@ def resolve_moments(model: GMM, moments: str | None) -> str:
     if moments is not None and moments not in MOMENTS:
         raise ValueError(f"moments must be one of {', '.join(MOMENTS)}; got {moments!r}")
     if moments is None:
-        return {"tied": "scatter", "full": "full"}.get(model.covariance, "diagonal")
+        return model.family.moments
     # Components with axes of their own have no common coordinates to pool in.
-    return "full" if moments == "scatter" and model.covariance == "full" else moments
+    return "full" if moments == "scatter" and model.family.own_axes else moments
 
 
 def products_about_means(products: Array, counts: Array, first: Array, means: Array) -> Array:
     """Move sums of ``outer(y, y)``, pooled or not, from the origin to the means; ``first`` is about those."""
-    halfway = first + counts[:, None] * means / 2
-    cross = matmul(means.T, halfway) if products.ndim == 2 else outer(means, halfway)
+    halfway = first + counts[..., None] * means / 2
+    cross = matmul(means.mT, halfway) if products.ndim == means.ndim else outer(means, halfway)
     return products - (cross + cross.mT)
 
 
 def safe_counts(stats: Stats) -> Array:
     """(K, 1) counts that can be divided by: an empty component's sums are zero anyway."""
-    return jnp.where(stats.counts > 0, stats.counts, 1)[:, None]
+    return stats.model.xp.where(stats.counts > 0, stats.counts, 1)[..., None]
 
 
 def within_scatter(stats: Stats) -> Array:
     """(D, D) the mean covariance of the components about their new means, along shared axes."""
-    pooled = stats.scatter if stats.full is None else stats.full.sum(0)
+    pooled = stats.scatter if stats.full is None else stats.full.sum(-3)
     if pooled is None:
         raise ValueError('these statistics hold no scatter: measure them with e_step(..., moments="scatter")')
-    return (pooled - einsum("kd,ke->de", stats.first, stats.first / safe_counts(stats))) / stats.counts.sum()
+    between = matmul(stats.first.mT, stats.first / safe_counts(stats))
+    return (pooled - between) / stats.counts.sum(-1)[..., None, None]
 
 
-def blank_statistics(model: GMM, moments: str | None) -> Stats:
-    """The statistics of no rows."""
-    moments, (k, dims) = resolve_moments(model, moments), model.means.shape
-    zeros = partial(jnp.zeros, dtype=model.dtype)
-    sums = Sums(zeros(()), zeros(()), zeros(k), zeros((k, dims)), zeros((k, dims)))
-    scatter = zeros((dims, dims)) if moments == "scatter" else None
-    full = zeros((k, dims, dims)) if moments == "full" else None
-    return Stats(model, *sums._replace(scatter=scatter, full=full), floor=zeros(dims), rows=zeros(()))
+def own_statistics(model: GMM, moments: str | None) -> Stats:
+    """Those that one row spread exactly as the model is would give."""
+    moments, second, one = (
+        resolve_moments(model, moments),
+        model.weights[:, None] * model.variances,
+        model.weights.sum(),
+    )
+    scatter = diagonal_matrices(second.sum(0)) if moments == "scatter" else None
+    full = diagonal_matrices(second) if moments == "full" else None
+    return Stats(
+        model, 0 * one, one, model.weights, 0 * second, second, scatter, full, 0 * second[0], one, one
+    )

@@ -1,10 +1,10 @@
 """Fitting many mixtures at once."""
 
-import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -12,15 +12,17 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxgmm.fitting.driver import drive
-from jaxgmm.fitting.feeds import Resident
-from jaxgmm.fitting.hosts import Cluster
-from jaxgmm.fitting.inputs import as_members
-from jaxgmm.fitting.jobs import Job
-from jaxgmm.fitting.plans import make_plan
-from jaxgmm.fitting.reporting import Progress, reporter
+from jaxgmm.core import kernel
+from jaxgmm.core.compilation import on_cpu
+from jaxgmm.fitting.data.sources import ArraySource
+from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.fitting.execution.driver import drive
+from jaxgmm.fitting.execution.routes import routed
+from jaxgmm.fitting.options import checked_options
+from jaxgmm.fitting.problem import Problem
+from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitInterrupted, FitResult
-from jaxgmm.fitting.sources import ArraySource
+from jaxgmm.fitting.validation import as_members
 
 # Padding that costs less than compiling for one more length.
 SPARE_ROWS = 2**19
@@ -43,7 +45,7 @@ def fit_many(
     The arrays may have any lengths; all are checked before any is fitted. ``weights`` has one for each.
     A ``progress`` function receives each result as it finishes. ``mesh`` shares the fits among its devices.
     """
-    plan = make_plan(k, **options)
+    checked = checked_options(k, **options)
     sources: list[ArraySource] = []
     columns = None
     for member in as_members(arrays, weights):
@@ -51,75 +53,88 @@ def fit_many(
         columns, widths = columns or source.columns, [s.table.rows.shape[1] for s in (source, sources[0])]
         if len(source.table.rows) and widths[0] != widths[1]:
             raise ValueError(f"{source.name} has {widths[0]} columns, but member 0 has {widths[1]}")
-    return run_jobs([Job.of(plan, source, Cluster()) for source in sources], Cluster.of(mesh), progress)
+    return fit_all([Problem.of(checked, source, Devices()) for source in sources], Devices.of(mesh), progress)
 
 
-def run_jobs(jobs: list[Job], cluster: Cluster, progress: Progress) -> list[FitResult]:
-    """Batches go to threads, which keep every core and device busy, and spend nothing on finished fits."""
-    jobs, devices, x64 = _with_shared_lengths(jobs), cluster.local_devices, jax.enable_x64.value
-    abandoned = threading.Event()
+def fit_all(problems: list[Problem], devices: Devices, progress: Progress) -> list[FitResult]:
+    """Compiled batches go to threads, which keep every core and device busy."""
+    problems = _with_shared_lengths(problems)
+    for members in _grouped(problems, lambda problem: problem.options.k):
+        for member, problem in zip(
+            members, routed([problems[m] for m in members], devices.mesh is not None), strict=True
+        ):
+            problems[member] = problem
+    results: dict[int, FitResult] = {}
+    with reporter(progress, len(problems)) as report, closing(_as_fitted(problems, devices)) as fitted:
+        try:
+            for member, result in fitted:
+                results[member] = result
+                if report is not None:
+                    report(result)
+        except KeyboardInterrupt:
+            raise FitInterrupted([results.get(member) for member in range(len(problems))]) from None
+    return [results[member] for member in range(len(problems))]
 
-    def stop_if_abandoned(_: FitResult) -> None:
-        if abandoned.is_set():
-            raise KeyboardInterrupt
+
+def _as_fitted(problems: list[Problem], devices: Devices) -> Generator[tuple[int, FitResult], None, None]:
+    abandoned, x64, places = threading.Event(), jax.enable_x64.value, devices.local
 
     def run_batch(members: list[int], device: Any) -> list[FitResult]:
         with jax.enable_x64(x64), jax.default_device(device):  # both settings are per thread
-            return drive([replace(jobs[member]) for member in members], Resident, stop_if_abandoned)
+            return drive([replace(problems[member]) for member in members], abandoned=abandoned)
 
-    results: dict[int, FitResult] = {}
-    with reporter(progress, len(jobs)) as report, ThreadPoolExecutor(max(_threads(), len(devices))) as pool:
-        try:
-            pending: dict[Future[list[FitResult]], list[int]] = {
-                pool.submit(run_batch, members, devices[turn % len(devices)]): members
-                for turn, members in enumerate(_batches(jobs))
-            }
-            for future in as_completed(pending):
-                for member, result in dict(zip(pending[future], future.result(), strict=True)).items():
-                    results[member] = result
-                    if report is not None:
-                        report(result)
-        except KeyboardInterrupt:
-            raise FitInterrupted([results.get(member) for member in range(len(jobs))]) from None
-        finally:
-            abandoned.set()
-            pool.shutdown(cancel_futures=True)
-    return [results[member] for member in range(len(jobs))]
+    # Two a core, so that it has work while one waits for the interpreter; many only queue for that.
+    pool = ThreadPoolExecutor(max(min(8, 2 * kernel.cores()), len(places)))
+    try:
+        pending = {
+            pool.submit(run_batch, members, places[turn % len(places)]): members
+            for turn, members in enumerate(_batches(problems))
+        }
+        for member, problem in enumerate(problems):
+            if not problem.compiled_loop:
+                yield member, drive([replace(problem)])[0]
+        for future in as_completed(pending):
+            yield from dict(zip(pending[future], future.result(), strict=True)).items()
+    finally:
+        abandoned.set()
+        pool.shutdown(cancel_futures=True)
 
 
-def _threads() -> int:
-    """Two a core, so that it has work while one waits for the interpreter; many only queue for that."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(8, 2 * cores)
+def _grouped(problems: list[Problem], key: Callable[[Problem], Any]) -> list[list[int]]:
+    """The positions of the problems with each key, highest key first."""
+    groups = defaultdict(list)
+    for member, problem in enumerate(problems):
+        groups[key(problem)].append(member)
+    return [members for _, members in sorted(groups.items(), reverse=True)]
 
 
-def _with_shared_lengths(jobs: list[Job]) -> list[Job]:
-    """Where only a few jobs have some padded length, pad them on to the next one in use."""
-    counts = Counter(job.length for job in jobs)
+def _with_shared_lengths(problems: list[Problem]) -> list[Problem]:
+    """Where only a few problems have some padded length, pad them on to the next one in use."""
+    counts = Counter(problem.length for problem in problems)
     promoted: dict[int, int] = {}
     for longer, shorter in pairwise(sorted(counts, reverse=True)):
         target = promoted.get(longer, longer)
         if counts[shorter] * (target - shorter) <= SPARE_ROWS:
             promoted[shorter] = target
-    return [replace(job, length=promoted.get(job.length, job.length)) for job in jobs]
+    return [replace(problem, length=promoted.get(problem.length, problem.length)) for problem in problems]
 
 
-def batch_width(job: Job) -> int:
-    if jax.default_backend() == "cpu":
+def batch_width(problem: Problem) -> int:
+    if on_cpu():
         return 1
-    columns, plan = len(job.overview.means), job.plan
-    numbers = columns * (job.length + plan.num_starts * plan.k * columns)
+    numbers = problem.dims * (problem.length + problem.options.num_starts * problem.options.k * problem.dims)
     return max(1, min(WIDEST_BATCH, BATCH_NUMBERS // numbers))
 
 
-def _batches(jobs: list[Job]) -> list[list[int]]:
-    """Jobs of one shape in batches of one width, largest first. A short last batch repeats a member."""
-    groups = defaultdict(list)
-    for member, job in enumerate(jobs):
-        groups[job.length, job.plan.k, job.dtype.itemsize].append(member)
+def _batches(problems: list[Problem]) -> list[list[int]]:
+    """Compiled problems in batches of one shape and width, largest first. A short one repeats a member."""
     batches = []
-    for _, members in sorted(groups.items(), reverse=True):
-        count = -(-len(members) // batch_width(jobs[members[0]]))
+    for members in _grouped(
+        problems, lambda problem: (problem.length, problem.options.k, problem.dtype.itemsize)
+    ):
+        if not problems[members[0]].compiled_loop:
+            continue
+        count = -(-len(members) // batch_width(problems[members[0]]))
         width = -(-len(members) // count)
         members += members[-1:] * (count * width - len(members))
         batches += [members[begin : begin + width] for begin in range(0, len(members), width)]

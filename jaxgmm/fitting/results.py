@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm.core.collapse import floored_directions
+from jaxgmm.core.backend import is_traced
+from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import is_traced
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +24,8 @@ class FitResult:
         converged: whether the fit stopped because it no longer gained or moved. Never true if it failed.
         floor: (D,) the least variance that was allowed in each column.
         start_log_likelihood: the likelihood before the first step.
+        reruns: why the fit was run again, each time: "float32" if that blurred the model, and "collapse" if a
+            component ended on too few rows or on one point.
     """
 
     model: GMM = field(repr=False)
@@ -33,15 +35,13 @@ class FitResult:
     converged: Any
     floor: Any = field(default=None, repr=False, kw_only=True)
     start_log_likelihood: Any = field(default=None, repr=False, kw_only=True)
+    reruns: tuple[str, ...] = field(default=(), repr=False, kw_only=True, metadata={"static": True})
 
     @property
     def floored(self) -> Any:
         """(K,) whether the floor, and not its rows, sets each component's width in some direction."""
-        if self.model.is_stack:
-            return jax.vmap(lambda result: result.floored)(self)
-        if is_traced(self.model):
-            return floored_directions(self.model, self.floor) > 0
-        return floored_directions(jax.device_get(self.model), np.asarray(self.floor), np) > 0
+        directions = floored_directions(self.model, self.floor)
+        return (directions if is_traced(directions) else np.asarray(directions)) > 0
 
 
 class FitInterrupted(KeyboardInterrupt):

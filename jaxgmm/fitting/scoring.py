@@ -1,21 +1,22 @@
 """Comparing models on sequences of frames, with any scorer."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxgmm import registry
+from jaxgmm.core.backend import is_traced
 from jaxgmm.core.columns import in_order, unnamed
+from jaxgmm.core.compilation import keeps_float64, to_host
 from jaxgmm.core.model import GMM
-from jaxgmm.core.precision import is_traced, keeps_float64
-from jaxgmm.fitting.checked import Models, as_models, finite, prepared
-from jaxgmm.fitting.inputs import as_members, check_model
-from jaxgmm.protocols import Scorer
+from jaxgmm.fitting.data.rows import like, rows_for
+from jaxgmm.fitting.execution.routes import compiles_scoring
+from jaxgmm.fitting.inference import Models, as_models, call, finite
+from jaxgmm.fitting.validation import as_members, check_model
+from jaxgmm.protocols import Scorer, runs_eagerly
 
 
 @keeps_float64
@@ -28,10 +29,7 @@ def score(
 ) -> Array:
     """(S,) a score for each model, in a list or a stack, on one sequence of frames. Higher is likelier."""
     models, background = _comparable(models, background)
-    return finite(
-        _score(registry.scorer(scorer), unnamed(models), *prepared(models, x, weights)[:2], background),
-        models,
-    )
+    return like(models, _score_each(models, [(x, weights, "x", "weights")], scorer, background)[0])
 
 
 @keeps_float64
@@ -44,38 +42,46 @@ def score_many(
 ) -> Array:
     """(C, S) ``score`` for each of many sequences, of any lengths. ``weights`` has an entry for each."""
     models, background = _comparable(models, background)
-    scorer, members = registry.scorer(scorer), as_members(arrays, weights)
-    # Calls return at once, so each sequence is checked and padded while the one before is scored.
-    scores = [
-        _score(
-            scorer, unnamed(models), *prepared(models, x, own, (name, weights_name), growth=2)[:2], background
-        )
-        for x, own, name, weights_name in members
-    ]
+    scores = _score_each(models, as_members(arrays, weights), scorer, background)
     if is_traced(scores):
         return jnp.stack(scores)
-    rows = [finite(np.asarray(row), models, member[2]) for row, member in zip(scores, members, strict=True)]
-    return jax.device_put(np.array(rows, models.dtype).reshape(len(rows), len(models.weights)))
+    return like(models, np.array(to_host(scores), models.dtype).reshape(len(scores), len(models.weights)))
+
+
+def _score_each(
+    models: GMM, members: list[tuple[Any, Any, str, str]], scorer: Any, background: GMM | None
+) -> list[Any]:
+    scorer, shared = registry.scorer(scorer), (unnamed(models), background)
+    clips = [rows_for(models, x, weights, (name, weights_name)) for x, weights, name, weights_name in members]
+    held = is_traced(shared) or any(isinstance(clip.x, Array) for clip in clips)
+    size = sum(len(clip.x) for clip in clips), len(clips)
+    if compiles := held or not runs_eagerly(scorer) or compiles_scoring(models, *size):
+        ready = (clip.for_jax(models.dtype, growth=2) for clip in clips)
+    else:
+        shared, ready = to_host(shared), (clip.for_numpy(models.dtype) for clip in clips)
+    # Compiled calls return at once, so each sequence is padded while the one before is scored.
+    scores = [call(_score, compiles, *shared, *rows, options=(scorer,)) for rows in ready]
+    return [finite(own, models, member[2]) for own, member in zip(scores, members, strict=True)]
 
 
 def _comparable(models: Models, background: GMM | None) -> tuple[GMM, GMM | None]:
-    models = as_models([models] if isinstance(models, GMM) and not models.is_stack else models)
-    if background is not None:
-        check_model(background, "background", single=True)
-        if background.num_dimensions != models.num_dimensions:
-            raise ValueError(
-                f"background has {background.num_dimensions} columns; the models have {models.num_dimensions}"
-            )
-        models = in_order(models, models.columns or background.columns, "models")
-        background = unnamed(in_order(background, models.columns, "background"))
-    return models, background
+    stacked = as_models([models] if isinstance(models, GMM) and not models.is_stack else models)
+    check_model(stacked, "models")
+    if background is None:
+        return stacked, None
+    check_model(background, "background", single=True)
+    if background.num_dimensions != stacked.num_dimensions:
+        raise ValueError(
+            f"background has {background.num_dimensions} columns; the models have {stacked.num_dimensions}"
+        )
+    columns = stacked.columns or background.columns
+    return stacked.replace(columns=columns), unnamed(in_order(background, columns, "background"))
 
 
-@partial(jax.jit, static_argnames="scorer")
-def _score(scorer: Scorer, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
+def _score(models: GMM, background: GMM | None, x: Array, weights: Array, scorer: Scorer) -> Array:
     scores = scorer.score(models, x, weights, background)
     if scores.shape != models.weights.shape[:1]:
         raise ValueError(
             f"{type(scorer).__name__}.score must return one score a model; got shape {scores.shape}"
         )
-    return scores
+    return scores.astype(models.dtype)

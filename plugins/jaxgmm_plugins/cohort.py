@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax import Array
 
 import jaxgmm
@@ -29,6 +28,8 @@ class Cohort(Ratio):
     few: int = 3
     many: int = 50
 
+    eager = True
+
     def __post_init__(self) -> None:
         at_least(self, top=1, few=2, many=self.few + 1)
 
@@ -40,7 +41,7 @@ class Cohort(Ratio):
         others, centred = len(ratios) - 1, ratios - ratios.mean()
         shifts = -centred / others  # of the mean, on leaving each model out
         variances = ((centred**2).sum() - centred**2) / others - shifts**2
-        deviations = jnp.sqrt(jnp.maximum(variances, LEAST_DEVIATION**2))
+        deviations = models.xp.sqrt(models.xp.maximum(variances, LEAST_DEVIATION**2))
         return (ratios - trust * (ratios.mean() + shifts)) / deviations**trust
 
 

@@ -17,6 +17,7 @@ class CommonAxes(jaxgmm.Trainer):
     ``semi-tied``.
     """
 
+    eager = True
     moments = "scatter"
     families = ("diag", "common-axes")
 

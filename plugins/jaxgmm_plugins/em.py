@@ -18,11 +18,13 @@ class EM(jaxgmm.Trainer):
 
     accelerate: bool = True
 
+    eager = True
+
     def update(self, key: Array, stats: jaxgmm.Stats) -> jaxgmm.GMM:
         return jaxgmm.m_step(stats)
 
-    def objective(self, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> Array:
-        return stats.log_likelihood
+    def objective(self, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> Array | None:
+        return stats.log_likelihood if type(self).update is EM.update else None  # a subclass may have a prior
 
 
 @jaxgmm.hookimpl

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 import jaxgmm
-from jaxgmm import GMM
+from jaxgmm import GMM, backend
 from jaxgmm_plugins._options import at_least
 from jaxgmm_plugins.common_axes import CommonAxes
 from jaxgmm_plugins.em import EM
@@ -53,6 +53,7 @@ class Genetic(jaxgmm.Trainer):
     refine_steps: int = 8
     founder_steps: int = 20
 
+    eager = True
     families = ("diag", "common-axes")
     max_steps = 600
     tolerance = 2e-5
@@ -77,58 +78,62 @@ class Genetic(jaxgmm.Trainer):
 
     def init(self, key: Array, starts: GMM) -> Evolution:
         founders = LOCAL_TRAINERS[self.local].init(key, starts)
-        unknown = jnp.full(self.population, -jnp.inf, starts.dtype)
-        return Evolution(
-            founders, unknown, founders, jnp.array(True), jnp.int32(self.founder_steps), jnp.int32(0)
-        )
+        xp = starts.xp
+        unknown, zero = xp.full(self.population, -np.inf, starts.dtype), xp.zeros((), np.int32)
+        return Evolution(founders, unknown, founders, zero == 0, zero + self.founder_steps, zero)
 
     def models(self, state: Evolution) -> GMM:
         return state.brood
 
     def step(self, key: Array, state: Evolution, stats: jaxgmm.Stats, measured: None) -> Evolution:
-        brood = LOCAL_TRAINERS[self.local].step(key, state.brood, stats, None)
+        brood = jaxgmm.reseed(LOCAL_TRAINERS[self.local].update(key, stats))  # both updates take a stack
         state = state._replace(brood=brood, steps_left=state.steps_left - 1)
         # The fitness is from before the last EM step: measuring after it would cost a pass of its own.
-        return lax.cond(
+        return backend.cond(
             state.steps_left > 0, lambda: state, lambda: self._turn(key, state, jaxgmm.fitness(stats))
         )
 
     def _turn(self, key: Array, state: Evolution, brood_fitness: Array) -> Evolution:
         """Choose the survivors, and set the next brood going."""
-        replaced = state.refining & jnp.isfinite(brood_fitness)
-        fitness = jnp.concatenate([jnp.where(replaced, -jnp.inf, state.fitness), brood_fitness])
-        fitness, survivors = lax.top_k(jnp.where(jnp.isnan(fitness), -jnp.inf, fitness), self.population)
+        xp = state.brood.xp
+        replaced = state.refining & xp.isfinite(brood_fitness)
+        fitness = xp.concatenate([xp.where(replaced, -np.inf, state.fitness), brood_fitness])
+        fitness = xp.where(xp.isnan(fitness), -np.inf, fitness)
+        survivors = backend.top_k(fitness, self.population)
         population = jax.tree.map(
-            lambda *both: jnp.concatenate(both)[survivors], state.population, state.brood
+            lambda *both: xp.concatenate(both)[survivors], state.population, state.brood
         )
-        generation = state.generation + (~state.refining).astype(jnp.int32)
+        generation = state.generation + (~state.refining).astype(np.int32)
         refining = ~state.refining & (generation % self.refine_every == 0)
         children = self._children(key, population)
-        brood = jax.tree.map(lambda old, new: jnp.where(refining, old, new), population, children)
-        steps = jnp.where(refining, self.refine_steps, self.offspring_steps).astype(jnp.int32)
-        return Evolution(population, fitness, brood, refining, steps, generation)
+        brood = backend.choose(refining, population, children)
+        steps = xp.where(refining, self.refine_steps, self.offspring_steps).astype(np.int32)
+        return Evolution(population, fitness[survivors], brood, refining, steps, generation)
 
     def _children(self, key: Array, ranked: GMM) -> GMM:
         """``ranked`` is sorted by fitness, so the lower index wins a tournament."""
-        size, k, dims = ranked.means.shape
-        choice_key, noise_key = jax.random.split(key)
-        draws = jax.random.uniform(choice_key, (size, 4 + k), jnp.float32)
-        first = (draws[:, :2].min(1) * size).astype(jnp.int32)
-        second = (draws[:, 2:4].min(1) * (size - 1)).astype(jnp.int32)
-        taken = jnp.argsort(draws[:, 4:], axis=1) < min(self.crossover, k // 2)
-        children = jax.vmap(cross)(ranked[first], ranked[jnp.where(second >= first, second + 1, second)], taken)
-        noise = jax.random.normal(noise_key, (size, k, 1 + 2 * dims), jnp.float32).astype(ranked.dtype)
-        return jax.vmap(mutate)(children, 1 + self.mutation**0.5 * noise)
+        xp, (size, k, dims) = ranked.xp, ranked.means.shape
+        choice_key, noise_key = backend.split(key)
+        draws = backend.uniform(choice_key, (size, 4 + k))
+        first = (draws[:, :2].min(1) * size).astype(np.int32)
+        second = (draws[:, 2:4].min(1) * (size - 1)).astype(np.int32)
+        taken = xp.argsort(draws[:, 4:], axis=1, stable=True) < min(self.crossover, k // 2)
+        children = backend.vmap(
+            cross, ranked[first], ranked[xp.where(second >= first, second + 1, second)], taken
+        )
+        noise = backend.normal(noise_key, (size, k, 1 + 2 * dims)).astype(ranked.dtype)
+        return backend.vmap(mutate, children, 1 + self.mutation**0.5 * noise)
 
 
 def cross(mother: GMM, father: GMM, taken: Array) -> GMM:
     """The mother, with the father's components, each as a unit, where ``taken`` (K,) holds."""
     if mother.axes is not None:
         father = jaxgmm.rotate(father, mother.axes)
+    xp = mother.xp
     return mother.replace(
-        weights=jnp.where(taken, father.weights, mother.weights),
-        means=jnp.where(taken[:, None], father.means, mother.means),
-        variances=jnp.where(taken[:, None], father.variances, mother.variances),
+        weights=xp.where(taken, father.weights, mother.weights),
+        means=xp.where(taken[:, None], father.means, mother.means),
+        variances=xp.where(taken[:, None], father.variances, mother.variances),
     )
 
 
@@ -139,11 +144,11 @@ def mutate(model: GMM, factors: Array) -> GMM:
     """
     dims = model.num_dimensions
     centre = (model.weights[:, None] * model.means).sum(0, keepdims=True) / model.weights.sum()
-    weights = model.weights * jnp.abs(factors[:, 0])
+    weights = model.weights * abs(factors[:, 0])
     return model.replace(
         weights=weights / weights.sum(),
         means=centre + (model.means - centre) * factors[:, 1 : 1 + dims],
-        variances=model.variances * jnp.abs(factors[:, 1 + dims :]),
+        variances=model.variances * abs(factors[:, 1 + dims :]),
     )
 
 

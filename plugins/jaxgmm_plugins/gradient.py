@@ -74,7 +74,8 @@ class Gradient(jaxgmm.Trainer):
 
     def _update(self, state: Any, parameters: Any, loss: Callable[[Any], Array]) -> tuple[Any, Any]:
         value, slope = jax.value_and_grad(loss)(parameters)
-        with jax.default_matmul_precision("highest"):
+        # optax mixes its step counts with floats.
+        with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
             return self._build().update(slope, state, parameters, value=value, grad=slope, value_fn=loss)
 
     def _offset(self, dtype: Any) -> Array:
@@ -96,9 +97,11 @@ class Gradient(jaxgmm.Trainer):
         shapes = {
             "weights": (k,),
             "means": (k, dims),
-            "variances": {"spherical": (k, 1), "tied": (1, dims)}.get(origin.covariance, (k, dims)),
+            "variances": {"column": (k, 1), "component": (1, dims), None: (k, dims)}[
+                origin.family.equal_over
+            ],
         }
-        if origin.axes is not None and origin.covariance in ("tied", "full"):
+        if origin.axes is not None and origin.family.fits_axes:
             shapes["axes"] = origin.axes.shape
         moves = {name: jnp.zeros(shape, origin.dtype) for name, shape in shapes.items()}
         offset = self._offset(origin.dtype)
@@ -131,9 +134,11 @@ def _moved(origin: GMM, moves: dict[str, Array]) -> GMM:
     deviations = jnp.sqrt(origin.variances)
     shift, axes = moves["means"] * deviations, origin.axes
     if axes is not None:
-        shift = jnp.matmul(shift[:, None, :], jnp.linalg.inv(axes), precision="highest")[:, 0]
+        shift = jnp.matmul(
+            shift[:, None, :], jnp.linalg.inv(axes).reshape(-1, *axes.shape[-2:]), precision="highest"
+        )[:, 0]
     if axes is not None and "axes" in moves:
-        scale = deviations if origin.covariance == "full" else deviations[0]
+        scale = deviations if origin.family.own_axes else deviations[0]
         shear = jnp.triu(moves["axes"], 1) * scale[..., None, :] / scale[..., :, None]
         axes = axes + jnp.matmul(axes, shear, precision="highest")
     return origin.replace(

@@ -11,6 +11,8 @@ import jaxgmm
 class Likelihood(jaxgmm.Scorer):
     """The mean log-likelihood of the frames, with each model in its own axes."""
 
+    eager = True
+
     def score(self, models: jaxgmm.GMM, x: Array, weights: Array, background: jaxgmm.GMM | None) -> Array:
         return jaxgmm.evaluate_population(models, x, weights)
 

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 import jaxgmm
-from jaxgmm import GMM
+from jaxgmm import GMM, backend
 from jaxgmm_plugins._options import at_least
 
 
@@ -22,6 +21,8 @@ class Ratio(jaxgmm.Scorer):
     """
 
     top: int = 5
+
+    eager = True
 
     def __post_init__(self) -> None:
         at_least(self, top=1)
@@ -40,50 +41,49 @@ class Ratio(jaxgmm.Scorer):
         best = _best(jaxgmm.component_log_probs(background, x), self.top)
         if self.top == 1 and models.axes is None and background.axes is None:
             return _pooled_ratios(models, x, shares, background, best[:, 0])
-        own = jax.vmap(_log_prob_among, (0, None, None))(models, x, best)
+        own = backend.vmap(lambda model: _log_prob_among(model, x, best), models)
         return _mean(own - _log_prob_among(background, x, best)[None], shares)
 
 
 def _mean(ratios: Array, shares: Array) -> Array:
-    return jnp.where(shares[None] != 0, ratios * shares[None], 0).sum(1)
+    return backend.namespace(ratios).where(shares[None] != 0, ratios * shares[None], 0).sum(1)
 
 
 def _pooled_ratios(models: GMM, x: Array, shares: Array, background: GMM, best: Array) -> Array:
     """With one component a frame, the ratio depends only on sums, which all the models share."""
-    offsets = jnp.where(shares[:, None] != 0, x - background.means[best], 0)
+    xp = models.xp
+    offsets = xp.where(shares[:, None] != 0, x - background.means[best], 0)
     counts, first, second = (
-        jax.ops.segment_sum(values * shares[:, None], best, background.num_components)
-        for values in (jnp.ones_like(x[:, :1]), offsets, offsets**2)
+        backend.segment_sum(values * shares[:, None], best, background.num_components)[None]
+        for values in (xp.ones_like(x[:, :1]), offsets, offsets**2)
     )
-
-    def ratio(model: GMM) -> Array:
-        shifts, precisions = model.means - background.means, 1 / model.variances
-        moved = (shifts * (first - 0.5 * counts * shifts) * precisions).sum()
-        narrowed = counts * jnp.log(background.variances * precisions)
-        narrowed -= second * (precisions - 1 / background.variances)
-        odds = jnp.where(counts[:, 0] != 0, model.weights / background.weights, 1)
-        return moved + 0.5 * narrowed.sum() + (counts[:, 0] * jnp.log(odds)).sum()
-
-    return jax.vmap(ratio)(models)
+    shifts, narrowing = models.means - background.means[None], background.variances[None] / models.variances
+    moved = shifts * (first - 0.5 * counts * shifts) / models.variances
+    narrowed = 0.5 * counts * xp.log(narrowing) - (0.5 * second / background.variances[None]) * (
+        narrowing - 1
+    )
+    odds = xp.where(counts[..., 0] != 0, models.weights / background.weights[None], 1)
+    return (moved + narrowed).sum((1, 2)) + (counts[..., 0] * xp.log(odds)).sum(1)
 
 
 def _best(log_probs: Array, top: int) -> Array:
     # Ranking needs no more than float32, the only type for which a CPU's top_k does not sort every row.
-    return lax.top_k(log_probs.astype(jnp.float32), top)[1]
+    return backend.top_k(log_probs.astype(np.float32), top)
 
 
 def _log_prob_among(model: GMM, x: Array, chosen: Array) -> Array:
     """(N,) each row's log-density under its own ``chosen`` (N, top) components."""
-    offsets = x[:, None] - model.means[chosen]
-    constants = jnp.log(model.weights) - 0.5 * jnp.log(2 * jnp.pi * model.variances).sum(-1)
+    xp, offsets = model.xp, x[:, None] - model.means[chosen]
+    constants = xp.log(model.weights) - 0.5 * xp.log(2 * np.pi * model.variances).sum(-1)
     if model.axes is not None:
-        constants += jnp.linalg.slogdet(model.axes)[1]
-        if model.covariance == "full":
-            offsets = jnp.einsum("ntd,ntde->nte", offsets, model.axes[chosen], precision="highest")
+        constants += xp.linalg.slogdet(model.axes)[1]
+        if model.family.own_axes:
+            offsets = backend.matmul(offsets[:, :, None], model.axes[chosen])[:, :, 0]
         else:
-            offsets = jnp.matmul(offsets, model.axes, precision="highest")
-    distances = (offsets**2 * (1 / model.variances)[chosen]).sum(-1)
-    return jax.nn.logsumexp(constants[chosen] - 0.5 * distances, axis=-1)
+            offsets = backend.matmul(offsets, model.axes[None])
+    terms = constants[chosen] - 0.5 * (offsets**2 * (1 / model.variances)[chosen]).sum(-1)
+    top = terms.max(1)
+    return top + xp.log(xp.exp(terms - top[:, None]).sum(1))
 
 
 @jaxgmm.hookimpl

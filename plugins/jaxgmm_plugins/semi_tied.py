@@ -1,18 +1,13 @@
 """Gales, "Semi-tied covariance matrices for hidden Markov models" (1999)."""
 
 from dataclasses import dataclass
-from functools import partial
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax import Array
 
 import jaxgmm
-from jaxgmm import GMM
+from jaxgmm import GMM, backend
 
-matmul = partial(jnp.matmul, precision="highest")
-einsum = partial(jnp.einsum, precision="highest")
+matmul = backend.matmul
 
 
 @dataclass(frozen=True)
@@ -28,23 +23,24 @@ class SemiTied(jaxgmm.Trainer):
 
     accelerate: bool = True
 
+    eager = True
     moments = "full"
     families = ("diag", "common-axes", "semi-tied")
 
     def update(self, key: Array, stats: jaxgmm.Stats) -> GMM:
         assert stats.full is not None
-        model = jaxgmm.m_step(stats)
-        axes = jnp.eye(model.num_dimensions, dtype=model.dtype) if model.axes is None else model.axes
+        xp, model = stats.model.xp, jaxgmm.m_step(stats)
+        axes = xp.eye(model.num_dimensions, dtype=model.dtype) if model.axes is None else model.axes
         model = model.replace(axes=axes, covariance="semi-tied")
-        counts = jnp.where(stats.counts > 0, stats.counts, 1)[:, None]
+        counts = xp.where(stats.counts > 0, stats.counts, 1)[:, None]
         shift = stats.first / counts
         covariances = stats.full / counts[:, :, None] - shift[:, :, None] * shift[:, None, :]
         turn = _best_turn(model.weights, covariances, model.variances)
-        variances = (matmul(covariances, turn) * turn[None]).sum(1)
+        variances = (matmul(covariances, turn[None]) * turn[None]).sum(1)
         turned = jaxgmm.clamp(model.replace(axes=matmul(axes, turn), variances=variances), stats.floor)
         # The sweep knows nothing of the floor, so where that binds it may do harm.
         gains = jaxgmm.expected_log_likelihood(stats, turned) >= jaxgmm.expected_log_likelihood(stats, model)
-        return jax.tree.map(lambda new, old: jnp.where(gains, new, old), turned, model)
+        return backend.choose(gains, turned, model)
 
     def objective(self, state: GMM, stats: jaxgmm.Stats) -> Array:
         return stats.log_likelihood
@@ -52,9 +48,9 @@ class SemiTied(jaxgmm.Trainer):
 
 def _best_turn(weights: Array, covariances: Array, variances: Array) -> Array:
     """(D, D) new axes, in terms of the present ones, for covariances (K, D, D) along the present ones."""
-    dims = variances.shape[1]
-    scale = jnp.sqrt(matmul(weights, variances))
-    identity = jnp.eye(dims, dtype=variances.dtype)
+    xp, dims = backend.namespace(variances), variances.shape[1]
+    scale = xp.sqrt(matmul(weights, variances))
+    identity = xp.eye(dims, dtype=variances.dtype)
     # Unit pooled variance keeps the solves accurate, and floored variances keep them defined.
     scaled = covariances * (1 - identity)[None] + variances[:, :, None] * identity[None]
     scaled = scaled / (scale[:, None] * scale[None, :])[None]
@@ -62,16 +58,19 @@ def _best_turn(weights: Array, covariances: Array, variances: Array) -> Array:
 
     def replace_axis(j: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         turn, inverse = carry
-        metric = einsum("k,kde->de", shares[:, j], scaled)
-        axis = cho_solve((jnp.linalg.cholesky(metric), True), inverse[j])
-        axis = axis / jnp.sqrt(matmul(axis, inverse[j]))
-        axis = jnp.where(jnp.isfinite(axis).all(), axis, turn[:, j])
+        root = backend.cholesky(matmul(shares[:, j], scaled.reshape(len(scaled), -1)).reshape(dims, dims))
+        half = backend.solve_lower(root, inverse[j][:, None])
+        axis = backend.solve_lower(root.T[::-1, ::-1], half[::-1])[
+            ::-1, 0
+        ]  # reversed, its transpose is lower
+        axis = axis / xp.sqrt(matmul(axis, inverse[j]))
+        axis = xp.where(xp.isfinite(axis).all(), axis, turn[:, j])
         # Sherman and Morrison's formula for the inverse after one column changes.
         change = matmul(inverse, axis)
         inverse = inverse - (change - identity[j])[:, None] * inverse[j][None] / change[j]
-        return turn.at[:, j].set(axis), inverse
+        return backend.set_at(turn, (slice(None), j), axis), inverse
 
-    turn, _ = lax.fori_loop(0, dims, replace_axis, (identity, identity))
+    turn, _ = backend.fori_loop(0, dims, replace_axis, (identity, identity))
     return turn * scale[None, :] / scale[:, None]
 
 

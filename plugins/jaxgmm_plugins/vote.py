@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 from jax import Array
 
 import jaxgmm
@@ -12,11 +11,13 @@ import jaxgmm
 class Vote(jaxgmm.Scorer):
     """The share of frames that each model wins, so that a few wild ones cannot decide. Ties are shared."""
 
+    eager = True
+
     def score(self, models: jaxgmm.GMM, x: Array, weights: Array, background: jaxgmm.GMM | None) -> Array:
-        densities = jaxgmm.log_prob(models, x)
+        xp, densities = models.xp, jaxgmm.log_prob(models, x)
         wins = densities == densities.max(0, keepdims=True)
-        ballots = jnp.where(weights != 0, weights / wins.sum(0), 0)
-        return jnp.where(wins, ballots[None], 0).sum(1) / weights.sum()
+        ballots = xp.where(weights != 0, weights / wins.sum(0, dtype=weights.dtype), 0)
+        return xp.where(wins, ballots[None], 0).sum(1) / weights.sum()
 
 
 @jaxgmm.hookimpl

@@ -12,7 +12,8 @@ import reference
 from reference import ALL_FAMILIES, clusters, random_model
 
 import jaxgmm
-from jaxgmm.core import blocks, forms, partitions, portable
+from jaxgmm.core import blocks, forms, portable
+from jaxgmm.core.starts import partitions
 
 MOMENTS = {"diagonal": [], "scatter": ["scatter"], "full": ["full"]}
 

@@ -6,11 +6,10 @@ PROGRAM = """
 import ctypes, sys, types, jax, numpy, jaxgmm
 jax.config.update("jax_num_cpu_devices", 2)  # an error, had importing started the backend
 handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
-handlers = {"jaxgmm_densities": jax.ffi.pycapsule(handler)}
-sys.modules["jaxgmm.core.native._kernel"] = types.SimpleNamespace(handlers=lambda: handlers)
+sys.modules["jaxgmm.core.kernel._kernel"] = types.SimpleNamespace(handler=lambda: jax.ffi.pycapsule(handler))
 print(jaxgmm.has_cpu_kernel())
 model = jaxgmm.GMM(numpy.ones(1, "f4"), numpy.zeros((1, 1), "f4"), numpy.ones((1, 1), "f4"))
-print(f"{jaxgmm.log_prob(model, numpy.zeros((1, 1), 'f4'))[0]:.4f}")
+print(f"{jax.jit(jaxgmm.log_prob)(model, numpy.zeros((9, 1), 'f4'))[0]:.4f}")
 """
 
 

@@ -11,7 +11,7 @@ import pytest
 from reference import TRAINERS, clusters, random_model
 
 import jaxgmm
-from jaxgmm.fitting import feeds
+from jaxgmm.fitting.data import sources
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "several_hosts.py"
 
@@ -38,7 +38,7 @@ def test_fewer_rows_than_devices(mesh):
 
 
 def test_a_stream_on_four_devices(mesh, monkeypatch):
-    monkeypatch.setattr(feeds, "STREAM_BLOCK_NUMBERS", 1024)
+    monkeypatch.setattr(sources, "STREAM_BLOCK_NUMBERS", 1024)
     x, options = clusters(rows=3001), {"max_steps": 8, "tolerance": 0}
     streamed = jaxgmm.fit_stream(lambda: np.array_split(x, 5), 3, mesh=mesh, **options)
     np.testing.assert_allclose(streamed.model.means, jaxgmm.fit(x, 3, **options).model.means, atol=1e-4)

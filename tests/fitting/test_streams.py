@@ -7,12 +7,13 @@ import pytest
 from reference import TRAINERS, by_first_column, clusters
 
 import jaxgmm
-from jaxgmm.fitting import feeds, single
+from jaxgmm.fitting import fit as fit_module
+from jaxgmm.fitting.data import sources
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(feeds, "STREAM_BLOCK_NUMBERS", 1024)
+    monkeypatch.setattr(sources, "STREAM_BLOCK_NUMBERS", 1024)
 
 
 def test_clusters_stored_one_after_another(tmp_path):
@@ -54,7 +55,7 @@ def test_the_start_is_sampled_alike_however_the_rows_are_cut():
 
 
 def test_a_large_memory_map_is_streamed(tmp_path, monkeypatch, small_blocks):
-    monkeypatch.setattr(single, "LARGEST_LOADED_MAP", 0)
+    monkeypatch.setattr(fit_module, "LARGEST_LOADED_MAP", 0)
     x = clusters()
     np.save(tmp_path / "rows.npy", x)
     mapped = jaxgmm.fit(np.load(tmp_path / "rows.npy", mmap_mode="r"), 3)

@@ -1,0 +1,40 @@
+"""For plugins that set ``eager = True``: operations that run on JAX and NumPy arrays alike."""
+
+from jaxgmm.core.backend import (
+    choose,
+    cond,
+    fori_loop,
+    map,
+    matmul,
+    namespace,
+    normal,
+    segment_sum,
+    set_at,
+    split,
+    top_k,
+    uniform,
+    vmap,
+    while_loop,
+)
+from jaxgmm.core.linalg import cholesky, eigh, inverse, solve_lower
+
+__all__ = [
+    "cholesky",
+    "choose",
+    "cond",
+    "eigh",
+    "fori_loop",
+    "inverse",
+    "map",
+    "matmul",
+    "namespace",
+    "normal",
+    "segment_sum",
+    "set_at",
+    "solve_lower",
+    "split",
+    "top_k",
+    "uniform",
+    "vmap",
+    "while_loop",
+]

@@ -1,0 +1,228 @@
+"""What lets one source run on JAX arrays, compiled, and on NumPy arrays, eagerly.
+
+Each function follows its arguments: with NumPy arrays it is plain Python, and otherwise its JAX namesake.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+T = TypeVar("T")
+
+ON_HOST: Any = (np.ndarray, np.generic, bool, int, float)
+
+
+def namespace(array: Any) -> Any:
+    """``numpy`` or ``jax.numpy``, whichever the array belongs to."""
+    return np if isinstance(array, ON_HOST) else jnp
+
+
+def is_eager(tree: Any) -> bool:
+    """Whether a pytree holds no JAX array."""
+    return all(isinstance(leaf, ON_HOST) or not isinstance(leaf, Array) for leaf in jax.tree.leaves(tree))
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """In full precision: by default a float32 product runs in TF32 on a GPU, and in bfloat16 on a TPU."""
+    return (
+        a @ b if isinstance(a, ON_HOST) and isinstance(b, ON_HOST) else jnp.matmul(a, b, precision="highest")
+    )
+
+
+def stop_gradient(array: Any) -> Any:
+    return array if isinstance(array, ON_HOST) else lax.stop_gradient(array)
+
+
+# Control flow
+
+
+def choose(condition: Any, yes: T, no: T) -> T:
+    """One of two pytrees of the same structure."""
+    if isinstance(condition, ON_HOST):
+        return yes if condition else no
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def cond(condition: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
+    return (yes if condition else no)() if isinstance(condition, ON_HOST) else lax.cond(condition, yes, no)
+
+
+def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    if not is_eager(state):
+        return lax.while_loop(unfinished, step, state)
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
+def fori_loop(begin: Any, end: Any, step: Callable[[Any, T], T], state: T) -> T:
+    if not is_eager((end, state)):
+        return lax.fori_loop(begin, end, step, state)
+    for index in np.arange(begin, end, dtype=np.int32):
+        state = step(index, state)
+    return state
+
+
+@custom_vmap
+def _any_in_batch(flag: Array) -> Array:
+    return flag
+
+
+_any_in_batch.def_vmap(lambda size, batched, flags: (_any_in_batch(jnp.any(flags)), False))
+
+
+def any_in_batch(flag: Any) -> Any:
+    """``flag``; under ``jax.vmap``, whether any member's holds, so that ``cond`` runs one branch only."""
+    return flag if isinstance(flag, ON_HOST) else _any_in_batch(flag)
+
+
+# Mapping
+
+
+def map(function: Callable[..., T], *stacks: Any) -> T:
+    """``function`` of each entry along the stacks' first axis, one after another, stacked."""
+    if not is_eager(stacks):
+        return lax.map(lambda entries: function(*entries), stacks)
+    leaves, structure = jax.tree.flatten(stacks)
+    results = [function(*jax.tree.unflatten(structure, entries)) for entries in zip(*leaves, strict=True)]
+    return jax.tree.map(lambda *parts: np.array(parts), *results)
+
+
+def vmap(function: Callable[..., T], *stacks: Any) -> T:
+    """The same, side by side where it is compiled."""
+    return map(function, *stacks) if is_eager(stacks) else jax.vmap(function)(*stacks)
+
+
+def map_where(wanted: Any, function: Callable[..., Any], first: Any, *rest: Any) -> Any:
+    """``first``, with ``function`` of the stacks' entries where they are ``wanted``: for one that is dear."""
+    if isinstance(wanted, ON_HOST):
+        return (
+            set_at(first, wanted, function(*(a[wanted] for a in (first, *rest)))) if wanted.any() else first
+        )
+
+    def one_group(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        left, done = carry
+        chosen = jnp.nonzero(left, size=-(-len(left) // 8), fill_value=len(left))[0]
+        values = function(*(array.at[chosen].get(mode="clip") for array in (first, *rest)))
+        return left.at[chosen].set(False, mode="drop"), done.at[chosen].set(values, mode="drop")
+
+    return lax.while_loop(lambda carry: carry[0].any(), one_group, (wanted, first))[1]
+
+
+# Indexed updates
+
+
+def set_at(array: Any, index: Any, values: Any) -> Any:
+    """A copy of the array, with ``values`` at ``index``."""
+    if not isinstance(array, ON_HOST):
+        return array.at[index].set(values)
+    changed = np.array(array)
+    changed[index] = values
+    return changed
+
+
+def segment_sum(values: Any, labels: Any, count: int) -> Any:
+    """The sum of the rows that have each label."""
+    if not isinstance(values, ON_HOST):
+        return jax.ops.segment_sum(values, labels, count)
+    order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels, minlength=count)
+    sums = np.zeros((count, *np.shape(values)[1:]), np.result_type(values))
+    sums[sizes > 0] = np.add.reduceat(np.take(values, order, 0), (np.cumsum(sizes) - sizes)[sizes > 0])
+    return sums
+
+
+def segment_max(values: Any, labels: Any, count: int) -> Any:
+    """The highest of the values that have each label, and at least zero."""
+    if not isinstance(values, np.ndarray):
+        return jnp.zeros(count, values.dtype).at[labels].max(values)
+    highest = np.zeros(count, values.dtype)
+    np.maximum.at(highest, labels, values)
+    return highest
+
+
+def grouped_matmul(rows: Any, matrices: Any, labels: Any) -> Any:
+    """Each row times the matrix that its label picks, without a matrix for each row."""
+    if not isinstance(rows, np.ndarray):
+        size = max(1, 2**21 // matrices[0].size)
+        return lax.map(lambda row: matmul(row[0], matrices[row[1]]), (rows, labels), batch_size=size)
+    products = np.empty_like(rows)
+    for label, matrix in enumerate(matrices):
+        (own,) = np.nonzero(labels == label)
+        products[own] = rows[own] @ matrix
+    return products
+
+
+def top_k(values: Any, k: int) -> Any:
+    """The positions of the highest along the last axis, highest first, and the earlier first of equals."""
+    if not isinstance(values, ON_HOST):
+        return lax.top_k(values, k)[1]
+    return (
+        np.argmax(values, -1)[..., None] if k == 1 else np.argsort(np.negative(values), -1, "stable")[..., :k]
+    )
+
+
+# Random draws. An eager key is the two words of a JAX key, and both give the same numbers.
+
+
+def _words(key: Any) -> Any:
+    return (key if key.dtype == np.uint32 else jax.random.key_data(key))[..., -2:]
+
+
+def as_key(words: Any) -> Any:
+    """The key that a trainer receives."""
+    return words if isinstance(words, ON_HOST) else jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
+def fold_in(key: Any, number: Any) -> Any:
+    """Another key for each number; for 0, the key itself."""
+    words = _words(key)
+    steps = namespace(words).asarray(number).astype(np.uint32).reshape(1) * np.array(
+        [0x2545F491, 0x7F4A7C15], np.uint32
+    )
+    return as_key(words + steps)
+
+
+def _bits(key: Any, count: int) -> Any:
+    """MurmurHash3's finaliser on a counter. ``jax.random`` is slow to compile, and has no NumPy form."""
+    words = _words(key)
+    bits = namespace(words).arange(count, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    for word in (words[:1], words[1:], words[:1]):
+        bits = bits + word
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits ^ (bits >> 16)
+
+
+def split(key: Any, count: int = 2) -> Any:
+    return as_key(_bits(key, 2 * count).reshape(count, 2))
+
+
+def uniform(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
+    """Numbers between 0 and 1, and never either. A longer draw begins with a shorter one."""
+    digits = 23 if dtype == np.float32 else 32
+    return (((_bits(key, math.prod(shape)) >> (32 - digits)).astype(dtype) + 0.5) * 0.5**digits).reshape(
+        shape
+    )
+
+
+def normal(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
+    """By Box and Muller's transform."""
+    count = math.prod(shape)
+    draws = uniform(key, (2, -(-count // 2)), dtype)
+    xp = namespace(draws)
+    radii, angles = xp.sqrt(-2 * xp.log(draws[0])), (2 * math.pi * draws[1]).astype(np.float32)
+    return (
+        (radii[None] * xp.stack([xp.cos(angles), xp.sin(angles)]).astype(dtype))
+        .reshape(-1)[:count]
+        .reshape(shape)
+    )

@@ -1,0 +1,94 @@
+"""Families whose M-step fits whole covariance matrices, held above the floor in every direction."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jax import Array
+
+from jaxgmm.core.backend import any_in_batch, cond, map_where, matmul, namespace, stop_gradient
+from jaxgmm.core.families.axial import Family
+from jaxgmm.core.geometry import diagonal_along_axes, for_each_component, matrix_along_axes, weighted_mean
+from jaxgmm.core.linalg import cholesky, diagonal_matrices, diagonals, eigh, outer, solve_lower
+from jaxgmm.core.statistics import Stats, safe_counts, within_scatter
+
+if TYPE_CHECKING:
+    from jaxgmm.core.model import GMM
+
+# A matrix that was raised to the floor lies within rounding of it, and need not be raised again.
+NEARLY = 1 - 2.0**-10
+
+
+class MatrixFamily(Family):
+    """The axes are inverse Cholesky factors: an eigendecomposition gives negative variances on real data."""
+
+    fits_axes = True
+
+    @property
+    def moments(self) -> str:
+        return "full" if self.own_axes else "scatter"
+
+    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
+        if not self.own_axes:
+            return self._with(model, within_scatter(stats), weighted_mean(model, squares)[..., 0, :], lowest)
+        if stats.full is None:
+            raise ValueError('a full model needs statistics from e_step(..., moments="full")')
+        matrix = stats.full / safe_counts(stats)[..., None] - outer(shift, shift)
+        matrix = model.xp.where((stats.counts > 0)[..., None, None], matrix, diagonal_matrices(squares))
+        return self._with(model, matrix, squares, lowest)
+
+    def clamp(self, model: GMM, lowest: Array) -> GMM:
+        variances = model.variances if self.own_axes else model.variances[..., 0, :]
+        # Usually the floor is far below, which its trace shows without any factorisation.
+        clear = model.xp.all((diagonal_along_axes(model, self._bounds(lowest)) / model.variances).sum(-1) < 1)
+        return cond(
+            any_in_batch(~clear),
+            lambda: self._with(model, diagonal_matrices(variances), variances, lowest),
+            lambda: model,
+        )
+
+    def floor_shares(self, model: GMM, lowest: Array) -> Array:
+        assert model.axes is not None
+        axes = for_each_component(model, model.axes) / model.xp.sqrt(model.variances)[..., None, :]
+        return eigh(matrix_along_axes(axes, self._bounds(lowest)))[0]
+
+    def _bounds(self, lowest: Array) -> Array:
+        """Components that share a matrix share the highest of their floors."""
+        return lowest if self.own_axes else 0 * lowest + lowest.max(-2, keepdims=True)
+
+    def _with(self, model: GMM, matrix: Array, rounding: Array, lowest: Array) -> GMM:
+        """The model given this covariance along its present axes, held above the floor.
+
+        The new axes are the old ones times the inverse of a unit Cholesky factor. The matrix is close to
+        diagonal in the old axes, so this stays accurate however strongly the columns are correlated.
+        ``rounding`` is the size of the numbers that the matrix's diagonal was computed from.
+        """
+        assert model.axes is not None
+        xp, jitter = model.xp, 4 * model.num_dimensions * np.finfo(model.dtype).eps
+        bound = matrix_along_axes(model.axes, lowest if self.own_axes else lowest.max(-2))
+        noise = jitter * stop_gradient(rounding)
+        scale = stop_gradient(xp.sqrt(xp.maximum(diagonals(matrix), 0) + diagonals(bound) + noise))
+        area = outer(scale, scale)
+        bound = bound / area + diagonal_matrices(xp.maximum(noise / scale**2, jitter))
+        factor = cholesky(_above(matrix / area, stop_gradient(bound))) * scale[..., :, None]
+        deviations = diagonals(factor)
+        axes = solve_lower(factor / deviations[..., None, :], model.axes.mT).mT
+        variances = deviations**2 if self.own_axes else deviations[..., None, :] ** 2 + xp.zeros_like(lowest)
+        return model.replace(axes=axes, variances=variances)
+
+
+def _above(matrix: Array, bound: Array) -> Array:
+    """The likeliest covariance, for data with covariance ``matrix``, that is at least ``bound``."""
+    xp, fixed, square = namespace(matrix), stop_gradient(matrix), (-1, *matrix.shape[-2:])
+    too_thin = xp.isnan(cholesky(fixed - NEARLY * bound)).any((-2, -1))
+    raised = map_where(too_thin.reshape(-1), _raise_to, fixed.reshape(square), bound.reshape(square))
+    return xp.where(too_thin[..., None, None], raised.reshape(matrix.shape), matrix)
+
+
+def _raise_to(matrix: Array, bound: Array) -> Array:
+    """In coordinates where the two sum to the identity, both are diagonal: take the larger entries."""
+    xp, (values, vectors) = namespace(matrix), eigh(matrix)
+    root = cholesky(matrix_along_axes(vectors.mT, xp.maximum(values, 0)) + bound)
+    shares, directions = eigh(solve_lower(root, solve_lower(root, bound).mT))
+    return matrix_along_axes(matmul(root, directions).mT, xp.maximum(shares, 1 - shares))

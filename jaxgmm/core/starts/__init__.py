@@ -1,0 +1,118 @@
+"""Starting models, which do not depend on the columns' units or origins."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxgmm.core import backend
+from jaxgmm.core.backend import any_in_batch, choose, cond, fori_loop, namespace, set_at, while_loop
+from jaxgmm.core.collapse import rows_needed
+from jaxgmm.core.components import reseed
+from jaxgmm.core.families import Family, family_named
+from jaxgmm.core.model import GMM, in_family
+from jaxgmm.core.spacing import column_moments, rounding_variances, weighted_rows
+from jaxgmm.core.starts import partitions, scalings
+from jaxgmm.core.starts.cells import Rows
+
+METHODS = ("k-means++", "lbg")
+# The scaling of each run of k-means: by range, by clumps, and by clumps across slanted bands.
+RUNS = (0, 1, 2, 0, 0, 0, 1, 2)
+THOROUGH, QUICK = len(RUNS), len(set(RUNS))
+DECISIVE = 0.5  # a gain in pooled likelihood, for each row, that needs no second opinion
+MOST_EXCHANGES = 8
+
+
+class Candidate(NamedTuple):
+    labels: Array
+    pooled: Array
+    cautious: Array
+
+
+def check_method(method: str) -> None:
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"the start must be {' or '.join(map(repr, METHODS))}, or a GMM; got {method!r}")
+
+
+def start(
+    key: Any, x: Array, weights: Array, steps: Array, runs: Any, k: int, method: str, covariance: str
+) -> GMM:
+    """``steps`` are what the columns were rounded to, and ``runs`` is how many of ``RUNS`` to make."""
+    xp = namespace(x)
+    family = family_named("diag" if family_named(covariance).learnt_axes else covariance)
+    weights = weights * ((weights != 0).sum().astype(x.dtype) / weights.sum())  # so that counts are in rows
+    x = weighted_rows(x, weights)
+    means, spread = column_moments(x, weights)
+    rows, centred = Rows(x, weights, k, spread, rounding_variances(steps, spread)), x - means[None]
+    z = scalings.standardised(centred, spread)
+    if k == 1:
+        labels = xp.zeros(len(x), np.int32)
+    elif method == "lbg":
+        labels = partitions.nearest(partitions.lbg(key, z, weights, k), z)
+    else:
+        if scalings.has_few_columns(x):
+            z = scalings.by_clumps(scalings.invariant_coordinates(z, weights), weights)
+        scaled = xp.stack([scalings.by_range(centred, steps), scalings.by_clumps(x, weights), z])
+        labels = _choose(rows, _divide(key, scaled, weights, k, runs), family)
+    return in_family(reseed(rows.model(rows.statistics(rows.cells(labels), family))), covariance)
+
+
+def _divide(key: Array, scaled: Array, weights: Array, k: int, runs: Array | int) -> Array:
+    """(3, N) for each scaling, the labels from its tightest run of k-means."""
+    xp = namespace(weights)
+    draws = partitions.seeding_draws(key, len(RUNS), k)
+
+    def run(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        which = xp.array(RUNS)[index]
+        found = partitions.kmeans(draws[index], scaled[which], weights)
+        tighter = found[1] < (1 - partitions.TIE) * best[1][which]
+        return choose(tighter, (set_at(best[0], which, found[0]), set_at(best[1], which, found[1])), best)
+
+    none = (
+        xp.zeros_like(scaled, shape=(len(scaled), k, scaled.shape[2])),
+        xp.full_like(scaled[:, 0, 0], np.inf),
+    )
+    return backend.map(partitions.nearest, fori_loop(0, runs, run, none)[0], scaled)
+
+
+def _choose(rows: Rows, divisions: Array, family: Family) -> Array:
+    """The first division, unless another is clearly better; and then with its spare cells exchanged.
+
+    On real tables a slightly likelier division is no nearer the classes, and often further: it has split off
+    outliers or a repeated value. So a challenger must convince two judges, neither of which rewards collapse.
+    """
+    xp = namespace(rows.x)
+    dims, total = rows.x.shape[1], rows.weights.sum()
+    component = family.free_parameters(2, dims) - family.free_parameters(1, dims)
+
+    def challenge(carry: tuple[Candidate, Array, Array]) -> tuple[Candidate, Array, Array]:
+        best, turn, _ = carry
+        exchanging = turn >= len(divisions)
+
+        def exchange() -> tuple[Array, Array]:
+            cells = rows.cells(best.labels)
+            labels, moved = rows.exchanged(cells, *rows.pooled(cells)[1:])
+            return labels, moved.astype(total.dtype) >= rows_needed(family, dims)
+
+        def offer() -> tuple[Array, Array]:
+            return divisions[xp.minimum(turn, len(divisions) - 1)], ~exchanging
+
+        labels, allowed = cond(exchanging, exchange, offer)
+        cells = rows.cells(labels)
+        pooled = rows.pooled(cells)[0]
+        gain = pooled - best.pooled
+        promising = allowed & (gain > dims / total)
+        cautious = cond(
+            any_in_batch(promising),
+            lambda: rows.cautious_likelihood(rows.statistics(cells, family)),
+            lambda: best.cautious,
+        )
+        # Chance alone is worth a component's parameters. An exchange need only show that it cost no more.
+        convinced = cautious - best.cautious > xp.where(exchanging, -component / total, component / total)
+        wins = promising & (convinced | (~exchanging & (gain > DECISIVE)))
+        return choose(wins, Candidate(labels, pooled, cautious), best), turn + 1, wins | ~exchanging
+
+    lowest = xp.full_like(total, -np.inf)
+    first = Candidate(divisions[0], lowest, lowest), xp.zeros((), np.int32), total > 0
+    last_turn = len(divisions) + MOST_EXCHANGES
+    return while_loop(lambda carry: carry[2] & (carry[1] < last_turn), challenge, first)[0].labels

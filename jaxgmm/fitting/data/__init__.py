@@ -1,0 +1,1 @@
+"""The callers' rows: read, checked, summarised, sampled and padded, on the host."""

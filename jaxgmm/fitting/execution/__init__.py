@@ -1,0 +1,1 @@
+"""Running the loop: eagerly or compiled, on one device or many."""

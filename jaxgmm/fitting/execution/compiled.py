@@ -1,0 +1,100 @@
+"""The compiled loop, with its rows held on the devices or streamed from the host on every pass."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm.core.compilation import refuse_if_forked
+from jaxgmm.fitting.data.padding import pad, padded_length
+from jaxgmm.fitting.data.sources import even_blocks, stream_block_rows
+from jaxgmm.fitting.execution import programs
+from jaxgmm.fitting.execution.bursts import BURST_SECONDS, MOST_PASSES, Burst
+from jaxgmm.fitting.execution.routes import fit_pass_seconds
+from jaxgmm.fitting.problem import Problem
+
+
+class Compiled:
+    """Problems of one shape and dtype, side by side."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        refuse_if_forked()
+        self.problem = first = problems[0]
+        self.devices, options = first.devices, first.options
+        self.layout = programs.Layout(options.run_as, len(problems), options.restarts, self.devices)
+        each = [(*problem.restarts, problem.settings) for problem in problems]
+        self.fits = programs.begin(*jax.tree.map(lambda *leaves: np.array(leaves), *each), layout=self.layout)
+        counts = self.devices.gather(np.array([len(self.devices.local)]))[:, 0]
+        # The most that any device must hold of its process's rows.
+        self.most_rows = int(np.max(-(-np.array(first.summary.rows_by_process) // counts)))
+
+    def _bursts(self, likelihoods: Any) -> list[Burst]:
+        leaves, structure = jax.tree.flatten(Burst(self.fits.standing, likelihoods))
+        rows = [np.asarray(leaf).reshape(-1, *leaf.shape[2:]) for leaf in leaves]
+        return [jax.tree.unflatten(structure, own) for own in zip(*rows, strict=True)]
+
+
+class Resident(Compiled):
+    """Each problem's rows are copied to the devices once."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(problems)
+        length = self.problem.length if self.devices.mesh is None else padded_length(self.most_rows)
+        count = len(self.devices.local)
+        shards = [[_shard(problem, index, count, length) for problem in problems] for index in range(count)]
+        self.x, self.weights = (
+            self.devices.place([_stacked([member[part] for member in shard]) for shard in shards])
+            for part in (0, 1)
+        )
+        # Processes must agree on the number of passes, so this may not depend on what each has installed.
+        self.passes = 4 if self.devices.is_shared else BURST_SECONDS / sum(map(fit_pass_seconds, problems))
+
+    def advance(self) -> list[Burst]:
+        passes, began = min(max(1, int(self.passes)), MOST_PASSES), time.perf_counter()
+        self.fits, likelihoods = programs.advance(
+            self.fits, self.x, self.weights, np.int32(passes), layout=self.layout
+        )
+        bursts = self._bursts(likelihoods)
+        if not self.devices.is_shared:
+            self.passes = passes * min(4, BURST_SECONDS / (time.perf_counter() - began))
+        return bursts
+
+
+def _shard(problem: Problem, index: int, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    ((x, weights),) = problem.source.parts()
+    x = x.reshape(len(x), problem.dims)  # a process without rows may not know their width
+    own = slice(index * len(x) // count, (index + 1) * len(x) // count)
+    return pad(x[own], None if weights is None else weights[own], length, problem.dtype)
+
+
+def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
+    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
+
+
+class Streamed(Compiled):
+    """One problem's rows are read again for each pass, while the devices work on the block before."""
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        problem, each, made = self.problem, stream_block_rows(self.most_rows, self.problem.dims), 0
+        rows = each * len(self.devices.local)
+        for x, weights, _ in even_blocks(problem.source.parts(), rows, problem.dtype, buffers=2):
+            made += 1
+            yield x, weights
+        for _ in range(made, -(-self.most_rows // each)):  # every process joins in every sum
+            yield pad(np.empty((0, problem.dims)), None, rows, problem.dtype)
+
+    def _place(self, array: np.ndarray) -> jax.Array:
+        return self.devices.place([shard[None] for shard in np.split(array, len(self.devices.local))])
+
+    def advance(self) -> list[Burst]:
+        tally = programs.open_pass(self.fits, layout=self.layout)
+        for index, block in enumerate(self._blocks()):
+            # The block before was computed while this one was read; its buffer is the next to be filled.
+            jax.block_until_ready(tally)
+            tally = programs.add_block(
+                self.fits, tally, np.int32(index), *map(self._place, block), layout=self.layout
+            )
+        self.fits, likelihoods = programs.close_pass(self.fits, tally, layout=self.layout)
+        return self._bursts(likelihoods)

@@ -1,0 +1,176 @@
+"""The host's side of a fit: run the loop in bursts, report, try again where need be, and pick the result."""
+
+import warnings
+from collections.abc import Callable
+from threading import Event
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgmm.core import collapse
+from jaxgmm.core.compilation import to_device
+from jaxgmm.core.floors import floored_directions
+from jaxgmm.core.model import GMM
+from jaxgmm.fitting.execution.bursts import Runner
+from jaxgmm.fitting.execution.compiled import Resident, Streamed
+from jaxgmm.fitting.execution.eager import Eager
+from jaxgmm.fitting.precision import FLOAT64, in_enough_precision
+from jaxgmm.fitting.problem import Problem
+from jaxgmm.fitting.results import FitInterrupted, FitResult
+from jaxgmm.fitting.stopping import Standing
+from jaxgmm.protocols import name_of
+
+Report = Callable[[FitResult], None]
+Pause = Callable[[Callable[[], FitResult]], None]  # after each burst, with the way to the result so far
+
+MOST_ATTEMPTS = 4
+TIE = 1e-5
+
+
+class Run(NamedTuple):
+    """One restart so far. Its likelihoods begin with the start's."""
+
+    standing: Standing
+    likelihoods: np.ndarray
+
+
+def drive(
+    problems: list[Problem], report: Report | None = None, abandoned: Event | None = None
+) -> list[FitResult]:
+    """Fit problems of one shape and dtype side by side. ``report`` hears of the first after each burst."""
+
+    def pause(so_far: Callable[[], FitResult]) -> None:
+        if abandoned is not None and abandoned.is_set():
+            raise KeyboardInterrupt
+        if report is not None:
+            report(so_far())
+
+    return _drive(problems, pause)
+
+
+def _drive(problems: list[Problem], pause: Pause) -> list[FitResult]:
+    with jax.set_mesh(None):  # a caller's ambient mesh would clash with the fit's own placement
+        if len(problems) == 1:
+            problems = [in_enough_precision(problems[0], problems[0].starts[0])]
+        return [_finished(*pair, pause) for pair in zip(problems, _run(problems, pause), strict=True)]
+
+
+def _finished(problem: Problem, runs: list[Run], pause: Pause) -> FitResult:
+    best = _best(problem, runs)
+    if (wider := in_enough_precision(problem, best.standing.best)) is not problem:
+        return _drive([wider.again("float32")], pause)[0]
+    while (
+        len(problem.reruns) + 1 < MOST_ATTEMPTS
+        and best.standing.converged
+        and _may_avoid_collapse(problem, best.standing.best)
+    ):
+        problem = problem.again("collapse")
+        best = _best(problem, [best, *_run([problem], pause)[0]])
+    _check(problem, best.standing)
+    return _result(problem, best)
+
+
+def _may_avoid_collapse(problem: Problem, model: GMM) -> bool:
+    """Whether another start might do without a component on too few rows, or on one point.
+
+    Among many rows such a component is no accident: it holds outliers, or a repeated row.
+    """
+    rows = problem.summary.rows
+    if (
+        problem.options.given
+        or not problem.is_small
+        or model.num_components == 1
+        or not collapse.has_room(model, rows)
+    ):
+        return False
+    return bool(
+        (
+            collapse.starved(model, rows)
+            | (floored_directions(model, problem.settings.floor) == problem.dims)
+        ).any()
+    )
+
+
+def _best(problem: Problem, runs: list[Run]) -> Run:
+    """By the objective, less what a collapse gained."""
+    usable = [run for run in runs if np.isfinite(run.standing.objective)] or runs[:1]
+    if len(usable) == 1:
+        return usable[0]
+
+    def merit(standing: Standing) -> float:
+        model, rows = standing.best, problem.summary.rows
+        starved = collapse.starved_gain(model, rows) if collapse.has_room(model, rows) else 0
+        return float(standing.objective - starved) - collapse.floored_gain(model, problem.settings.floor)
+
+    merits = np.array([merit(run.standing) for run in usable])
+    # The first of those that tie, or rounding would choose among copies of one model in different orders.
+    return usable[np.argmax(merits >= merits.max() - TIE)]
+
+
+def _runner(problems: list[Problem]) -> Runner:
+    if not problems[0].compiled_loop:
+        return Eager(*problems)
+    return Streamed(problems) if problems[0].source.streamed else Resident(problems)
+
+
+def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
+    """Every restart of every problem."""
+    restarts, x64 = problems[0].options.restarts, jax.enable_x64.value or problems[0].dtype == FLOAT64
+    runs: list[Run] = []
+
+    def so_far() -> FitResult:
+        return _result(problems[0], max(runs[:restarts], key=lambda run: run.standing.objective))
+
+    with jax.enable_x64(x64):
+        runner = _runner(problems)
+    try:
+        while not runs or any(run.standing.running for run in runs):
+            with jax.enable_x64(x64):
+                bursts = runner.advance()
+            earlier = [run.likelihoods for run in runs] or [burst.likelihoods[:0] for burst in bursts]
+            runs = [
+                Run(burst.standing, np.concatenate([before, burst.likelihoods])[: burst.standing.steps + 1])
+                for before, burst in zip(earlier, bursts, strict=True)
+            ]
+            pause(so_far)
+    except (KeyboardInterrupt, Exception) as error:
+        if not runs:
+            raise
+        if isinstance(error, KeyboardInterrupt):
+            raise FitInterrupted(so_far()) from None
+        vars(error).setdefault("result", so_far())  # a stream's disk or network may fail after hours
+        error.add_note("The best fit so far is in this exception's .result.")
+        raise
+    return [runs[begin : begin + restarts] for begin in range(0, len(runs), restarts)]
+
+
+def _result(problem: Problem, run: Run) -> FitResult:
+    standing, likelihoods = run.standing, np.where(run.likelihoods > -np.inf, run.likelihoods, np.nan)
+    return FitResult(
+        to_device(standing.best.replace(columns=problem.columns)),
+        float(standing.log_likelihood),
+        likelihoods[1:],
+        int(standing.steps),
+        bool(standing.converged),
+        floor=problem.settings.floor,
+        start_log_likelihood=float(likelihoods[0]),
+        reruns=problem.reruns,
+    )
+
+
+def _check(problem: Problem, standing: Standing) -> None:
+    trainer, name = problem.options.trainer, problem.source.name
+    if not np.isfinite(standing.log_likelihood):
+        raise ValueError(
+            f"{name} has no finite likelihood, or objective, under {name_of(trainer)}'s first model; "
+            "use a start closer to the data, or a higher floor"
+        )
+    if standing.failed:
+        message = (
+            f"gave a non-finite model for {name} at step {standing.steps}; the result is the best before that"
+        )
+        warnings.warn(f"{name_of(trainer)} {message}", RuntimeWarning, stacklevel=2)
+    if standing.stalled:
+        message = f"did not improve on its start for {name}, which is no optimum; check its options"
+        warnings.warn(f"{trainer!r} {message}", RuntimeWarning, stacklevel=2)

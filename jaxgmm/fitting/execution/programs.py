@@ -1,0 +1,117 @@
+"""The loop's entry points, compiled for a batch of fits on one device or a mesh.
+
+Every fit has two leading axes, (members, restarts). Members have rows of their own; restarts share them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jaxgmm.core.backend import choose
+from jaxgmm.core.blocks import compensated_add
+from jaxgmm.core.compilation import compiled
+from jaxgmm.core.model import GMM
+from jaxgmm.fitting.execution.bursts import MOST_PASSES
+from jaxgmm.fitting.execution.devices import AXIS, ROWS, Devices
+from jaxgmm.fitting.loop import Loop, LoopState
+from jaxgmm.fitting.stopping import Settings
+from jaxgmm.protocols import Trainer
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the fits lie side by side, and where."""
+
+    trainer: Trainer
+    members: int
+    restarts: int
+    devices: Devices
+
+    @property
+    def loop(self) -> Loop:
+        mesh = self.devices.mesh
+        copies = self.members * self.restarts
+        return Loop(self.trainer, copies) if mesh is None else Loop(self.trainer, copies, AXIS, mesh.size)
+
+    def spread(
+        self, function: Callable[[Any, Any, Any], Any], own: Any, rows: Any = (), shared: Any = ()
+    ) -> Any:
+        """``function(own, rows, shared)`` for each fit, on each device."""
+
+        def on_device(own: Any, rows: Any, shared: Any) -> Any:
+            def for_member(own: Any, rows: Any) -> Any:
+                return _map(lambda own: function(own, rows, shared), self.restarts)(own)
+
+            return _map(for_member, self.members)(own, rows)
+
+        if self.devices.mesh is None:
+            return on_device(own, rows, shared)
+        whole = PartitionSpec()
+        # Unchecked, a gradient in `measure` is that of the device's own rows, and the loop's psum adds them.
+        return jax.shard_map(
+            on_device, mesh=self.devices.mesh, in_specs=(whole, ROWS, whole), out_specs=whole, check_vma=False
+        )(own, rows, shared)
+
+
+def _map(function: Callable[..., Any], size: int) -> Callable[..., Any]:
+    """``vmap``, except for a batch of one, whose loops and branches stay real ones."""
+    if size > 1:
+        return jax.vmap(function)
+    return lambda *args: jax.tree.map(lambda leaf: leaf[None], function(*jax.tree.map(lambda a: a[0], args)))
+
+
+@compiled("layout", effort="usual")
+def begin(keys: Array, starts: GMM, settings: Settings, *, layout: Layout) -> LoopState:
+    settings = jax.tree.map(lambda leaf: leaf[:, None].repeat(layout.restarts, 1), settings)
+    return layout.spread(lambda own, *_: layout.loop.begin(*own), (keys, starts, settings))
+
+
+@compiled("layout", effort="usual")
+def advance(
+    fits: LoopState, x: Array, weights: Array, passes: Any, *, layout: Layout
+) -> tuple[LoopState, Array]:
+    """Several passes over rows in memory, and their likelihoods."""
+
+    def for_fit(fit: LoopState, rows: tuple[Array, Array], passes: Array) -> tuple[LoopState, Array]:
+        return layout.loop.advance(fit, *rows, passes, MOST_PASSES)
+
+    return layout.spread(for_fit, fits, (x, weights), passes)
+
+
+@compiled("layout", effort="usual")
+def open_pass(fits: LoopState, *, layout: Layout) -> tuple[GMM, Any, Any]:
+    """For a stream: the models that the pass measures, their sums so far, and the state."""
+
+    def for_fit(fit: LoopState, *_: Any) -> tuple[GMM, Any, Any]:
+        models = layout.loop.models(fit.state, fit.settings)
+        x = models.means[0]
+        shapes = jax.eval_shape(lambda: Loop(layout.trainer).visit(fit, models, fit.state, 0, x, x[:, 0])[0])
+        zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return models, (zeros, zeros), fit.state
+
+    return layout.spread(for_fit, fits)
+
+
+@compiled("layout", effort="usual")
+def add_block(fits: LoopState, tally: Any, index: Any, x: Array, weights: Array, *, layout: Layout) -> Any:
+    def for_fit(own: Any, rows: Any, index: Array) -> Any:
+        fit, (models, running, state) = own
+        sums, state = layout.loop.visit(fit, models, state, index, *rows)
+        return models, compensated_add(running, sums), state
+
+    return layout.spread(for_fit, (fits, tally), (x, weights), index)
+
+
+@compiled("layout", effort="usual")
+def close_pass(fits: LoopState, tally: Any, *, layout: Layout) -> tuple[LoopState, Array]:
+    def for_fit(own: Any, *_: Any) -> tuple[LoopState, Array]:
+        fit, (models, running, state) = own
+        concluded, likelihood = layout.loop.conclude(fit, models, state, running[0])
+        return choose(fit.standing.running, concluded, fit), likelihood[None]
+
+    return layout.spread(for_fit, (fits, tally))

@@ -1,0 +1,136 @@
+"""Fitting one mixture, to an array or to a stream."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxgmm.core import starts
+from jaxgmm.core.backend import is_traced
+from jaxgmm.core.compilation import to_device
+from jaxgmm.core.model import GMM
+from jaxgmm.fitting.data.sources import ArraySource, ChunkSource, MappedSource, Source
+from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.fitting.execution.driver import drive
+from jaxgmm.fitting.execution.routes import routed
+from jaxgmm.fitting.options import Options, checked_options
+from jaxgmm.fitting.precision import in_enough_precision
+from jaxgmm.fitting.problem import Problem
+from jaxgmm.fitting.progress import Progress, reporter
+from jaxgmm.fitting.results import FitResult
+from jaxgmm.fitting.run import traced_start
+from jaxgmm.protocols import Trainer
+
+# A memory-mapped array beyond this size is streamed; a smaller one is simply read.
+LARGEST_LOADED_MAP = 2**27
+
+
+def fit(
+    x: Any,
+    k: int,
+    trainer: str | Trainer = "em",
+    covariance: str | None = None,
+    weights: Any = None,
+    start: str | GMM = "k-means++",
+    restarts: int = 1,
+    max_steps: int | None = None,
+    tolerance: float | None = None,
+    floor: Any = None,
+    key: Any = 0,
+    progress: Progress = False,
+    mesh: Mesh | None = None,
+    compiled: bool | None = None,
+) -> FitResult:
+    """Fit a mixture of ``k`` Gaussians to the rows of ``x``.
+
+    Args:
+        x: (N, D) as an array, a DataFrame, nested lists or a memory map. A 1-D array is one column.
+            The model remembers a DataFrame's column names.
+        k: the number of components.
+        trainer: a name, or an instance from ``jaxgmm.trainer(name, **options)``.
+        covariance: "diag", "spherical", "tied" or "full". By default "diag", or a given start's family.
+        weights: (N,) how much each row counts. Whole numbers act as repeats.
+        start: "k-means++", "lbg", a model, or a stack of models to use first.
+        restarts: the number of fits from different starts, run as one batch; the best wins.
+        max_steps: the most updates, each with one pass over the data. By default the trainer's.
+        tolerance: stop once the trainer's objective gains less than this a step, averaged over its
+            patience. 0 runs exactly ``max_steps`` plain steps.
+        floor: the least variance, as a number or one for each column. By default that of the column's
+            rounding, and at least a millionth of the start's pooled variance.
+        key: an integer or a JAX key. The same key gives the same result.
+        progress: True for a bar, or a function that receives the best result so far every so often.
+        mesh: devices to share the rows among. With several processes, each passes only its own rows.
+        compiled: True for compiled JAX, False for the same code on NumPy arrays. By default the size decides.
+
+    Raises:
+        ValueError: for bad input, naming the argument or the row.
+        FitInterrupted: on Ctrl-C, with the best result so far.
+    """
+    options = checked_options(
+        k,
+        trainer=trainer,
+        covariance=covariance,
+        start=start,
+        restarts=restarts,
+        max_steps=max_steps,
+        tolerance=tolerance,
+        floor=floor,
+        key=key,
+        compiled=compiled,
+    )
+    devices = Devices.of(mesh)
+    streamed = devices.gather(np.array([isinstance(x, np.memmap) and x.nbytes > LARGEST_LOADED_MAP])).any()
+    with devices.failing_together():
+        mapped = streamed and isinstance(x, np.memmap)
+        source = MappedSource.of(x, weights) if mapped else ArraySource.of(x, weights)
+    source.streamed = bool(streamed)
+    return _fit(options, source, devices, progress)
+
+
+def fit_stream(
+    chunks: Callable[[], Iterable[Any]],
+    k: int,
+    *,
+    weighted: bool = False,
+    progress: Progress = False,
+    mesh: Mesh | None = None,
+    **options: Any,
+) -> FitResult:
+    """Fit data that is too large for memory. The options are those of ``fit``.
+
+    ``chunks()`` is called for every pass, and must return a fresh iterable of the same chunks. A chunk is a
+    table of (rows, columns); with ``weighted``, a pair of such a table and its rows' weights.
+    """
+    if not callable(chunks):
+        raise ValueError(
+            "fit_stream takes a function that returns the chunks afresh, such as `lambda: chunks`"
+        )
+    if options.pop("weights", None) is not None:
+        raise ValueError(
+            "a stream's weights come with its chunks: yield (rows, weights), and pass weighted=True"
+        )
+    return _fit(checked_options(k, **options), ChunkSource(chunks, weighted), Devices.of(mesh), progress)
+
+
+def _fit(options: Options, source: Source, devices: Devices, progress: Progress) -> FitResult:
+    with reporter(progress) as report:
+        return drive(routed([Problem.of(options, source, devices)], devices.mesh is not None), report)[0]
+
+
+def start(
+    key: Any, x: Any, k: int, method: str = "k-means++", covariance: str = "diag", weights: Any = None
+) -> GMM:
+    """A starting model, by "k-means++" or "lbg": the one that ``fit`` would begin with.
+
+    Concrete rows are first thinned to a weighted sample of a few thousand. Traced rows are all used.
+    """
+    starts.check_method(method)
+    if is_traced((key, x, weights)):
+        return traced_start(key, x, weights, k, method, covariance)
+    options = checked_options(k, trainer=Trainer(), covariance=covariance, start=method, key=key)
+    (problem,) = routed([Problem.of(options, ArraySource.of(x, weights), Devices())])
+    with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
+        problem = in_enough_precision(problem, problem.starts[0])
+        return to_device(problem.starts[0].replace(columns=problem.columns))

@@ -1,0 +1,149 @@
+"""A fit's options, checked once."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm import registry
+from jaxgmm.core.backend import as_key
+from jaxgmm.core.columns import Names, positions
+from jaxgmm.core.compilation import to_host
+from jaxgmm.core.families import FAMILIES, family_named
+from jaxgmm.core.model import GMM, assemble
+from jaxgmm.core.starts import check_method
+from jaxgmm.fitting.data.padding import padded_length
+from jaxgmm.fitting.validation import as_count, as_key_words, as_numbers, check_model
+from jaxgmm.fitting.wrappers import as_run
+from jaxgmm.protocols import Trainer, name_of, runs_eagerly
+
+SAMPLE_ROWS = 4096
+SAMPLE_ROWS_PER_COMPONENT = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    k: int
+    trainer: Trainer
+    covariance: str  # of the starts
+    method: str
+    given: tuple[GMM, ...]  # starts from the caller, on the host; `method` makes any more that are needed
+    restarts: int
+    max_steps: int
+    tolerance: float | None
+    floor: np.ndarray | None
+    key: np.ndarray
+    compiled: bool | None
+
+    @property
+    def run_as(self) -> Trainer:
+        return as_run(self.trainer)
+
+    @property
+    def num_starts(self) -> int:
+        return self.restarts * self.trainer.num_starts
+
+    def sample_rows(self, columns: int) -> int:
+        each = max(SAMPLE_ROWS_PER_COMPONENT, 3 * columns * FAMILIES[self.covariance].own_axes)
+        return padded_length(max(SAMPLE_ROWS, each * self.k), 2)
+
+    def check_data(self, name: str, rows: int, columns: int, names: Names) -> None:
+        if rows < self.k:
+            raise ValueError(
+                f"{name} has {rows} rows with weight, too few for {self.k} components; "
+                "bring more rows or ask for fewer components"
+            )
+        if self.given and self.given[0].columns and names:
+            positions(names, self.given[0].columns, name)
+        if self.given and self.given[0].num_dimensions != columns:
+            raise ValueError(f"{name} has {columns} columns, but start has {self.given[0].num_dimensions}")
+        if self.floor is not None and self.floor.shape not in ((), (columns,)):
+            raise ValueError(
+                f"floor must be a number or have one entry for each of {name}'s {columns} columns"
+            )
+
+
+def checked_options(
+    k: int,
+    *,
+    trainer: str | Trainer = "em",
+    covariance: str | None = None,
+    start: str | GMM = "k-means++",
+    restarts: int = 1,
+    max_steps: int | None = None,
+    tolerance: float | None = None,
+    floor: Any = None,
+    key: Any = 0,
+    compiled: bool | None = None,
+    **unknown: Any,
+) -> Options:
+    if unknown:
+        raise TypeError(f"a fit has no option {min(unknown)!r}; see help(jaxgmm.fit)")
+    k, restarts = as_count(k, "the number of components"), as_count(restarts, "restarts")
+    trainer = registry.trainer(trainer)
+    given = () if isinstance(start, str) else _given_starts(start, k, restarts * trainer.num_starts)
+    method = start if isinstance(start, str) else "k-means++"
+    check_method(method)
+    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
+        raise ValueError(f"tolerance must be a number, zero or more; got {tolerance!r}")
+    if floor is not None:
+        floor = as_numbers(floor, "floor").astype(np.float64)
+        if not np.all(np.isfinite(floor) & (floor >= 0)):
+            raise ValueError(f"floor must be finite and not negative; got {floor}")
+    if compiled not in (None, True, False):
+        raise ValueError(f"compiled must be True, False or None; got {compiled!r}")
+    max_steps = min(
+        as_count(trainer.max_steps if max_steps is None else max_steps, "max_steps", 0), 2**31 - 2
+    )
+    family = _start_family(trainer, covariance, given)
+    return Options(
+        k, trainer, family, method, given, restarts, max_steps, tolerance, floor, as_key_words(key), compiled
+    )
+
+
+def _given_starts(start: GMM, k: int, most: int) -> tuple[GMM, ...]:
+    check_model(start, "start")
+    if start.num_components != k:
+        raise ValueError(f"start has {start.num_components} components, but {k} were asked for")
+    start = to_host(start)
+    if start.is_stack and len(start.weights) > most:
+        raise ValueError(f"start holds {len(start.weights)} models, but the fit uses {most}; raise restarts")
+    return tuple(start[i] for i in range(len(start.weights))) if start.is_stack else (start,)
+
+
+def _start_family(trainer: Trainer, covariance: str | None, given: tuple[GMM, ...]) -> str:
+    learnt = covariance is not None and family_named(covariance).learnt_axes
+    family = given[0].covariance if given else "diag" if covariance is None or learnt else covariance
+    check_serves(trainer, family)
+    if covariance in (None, family):
+        return family
+    if not learnt:
+        raise ValueError(
+            f"start is a {family!r} model, but covariance is {covariance!r}; leave covariance out"
+        )
+    if _family_learnt(trainer) != covariance:
+        raise ValueError(f"{name_of(trainer)} does not learn {covariance!r} axes; use trainer={covariance!r}")
+    return family
+
+
+def _family_learnt(trainer: Trainer) -> str:
+    """What the trainer makes of diagonal starts."""
+    ones = np.ones((trainer.num_starts, 2, 2), np.float32)
+    arguments = np.zeros(2, np.uint32), assemble(ones[..., 0] / 2, ones, ones)
+
+    def first_models(key: Any, starts: GMM) -> GMM:
+        return trainer.models(trainer.init(as_key(key), starts))
+
+    return (
+        first_models(*arguments) if runs_eagerly(trainer) else jax.eval_shape(first_models, *arguments)
+    ).covariance
+
+
+def check_serves(trainer: Trainer, covariance: str) -> None:
+    if covariance not in trainer.families:
+        raise ValueError(
+            f"the trainer {name_of(trainer)} cannot fit {covariance!r} covariances; "
+            f"it takes {', '.join(trainer.families)}"
+        )

@@ -1,0 +1,64 @@
+"""The one place that decides a fit's dtype: from the data, from the start, and at last from the result."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from jaxgmm.core.geometry import column_variances
+from jaxgmm.core.model import GMM, float32_resolves
+from jaxgmm.fitting.data.sources import pieces
+
+if TYPE_CHECKING:
+    from jaxgmm.fitting.data.summary import Summary
+    from jaxgmm.fitting.options import Options
+    from jaxgmm.fitting.problem import Problem
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def dtype_for(summary: Summary, options: Options) -> np.dtype:
+    """float64 if it is asked for, or if squares, their weighted sums or floors would not fit float32."""
+    asked = (summary.wide and jax.enable_x64.value) or any(model.dtype == FLOAT64 for model in options.given)
+    spreads, each = summary.variances[summary.variances > 0], summary.weight / summary.counted
+    if asked or not 1e-8 < each < 1e8 or np.abs(summary.means).max() > 1e14:
+        return FLOAT64
+    return FLOAT64 if np.any((spreads < 1e-20) | (spreads > 1e24 / max(each, 1))) else FLOAT32
+
+
+def in_enough_precision(problem: Problem, model: GMM) -> Problem:
+    """The problem in float64 if this model of it shows the marks of float32; otherwise the very same."""
+    return (
+        replace(problem, dtype=FLOAT64)
+        if problem.dtype == FLOAT32 and _float32_shows(problem, model)
+        else problem
+    )
+
+
+def _float32_shows(problem: Problem, model: GMM) -> bool:
+    model, floor, varies = model.astype(FLOAT64), problem.settings.floor, problem.summary.variances > 0
+    variances, shared_over = column_variances(model), model.family.equal_axis
+    magnitudes = np.abs(model.means) * (varies | (model.family.equal_over == "column"))
+    # Components that share a variance share the coarsest resolution among them.
+    resolution = (np.finfo(np.float32).eps * magnitudes.max(shared_over or (), keepdims=True)) ** 2
+    at_resolution = (variances <= 4 * resolution) & (resolution > floor)
+    if not problem.summary.wide:  # float32 rows get float64 only if most of the model is lost without it
+        return bool((model.weights @ at_resolution >= 0.49).any())
+    floored = variances <= 1.01 * floor
+    blurred = ~floored & ~float32_resolves(magnitudes, variances)
+    if (at_resolution | blurred)[model.weights > 0].any():
+        return True
+    # Rounding may be what made every component a point.
+    points = floored.all(0) & varies
+    return bool(points.any() and (points & _rounded_columns(problem)).any())
+
+
+def _rounded_columns(problem: Problem) -> np.ndarray:
+    """(D,) whether float32 changes any value in each column."""
+    rounded = np.zeros(problem.dims, bool)
+    for x, weights in pieces(problem.source.parts()):
+        rounded |= (x.astype(np.float32) != x)[weights > 0].any(0)
+    return problem.devices.gather(rounded).max(0)

@@ -1,0 +1,104 @@
+"""The whole fit as one pure function."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgmm import registry
+from jaxgmm.core import starts as core_starts
+from jaxgmm.core.columns import unnamed
+from jaxgmm.core.compilation import compiled, keeps_float64
+from jaxgmm.core.floors import default_floor
+from jaxgmm.core.model import GMM
+from jaxgmm.core.spacing import column_moments, traced_spacing, weighted_rows
+from jaxgmm.fitting.data.rows import traced_rows, traced_weights
+from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.fitting.loop import Loop
+from jaxgmm.fitting.options import check_serves
+from jaxgmm.fitting.results import FitResult
+from jaxgmm.fitting.stopping import Settings, default_tolerance
+from jaxgmm.fitting.validation import as_key_words
+from jaxgmm.fitting.wrappers import as_run
+from jaxgmm.protocols import Trainer
+
+_start = compiled("k", "method", "covariance")(core_starts.start)
+
+
+def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance: str) -> GMM:
+    x = jnp.asarray(x)
+    x = x.reshape(len(x), -1).astype(x.dtype if x.dtype == np.float64 else np.float32)
+    weights = traced_weights(x, weights)
+    rows = x, weights, traced_spacing(x, weights).steps
+    return _start(as_key_words(key), *rows, core_starts.THOROUGH, k=k, method=method, covariance=covariance)
+
+
+@keeps_float64
+def run(
+    key: Any,
+    trainer: str | Trainer,
+    starts: GMM,
+    x: Array,
+    weights: Array | None = None,
+    *,
+    max_steps: int | None = None,
+    tolerance: Array | float | None = None,
+    floor: Array | float | None = None,
+) -> FitResult:
+    """The compiled fit, with no checks on values, for use inside your own ``jit`` and ``vmap``.
+
+    ``starts`` is a stack of the trainer's ``num_starts`` models, or a single model if that is 1. ``trainer``
+    and ``max_steps`` are static. The history has ``max_steps`` entries, NaN after the last step taken.
+    """
+    trainer = registry.trainer(trainer)
+    check_serves(trainer, starts.covariance)
+    given = len(starts.weights) if starts.is_stack else 1
+    if given != trainer.num_starts:
+        raise ValueError(
+            f"starts must be a stack of {trainer.num_starts} models for this trainer; got {given}"
+        )
+    if tolerance is None:
+        tolerance = default_tolerance(trainer, starts.num_components, starts.num_dimensions)
+    max_steps = trainer.max_steps if max_steps is None else max_steps
+    x = x if isinstance(x, Array) else read_table(x, "x", expected=starts.columns).rows
+    result = _run(
+        as_key_words(key),
+        unnamed(starts),
+        x,
+        weights,
+        tolerance,
+        floor,
+        trainer=as_run(trainer),
+        max_steps=max_steps,
+    )
+    return replace(result, model=result.model.replace(columns=starts.columns))
+
+
+@compiled("trainer", "max_steps")
+def _run(
+    key: Array,
+    starts: GMM,
+    x: Any,
+    weights: Any,
+    tolerance: Any,
+    floor: Any,
+    trainer: Trainer,
+    max_steps: int,
+) -> FitResult:
+    starts = starts if starts.is_stack else starts[None]
+    x, weights = traced_rows(starts, x, weights)
+    if floor is None:
+        variances = column_moments(weighted_rows(x, weights), weights)[1]
+        floor = default_floor(starts[0], variances, traced_spacing(x, weights))
+    floor = jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:])
+    rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
+    loop, settings = Loop(trainer), Settings(floor, rows, max_steps, jnp.asarray(tolerance, x.dtype))
+    fit, history = loop.advance(loop.begin(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
+    standing, history = fit.standing, jnp.where(history > -jnp.inf, history, jnp.nan)
+    return FitResult(
+        *(standing.best, standing.log_likelihood, history[1:], standing.steps, standing.converged),
+        floor=floor,
+        start_log_likelihood=history[0],
+    )

@@ -1,0 +1,133 @@
+"""Trainers that wrap a trainer: momentum, and scikit-learn's regulariser."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxgmm.core.backend import choose
+from jaxgmm.core.geometry import diagonal_along_axes
+from jaxgmm.core.model import GMM
+from jaxgmm.core.statistics import Stats
+from jaxgmm.protocols import Trainer, runs_eagerly
+
+# The most that one extrapolation may add to the logarithm of a weight or a variance.
+LONGEST_LOG_STEP = 1.0
+
+
+def _delegated(name: str) -> Any:
+    return property(lambda self: getattr(self.trainer, name))
+
+
+@dataclass(frozen=True)
+class Wrapper(Trainer):
+    trainer: Trainer
+
+    num_starts, moments, batch_rows = map(_delegated, ("num_starts", "moments", "batch_rows"))
+    max_steps, tolerance, patience = map(_delegated, ("max_steps", "tolerance", "patience"))
+    families, accelerate = map(_delegated, ("families", "accelerate"))
+    init, models, measure, rejects = map(_delegated, ("init", "models", "measure", "rejects"))
+
+
+@dataclass(frozen=True)
+class Ridge(Wrapper):
+    """The trainer, with ``amount`` added to every variance."""
+
+    amount: float
+
+    eager = property(lambda self: runs_eagerly(self.trainer))
+
+    def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
+        return self.trainer.step(key, state, stats.widened(self._amounts(stats.model)), measured)
+
+    def objective(self, state: Any, stats: Stats) -> Array | None:
+        """A plain update settles. A search needs the likelihood less what rows so widened would lose."""
+        stated, model = self.trainer.objective(state, stats), stats.model
+        if stated is None or type(self.trainer).step is Trainer.step:
+            return None
+        widths = diagonal_along_axes(model, self._amounts(model)) / model.variances
+        return stated - (model.weights * widths.sum(-1)).sum(-1) / 2
+
+    def _amounts(self, model: GMM) -> Array:
+        return model.xp.full_like(model.variances, self.amount)
+
+
+class Momentum(NamedTuple):
+    trial: GMM  # what the next pass measures
+    plain: GMM  # the update's own result, to go on from if the trial disappoints
+    height: Array  # the objective, or else the likelihood, of the last trial that was kept
+    streak: Array  # trials kept in a row
+
+
+@dataclass(frozen=True)
+class Accelerated(Wrapper):
+    """Nesterov's extrapolation with restarts, for an update that creeps as EM's does: still one pass a step.
+
+    Each trial lies beyond the update's result, along its last move. A trial that lowers the objective is
+    rejected, at the cost of its pass, and the momentum builds again. A tolerance of 0 turns it off.
+    """
+
+    def init(self, key: Array, starts: GMM) -> Momentum:
+        models = self.trainer.init(key, starts)
+        return Momentum(models, models, starts.xp.zeros((), starts.dtype), starts.xp.zeros((), np.int32))
+
+    def models(self, state: Momentum) -> GMM:
+        return state.trial
+
+    def measure(self, state: Momentum, x: Array, weights: Array) -> Any:
+        return self.trainer.measure(state.trial, x, weights)
+
+    def objective(self, state: Momentum, stats: Stats) -> Array | None:
+        return self.trainer.objective(state.trial, stats)
+
+    def _height(self, state: Momentum, stats: Stats) -> Array:
+        stated = self.objective(state, stats)
+        return (stats.log_likelihood if stated is None else stated).max()
+
+    def rejects(self, state: Momentum, stats: Stats) -> Any:
+        return (state.streak > 1) & ~(self._height(state, stats) >= state.height)
+
+    def step(self, key: Array, state: Momentum, stats: Stats, measured: Any) -> Momentum:
+        assert stats.tolerance is not None
+        plain = self.trainer.step(key, stats.model, stats, measured)
+        streak = state.streak.astype(plain.dtype)
+        trial = choose(streak > 0, _beyond(state.plain, plain, streak / (streak + 3)), plain)
+        longer = choose(stats.tolerance[0] > 0, state.streak + 1, state.streak)
+        kept = Momentum(trial, plain, self._height(state, stats), longer)
+        return choose(
+            self.rejects(state, stats), state._replace(trial=state.plain, streak=0 * state.streak), kept
+        )
+
+
+def measures(trainer: Trainer) -> bool:
+    """Whether it takes any measurements of its own."""
+    return (
+        measures(trainer.trainer)
+        if isinstance(trainer, Wrapper)
+        else type(trainer).measure is not Trainer.measure
+    )
+
+
+def as_run(trainer: Trainer) -> Trainer:
+    """The trainer as the loop runs it."""
+    return Accelerated(trainer) if trainer.accelerate else trainer
+
+
+def _beyond(old: GMM, new: GMM, rate: Array) -> GMM:
+    """Weights and variances move in logarithms, which keeps them positive and the path free of units."""
+    xp = new.xp
+
+    def scaled(old: Array, new: Array) -> Array:
+        move = xp.log(xp.where((old > 0) & (new > 0), new / old, 1))
+        return new * xp.exp(xp.maximum(xp.minimum(rate * move, LONGEST_LOG_STEP), -LONGEST_LOG_STEP))
+
+    def linear(old: Any, new: Any) -> Array:
+        return new + rate * (new - old)
+
+    return new.replace(
+        weights=scaled(old.weights, new.weights),
+        means=linear(old.means, new.means),
+        variances=scaled(old.variances, new.variances),
+        axes=new.axes if new.axes is None or new.family.orthogonal else linear(old.axes, new.axes),
+    )

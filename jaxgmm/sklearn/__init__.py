@@ -1,0 +1,5 @@
+"""Estimators for scikit-learn."""
+
+from jaxgmm.sklearn.mixture import GaussianMixture
+
+__all__ = ["GaussianMixture"]

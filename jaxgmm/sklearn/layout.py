@@ -1,0 +1,96 @@
+"""Between a ``GMM`` and scikit-learn's arrays, whose shapes depend on the family."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxgmm.core.linalg import positive_definite
+from jaxgmm.core.model import GMM, assemble, check_shapes
+from jaxgmm.fitting.validation import vouched_for
+
+
+def shape_for(family: str, k: int, dims: int) -> tuple[int, ...]:
+    return {"spherical": (k,), "diag": (k, dims), "tied": (dims, dims)}.get(family, (k, dims, dims))
+
+
+def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Covariances, precisions, and the precisions' upper-triangular factors."""
+    variances, dtype = np.asarray(model.variances, np.float64), model.dtype
+    if model.axes is None:
+        variances = variances[:, 0] if model.family.equal_over == "column" else variances
+        return variances.astype(dtype), (1 / variances).astype(dtype), (variances**-0.5).astype(dtype)
+    scales = variances[0] if model.family.equal_over == "component" else variances[:, None, :]
+    factor = np.asarray(model.axes, np.float64) / np.sqrt(scales)
+    if np.tril(factor, -1).any():
+        factor = np.linalg.qr(factor[..., ::-1, :].mT).R.mT[..., ::-1, ::-1]  # the same precisions
+        factor = factor * np.sign(np.diagonal(factor, axis1=-2, axis2=-1))[..., None, :]
+    root = np.linalg.inv(factor)
+    covariances, precisions = (
+        positive_definite(m.astype(dtype)) for m in (root.mT @ root, factor @ factor.mT)
+    )
+    return covariances, precisions, factor.astype(dtype)
+
+
+def upper_factor(precisions: np.ndarray) -> np.ndarray:
+    """The upper-triangular U with U @ U.T equal to each matrix."""
+    return np.linalg.cholesky(precisions[..., ::-1, ::-1])[..., ::-1, ::-1]
+
+
+def _along_factors(family: str, weights: Any, means: Any, factors: Any, dtype: np.dtype) -> GMM:
+    """The precisions' factors, which are what scikit-learn itself scores with, serve as axes as they are."""
+    weights, means, factors = (np.asarray(array, dtype) for array in (weights, means, factors))
+    if factors.ndim < 3 and family != "tied":
+        model = assemble(
+            weights, means, np.ones_like(means) / factors.reshape(len(factors), -1) ** 2, None, family
+        )
+    else:
+        model = assemble(weights, means, np.ones_like(means), factors, "tied" if family == "tied" else "full")
+    check_shapes(model)
+    return model
+
+
+def for_scoring(family: str, weights: Any, means: Any, factors: Any, dtype: np.dtype) -> GMM:
+    """Unchecked, and with the determinants of triangular factors: either would cost more than a few rows."""
+    model = _along_factors(family, weights, means, factors, dtype)
+    if model.axes is None:
+        return vouched_for(model, 0.0)
+    return vouched_for(model, np.log(np.abs(model.axes.diagonal(0, -2, -1))).sum(-1).reshape(-1))
+
+
+def from_arrays(family: str, weights: Any, means: Any, factors: Any, dtype: np.dtype) -> GMM:
+    model = _along_factors(family, np.array(weights), np.array(means), factors, dtype)
+    if model.axes is None:
+        return model
+    scales = model.axes.diagonal(0, -2, -1)
+    return model.replace(variances=model.variances / scales**2, axes=model.axes / scales[..., None, :])
+
+
+def factors_of(precisions: Any, family: str, k: int, dims: int) -> np.ndarray:
+    """Checks ``precisions_init``."""
+    precisions = np.asarray(precisions, np.float64)
+    if precisions.shape != shape_for(family, k, dims):
+        raise ValueError(
+            f"precisions_init must have shape {shape_for(family, k, dims)}; got {precisions.shape}"
+        )
+    if family in ("diag", "spherical"):
+        if not (precisions > 0).all():
+            raise ValueError("precisions_init must be positive")
+        return np.sqrt(precisions)
+    if not np.allclose(precisions, precisions.mT, atol=1e-5 * np.abs(precisions).max()):
+        raise ValueError("precisions_init must be symmetric")
+    try:
+        return upper_factor(precisions)
+    except np.linalg.LinAlgError:
+        raise ValueError("precisions_init must be positive definite") from None
+
+
+def factors_of_covariances(covariances: Any, family: str) -> np.ndarray:
+    covariances = np.asarray(covariances, np.float64)
+    if covariances.ndim < 3 and family != "tied":
+        if not (covariances > 0).all():
+            raise ValueError("covariances_ must be positive")
+        return covariances**-0.5
+    try:
+        return np.triu(np.linalg.inv(np.linalg.cholesky(covariances)).mT)
+    except np.linalg.LinAlgError:
+        raise ValueError("covariances_ must be positive definite") from None
