@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jaxgmm
+from jaxgmm.protocols import runs_eagerly
 
 K, COLUMNS, ROWS, STEPS = 3, 3, 120, 4
 CLOSE = {"rtol": 2e-3, "atol": 2e-3}
@@ -52,8 +53,8 @@ def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> No
     starts = jaxgmm.stack([start.replace(means=start.means + move) for move in moves])
     options: dict[str, Any] = {"start": starts, "max_steps": STEPS, "tolerance": 0, "floor": 1e-4}
 
-    def fit(x: np.ndarray, weights: np.ndarray | None = None) -> jaxgmm.FitResult:
-        return jaxgmm.fit(x, K, trainer=copy.copy(trainer), weights=weights, **options)
+    def fit(x: np.ndarray, weights: np.ndarray | None = None, compiled: bool = True) -> jaxgmm.FitResult:
+        return jaxgmm.fit(x, K, trainer=copy.copy(trainer), weights=weights, compiled=compiled, **options)
 
     def run(x: Any) -> Any:
         return jaxgmm.run(0, trainer, starts, x, max_steps=STEPS, tolerance=0, floor=1e-4)
@@ -73,6 +74,13 @@ def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> No
             chex.assert_trees_all_close(
                 fit(x, _repeats()).history, fit(x.repeat(_repeats(), 0)).history, **CLOSE
             )
+    if runs_eagerly(trainer):
+        with _clause(
+            trainer, "give the same result on NumPy arrays, compiling nothing, as eager = True promises"
+        ):
+            with jax.no_tracing(True):
+                eager = fit(x, compiled=False)
+            chex.assert_trees_all_close((eager.history, eager.model), (result.history, result.model), **CLOSE)
     with _clause(trainer, "run under jit"):
         compiled = jax.jit(run)
         alone = [compiled(rows).history for rows in (x, _rows(1))]

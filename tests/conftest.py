@@ -17,3 +17,16 @@ def speech():
     if not folder:
         pytest.skip("set JAXGMM_SPEECH to run the tests on real speech")
     return Path(folder)
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -102,7 +102,7 @@ def test_warm_starts_go_on():
 def test_another_trainer():
     x = clusters()
     fitted = GaussianMixture(3, covariance_type="diag", trainer="common-axes", random_state=0).fit(x)
-    direct = jaxgmm.fit(x, 3, trainer="common-axes")
+    direct = jaxgmm.fit(x, 3, trainer="common-axes", key=np.random.RandomState(0).randint(2**31 - 1))
     assert fitted.covariances_.shape == (3, 3, 3)
     assert fitted.bic(x) == pytest.approx(jaxgmm.bic(direct.model, x), rel=1e-4)
     with pytest.raises(ValueError, match="Genetic cannot fit 'full'"):
@@ -139,3 +139,31 @@ def test_bad_parameters_are_named(options):
 def test_one_step_at_a_time_converges():
     stepwise = GaussianMixture(3, max_iter=1, tol=1e-3, warm_start=True, random_state=0)
     assert any(stepwise.fit(IRIS).converged_ for _ in range(50))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_samples_follow_the_covariances(family):
+    fitted = GaussianMixture(1, covariance_type=family, random_state=0).fit(IRIS)
+    before = fitted.sample(5000)[0].var(0)
+    fitted.covariances_ *= 9
+    built = GaussianMixture(1, covariance_type=family, random_state=0)
+    built.weights_, built.means_, built.covariances_ = fitted.weights_, fitted.means_, fitted.covariances_
+    for own in (fitted, built):
+        np.testing.assert_allclose(own.sample(5000)[0].var(0), 9 * before, rtol=1e-6)
+    assert built.score(IRIS) == pytest.approx(fitted.score(IRIS) - 4 * np.log(3) + 2 * 8 / 9)
+
+
+@pytest.mark.parametrize("options", [{}, {"reg_covar": 1e-6}, {"reg_covar": 0.5}, {"tol": 1e-3}], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_warm_start_on_far_clusters_ends_at_once(dtype, options):
+    x = np.random.default_rng(0).normal(size=(200, 3)) + np.repeat([[0], [50]], 100, 0)
+    x[:, 2] = 0
+    stepwise = GaussianMixture(2, max_iter=1, warm_start=True, random_state=0, **options)
+    assert any(stepwise.fit(x.astype(dtype)).converged_ for _ in range(3))
+
+
+@pytest.mark.parametrize("trainer", ["em", "swap"])
+def test_a_large_ridge_is_in_the_result(trainer):
+    fitted = GaussianMixture(2, reg_covar=0.5, trainer=trainer, random_state=0).fit(IRIS)
+    theirs = mixture.GaussianMixture(2, reg_covar=0.5, tol=1e-9, random_state=0).fit(IRIS)
+    assert fitted.converged_ and fitted.score(IRIS) == pytest.approx(theirs.score(IRIS), abs=2e-3)

@@ -29,6 +29,11 @@ def starved(model: GMM, rows: Any) -> Any:
     return counts < rows_needed(model.family, model.num_dimensions)
 
 
+def collapsed(model: GMM, rows: Any, floor: Any) -> Any:
+    """(K,) whether each component is starved, or lies at the floor in every direction."""
+    return starved(model, rows) | (floored_directions(model, floor) == model.num_dimensions)
+
+
 def starved_gain(model: GMM, rows: Any) -> Any:
     """The mean log-likelihood that starved components gain over being as wide as the whole mixture.
 

@@ -5,32 +5,30 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import stop_gradient
+from jaxgmm.core.backend import namespace, stop_gradient
 from jaxgmm.core.compilation import jitted
-from jaxgmm.core.geometry import times_each, weighted_mean
+from jaxgmm.core.families import Family
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import Spacing, rounding_variances
 
-FLOOR_SHARE = 1e-6
+# Of a column's variance. Low, because columns that are nearly dependent leave real directions this thin.
+FLOOR_SHARE = 1e-9
+CONSTANT_COLUMN_FLOOR = 1e-6
 AT_THE_FLOOR = 0.98  # the floor's share of a variance that it holds up
 
 
-def default_floor(start: GMM, data_variances: Any, spacing: Spacing) -> Any:
-    """(D,) the variance of each column's rounding, and at least a share of the start's pooled variance.
+def default_floor(family: Family, variances: Any, spacing: Spacing) -> Any:
+    """(D,) the variance of each column's rounding. It follows the data alone, so all fits of them compare.
 
-    A share of the overall spread would swamp tight clusters. It is precisions that are pooled, so the
-    tightest components and directions decide.
+    Where there is no rounding to speak of, it is a share of the column's variance; but less than that of any
+    few neighbouring values, so that it cannot swamp tight clusters that lie far apart.
     """
-    xp, precisions, varies = start.xp, 1 / start.variances, data_variances > 0
-    if start.axes is not None:
-        precisions = times_each(precisions, start.axes.mT**2)
-    pooled = 1 / weighted_mean(start, precisions)[0]
-    # A start that is wider than the data says nothing about the clusters in it, and may miss a tight one.
-    share = xp.minimum(FLOOR_SHARE * xp.minimum(pooled, data_variances), spacing.windows**2 / 48)
-    floor = xp.maximum(
-        rounding_variances(spacing.steps, data_variances), xp.where(varies, share, FLOOR_SHARE)
+    xp, varies = namespace(variances), variances > 0
+    least = xp.where(
+        varies, xp.minimum(FLOOR_SHARE * variances, spacing.windows**2 / 48), CONSTANT_COLUMN_FLOOR
     )
-    if start.family.equal_over == "column":  # it can collapse only in every column at once
+    floor = xp.maximum(rounding_variances(spacing.steps, variances), least)
+    if family.equal_over == "column":  # it can collapse only in every column at once
         return xp.minimum(floor, xp.where(varies, floor, np.inf).min())
     return floor
 

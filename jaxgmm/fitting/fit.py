@@ -58,7 +58,7 @@ def fit(
         tolerance: stop once the trainer's objective gains less than this a step, averaged over its
             patience. 0 runs exactly ``max_steps`` plain steps.
         floor: the least variance, as a number or one for each column. By default that of the column's
-            rounding, and at least a millionth of the start's pooled variance.
+            rounding, which is negligible unless its values are rounded.
         key: an integer or a JAX key. The same key gives the same result.
         progress: True for a bar, or a function that receives the best result so far every so often.
         mesh: devices to share the rows among. With several processes, each passes only its own rows.

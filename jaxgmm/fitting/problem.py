@@ -11,6 +11,7 @@ from jaxgmm.core import starts
 from jaxgmm.core.backend import fold_in, split
 from jaxgmm.core.columns import Names, first_names, in_order, unnamed
 from jaxgmm.core.compilation import compiled
+from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.floors import default_floor
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import Spacing, spacing_of
@@ -73,9 +74,8 @@ class Problem:
         )
 
     def again(self, reason: str) -> "Problem":
-        """After a collapse, it has other starts and the same floor, so that the results compare."""
-        options = replace(self.options, floor=self.settings.floor) if reason == "collapse" else self.options
-        return replace(self, options=options, reruns=(*self.reruns, reason))
+        """After a collapse, it has other starts."""
+        return replace(self, reruns=(*self.reruns, reason))
 
     @property
     def dims(self) -> int:
@@ -145,7 +145,7 @@ class Problem:
     def settings(self) -> Settings:
         options, floor, tolerance = self.options, self.options.floor, self.options.tolerance
         if floor is None:
-            floor = default_floor(self.starts[0].astype(FLOAT64), self.summary.variances, self.spacing)
+            floor = default_floor(FAMILIES[options.covariance], self.summary.variances, self.spacing)
         if tolerance is None:
             tolerance = default_tolerance(options.trainer, options.k, self.dims)
         floor, number = np.full(self.dims, floor, self.dtype), self.dtype.type

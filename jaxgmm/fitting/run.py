@@ -91,7 +91,7 @@ def _run(
     x, weights = traced_rows(starts, x, weights)
     if floor is None:
         variances = column_moments(weighted_rows(x, weights), weights)[1]
-        floor = default_floor(starts[0], variances, traced_spacing(x, weights))
+        floor = default_floor(starts.family, variances, traced_spacing(x, weights))
     floor = jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:])
     rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
     loop, settings = Loop(trainer), Settings(floor, rows, max_steps, jnp.asarray(tolerance, x.dtype))

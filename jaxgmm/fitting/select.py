@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgmm.core import collapse
 from jaxgmm.core.compilation import to_host
+from jaxgmm.core.model import GMM
 from jaxgmm.fitting import inference
 from jaxgmm.fitting.data.rows import Rows
 from jaxgmm.fitting.data.sources import ArraySource
@@ -72,27 +73,51 @@ def select(
         train, test = _split(whole, as_key_words(options.get("key", 0)))
         fits = fit_each(train, sizes)
         found = [
-            float(inference.evaluate_population(fit.model, test.table.rows, test.weights))
-            for fit in fits.values()
+            inference.evaluate_population(fit.model, test.table.rows, test.weights) for fit in fits.values()
         ]
-        scores = dict(zip(sizes, (found - _floored_gains(fits)).tolist(), strict=True))
+        earned = np.array(found, float) - _unearned(fits, _rows(train), _rows(test))
+        scores = dict(zip(sizes, earned.tolist(), strict=True))
         best = max(sizes, key=scores.__getitem__)
         winner = fit_each(whole, [best])[best]
     else:
         fits, weight = fit_each(whole, sizes), Rows(whole.table.rows, whole.weights).total_weight
-        rows = weight if whole.weights is None else max(weight, np.count_nonzero(whole.weights))
-        scores = {}
-        for (k, fit), floored in zip(fits.items(), _floored_gains(fits), strict=True):
-            earned = fit.log_likelihood - floored - collapse.starved_gain(to_host(fit.model), rows)
-            scores[k] = inference.penalised(criterion, fit.model, earned, weight)
+        scores = {
+            k: inference.penalised(criterion, fit.model, fit.log_likelihood - unearned, weight)
+            for (k, fit), unearned in zip(
+                fits.items(), _unearned(fits, _rows(whole), _rows(whole)), strict=True
+            )
+        }
         best = min(sizes, key=scores.__getitem__)
         winner = fits[best]
     return Selection(**vars(winner), components=best, criterion=criterion, scores=scores, candidates=fits)
 
 
-def _floored_gains(fits: dict[int, FitResult]) -> np.ndarray:
-    """Beyond what every candidate gains, as from a constant column."""
-    gains = np.array([collapse.floored_gain(to_host(fit.model), fit.floor) for fit in fits.values()])
+def _rows(source: ArraySource) -> float:
+    weights = source.weights
+    return (
+        len(source.table.rows)
+        if weights is None
+        else max(weights.sum(dtype=float), np.count_nonzero(weights))
+    )
+
+
+def _unearned(fits: dict[int, FitResult], rows: float, scored_rows: float) -> np.ndarray:
+    """What each gains by collapsing, in mean log-likelihood, beyond what all do (as from a constant column).
+
+    A collapsed component is also charged BIC's price for it, so that chance cannot make it a winner.
+    """
+
+    def gain(model: GMM, floor: np.ndarray) -> float:
+        parameters = model.family.component_parameters(model.num_dimensions)
+        price = (
+            collapse.collapsed(model, rows, floor).sum()
+            * parameters
+            * np.log(scored_rows)
+            / (2 * scored_rows)
+        )
+        return price + collapse.floored_gain(model, floor) + float(collapse.starved_gain(model, rows))
+
+    gains = np.array([gain(to_host(fit.model), fit.floor) for fit in fits.values()])
     return gains - gains.min()
 
 

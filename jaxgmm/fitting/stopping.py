@@ -80,7 +80,10 @@ def default_tolerance(trainer: Trainer, k: int, dims: int) -> float:
 def climbing(standing: Standing, outcome: Outcome, searching: bool) -> Verdict:
     """For a trainer with an objective."""
     xp, keep = outcome.model.xp, outcome.usable & (outcome.objective >= standing.objective)
-    change = xp.where(outcome.usable & (not searching), abs(outcome.objective - standing.latest), np.inf)
+    rounding = 4 * np.finfo(outcome.model.dtype).eps * abs(outcome.objective)
+    change = xp.where(
+        outcome.usable & (not searching), abs(outcome.objective - standing.latest) - rounding, np.inf
+    )
     return Verdict(keep, xp.where(keep, outcome.objective - standing.objective, 0), change)
 
 

@@ -114,7 +114,8 @@ def merge_costs(weights: Array, means: Array, variances: Array) -> Array:
 
     size = max(1, min(k, NUMBERS_AT_ONCE // (k * dims)))
     groups = xp.minimum(xp.arange(-(-k // size) * size), k - 1).reshape(-1, size)
-    return backend.map(with_each, groups).reshape(-1, k)[:k]
+    costs = backend.map(with_each, groups).reshape(-1, k)[:k]
+    return xp.maximum(costs, costs.T)  # or rounding would rank the two of a pair
 
 
 def _absorb(model: GMM, kept: Array, removed: Array) -> GMM:

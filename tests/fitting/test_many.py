@@ -11,26 +11,13 @@ import jaxgmm
 from jaxgmm.fitting import many
 
 
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, duration, **details):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            seen.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
-
-
 @pytest.mark.parametrize("width", [1, 3], ids=["one by one", "side by side"])
 def test_fit_many_gives_what_fit_gives(width, monkeypatch):
     monkeypatch.setattr(many, "batch_width", lambda job: width)
     arrays = [clusters(seed, rows=rows) for seed, rows in enumerate([900, 300, 100, 1000, 650])]
     weights = [None, np.arange(300) % 3, None, None, None]
     heard = []
-    results = jaxgmm.fit_many(arrays, 3, weights=weights, key=2, progress=heard.append)
+    results = jaxgmm.fit_many(arrays, 3, weights=weights, key=2, compiled=True, progress=heard.append)
     assert len(heard) == 5
     for x, own, result in zip(arrays, weights, results, strict=True):
         assert result.log_likelihood == pytest.approx(

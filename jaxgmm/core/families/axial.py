@@ -63,6 +63,10 @@ class Family:
         excess = self.spreads(k, dims) - k * (dims * (dims + 1) // 2)
         return k - 1 + k * dims + self.spreads(k, dims) - (excess + abs(excess)) // 2
 
+    def component_parameters(self, dims: int) -> int:
+        """How many more each component brings."""
+        return 1 + dims + self.spreads(2, dims) - self.spreads(1, dims)
+
     def rows_to_span(self, dims: int) -> int:
         """The fewest rows that give a component a covariance of its own; none, if it has none."""
         return 0 if self.equal_over == "component" else dims + 1 if self.own_axes else 2

@@ -83,7 +83,7 @@ def _choose(rows: Rows, divisions: Array, family: Family) -> Array:
     """
     xp = namespace(rows.x)
     dims, total = rows.x.shape[1], rows.weights.sum()
-    component = family.free_parameters(2, dims) - family.free_parameters(1, dims)
+    component = family.component_parameters(dims)
 
     def challenge(carry: tuple[Candidate, Array, Array]) -> tuple[Candidate, Array, Array]:
         best, turn, _ = carry

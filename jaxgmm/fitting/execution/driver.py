@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxgmm.core import collapse
 from jaxgmm.core.compilation import to_device
-from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting.execution.bursts import Runner
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
@@ -84,12 +83,7 @@ def _may_avoid_collapse(problem: Problem, model: GMM) -> bool:
         or not collapse.has_room(model, rows)
     ):
         return False
-    return bool(
-        (
-            collapse.starved(model, rows)
-            | (floored_directions(model, problem.settings.floor) == problem.dims)
-        ).any()
-    )
+    return bool(collapse.collapsed(model, rows, problem.settings.floor).any())
 
 
 def _best(problem: Problem, runs: list[Run]) -> Run:
