@@ -1,11 +1,13 @@
 """Model files: safetensors with a versioned, checksummed header, written atomically."""
 
+import errno
 import hashlib
 import json
 import os
 import secrets
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +23,14 @@ MODEL_FORMAT = 1
 PathLike = str | os.PathLike[str]
 
 
-def save(path: PathLike, model: GMM) -> None:
-    """Write a model, or a stack. Whatever happens, ``path`` holds either the old file or the new one."""
+def save(path: PathLike, model: GMM, *, overwrite: bool = False) -> None:
+    """Write a model, or a stack. Whatever happens, ``path`` holds either the old file or the new one.
+
+    It replaces nothing but another model, unless ``overwrite``.
+    """
     check_model(model)
-    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), {"covariance": model.covariance})
+    header = {"covariance": model.covariance}
+    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), header, overwrite=overwrite)
 
 
 def load(path: PathLike) -> GMM:
@@ -66,17 +72,56 @@ def write_file(
     arrays: Mapping[str, Any],
     header: Mapping[str, Any],
     private: bool = False,
+    overwrite: bool = False,
 ) -> None:
-    """Write named arrays and a JSON header. ``private`` lets only the owner read the file."""
+    """Write named arrays and a JSON header, over nothing but a file of this kind unless ``overwrite``.
+
+    ``private`` lets only the owner read the file.
+    """
+    check_writable(path)
+    if not overwrite:
+        header_to_replace(path, kind, version)
     # safetensors stores a strided array's memory as it lies, which would scramble the values.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     description = json.loads(json.dumps({"kind": kind, "format": version, "header": header}))
     description["sha256"] = _checksum(tensors, description)
     content = safetensors.numpy.save(tensors, metadata={"jaxgmm": json.dumps(description, sort_keys=True)})
-    try:
+    with errors_naming(path):
         _replace_atomically(Path(path).resolve(), content, private)
-    except OSError as error:  # name the caller's file, not the temporary one
+
+
+@contextmanager
+def errors_naming(path: PathLike) -> Iterator[None]:
+    """The system's errors name the caller's file, and not a temporary one beside it."""
+    try:
+        yield
+    except OSError as error:
         raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def check_writable(path: PathLike) -> None:
+    """A rename asks only the folder's leave, so it would replace a read-only file, or even a device."""
+    if not Path(path).exists():
+        return
+    mode = Path(path).stat().st_mode
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
+    if not stat.S_ISREG(mode):
+        raise ValueError(f"{path} is not an ordinary file, so nothing can be saved there")
+    if not mode & stat.S_IWUSR or not os.access(path, os.W_OK):
+        reason = "The file is read-only; to change it, make it writable (chmod u+w)"
+        raise PermissionError(errno.EACCES, reason, os.fspath(path))
+
+
+def header_to_replace(path: PathLike, kind: str, newest_version: int) -> dict[str, Any] | None:
+    """The header of the file that a save would replace, if there is one. Any other kind of file is refused."""
+    if not Path(path).exists() or not Path(path).stat().st_size:
+        return None
+    try:
+        with _opened(path, kind, newest_version) as (_, description):
+            return description["header"]
+    except ValueError as error:
+        raise ValueError(f"{error}; save under another name, or pass overwrite=True to replace it") from None
 
 
 def _replace_atomically(target: Path, content: bytes, private: bool) -> None:
@@ -103,18 +148,23 @@ def _replace_atomically(target: Path, content: bytes, private: bool) -> None:
 
 def read_file(path: PathLike, kind: str, newest_version: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays and header of a file that ``write_file`` wrote, once its kind, format and checksum hold."""
+    with _opened(path, kind, newest_version) as (file, description):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no __iter__)
+    if description.pop("sha256", None) != _checksum(arrays, description):
+        raise ValueError(f"{path} was altered or damaged: its shapes or values do not match its checksum")
+    return arrays, description["header"]
+
+
+@contextmanager
+def _opened(path: PathLike, kind: str, newest_version: int) -> Iterator[tuple[Any, dict[str, Any]]]:
     Path(path).open("rb").close()  # for the system's own error on a missing file or a folder
     try:
         with safetensors.safe_open(os.fspath(path), "np") as file:
-            description = _description(path, (file.metadata() or {}).get("jaxgmm"), kind, newest_version)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no __iter__)
+            yield file, _description(path, (file.metadata() or {}).get("jaxgmm"), kind, newest_version)
     except (safetensors.SafetensorError, TypeError) as error:
         raise ValueError(
             f"{path} is not a jaxgmm {kind} file, or is cut short or damaged ({error})"
         ) from None
-    if description.pop("sha256", None) != _checksum(arrays, description):
-        raise ValueError(f"{path} was altered or damaged: its shapes or values do not match its checksum")
-    return arrays, description["header"]
 
 
 def _description(path: PathLike, text: str | None, kind: str, newest_version: int) -> dict[str, Any]:

@@ -97,3 +97,33 @@ def test_saving_keeps_a_link_and_the_file_s_mode(path):
     assert (
         link.is_symlink() and jaxgmm.load(path).covariance == "diag" and path.stat().st_mode & 0o777 == 0o640
     )
+
+
+@pytest.mark.parametrize("kind", ["roster", "background", "foreign"])
+def test_saving_replaces_another_kind_of_file_only_on_purpose(tmp_path, kind):
+    path = tmp_path / "precious"
+    storage.write_file(path, kind, 1, {"values": np.ones(3)}, {})
+    if kind == "foreign":
+        path.write_bytes(b"RIFF, as a recording begins")
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=r"precious is .*not a (jaxgmm )?model.*overwrite=True"):
+        jaxgmm.save(path, random_model("diag"))
+    assert path.read_bytes() == before
+    jaxgmm.save(path, random_model("diag"), overwrite=True)
+    assert jaxgmm.load(path).covariance == "diag"
+
+
+def test_an_empty_file_may_be_replaced(tmp_path):
+    (path := tmp_path / "from-mkstemp").touch()
+    jaxgmm.save(path, random_model("diag"))
+    assert jaxgmm.load(path).covariance == "diag"
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_read_only_file_a_folder_and_a_pipe_are_never_replaced(path, overwrite):
+    path.chmod(0o444)
+    os.mkfifo(pipe := path.with_name("pipe"))
+    for target, message in [(path, "read-only"), (path.parent, "Is a directory"), (pipe, "not an ordinary")]:
+        with pytest.raises((OSError, ValueError), match=message):
+            jaxgmm.save(target, random_model("diag"), overwrite=overwrite)
+    assert jaxgmm.load(path).covariance == "full" and pipe.is_fifo()
