@@ -29,8 +29,9 @@ def save(path: PathLike, model: GMM, *, overwrite: bool = False) -> None:
     It replaces nothing but another model, unless ``overwrite``.
     """
     check_model(model)
-    header = {"covariance": model.covariance}
-    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), header, overwrite=overwrite)
+    if not overwrite:
+        check_replaceable(path, "model", MODEL_FORMAT)
+    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), {"covariance": model.covariance})
 
 
 def load(path: PathLike) -> GMM:
@@ -72,15 +73,9 @@ def write_file(
     arrays: Mapping[str, Any],
     header: Mapping[str, Any],
     private: bool = False,
-    overwrite: bool = False,
 ) -> None:
-    """Write named arrays and a JSON header, over nothing but a file of this kind unless ``overwrite``.
-
-    ``private`` lets only the owner read the file.
-    """
+    """Write named arrays and a JSON header. ``private`` lets only the owner read the file."""
     check_writable(path)
-    if not overwrite:
-        header_to_replace(path, kind, version)
     # safetensors stores a strided array's memory as it lies, which would scramble the values.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     description = json.loads(json.dumps({"kind": kind, "format": version, "header": header}))
@@ -113,9 +108,9 @@ def check_writable(path: PathLike) -> None:
         raise PermissionError(errno.EACCES, reason, os.fspath(path))
 
 
-def header_to_replace(path: PathLike, kind: str, newest_version: int) -> dict[str, Any] | None:
-    """The header of the file that a save would replace, if there is one. Any other kind of file is refused."""
-    if not Path(path).exists() or not Path(path).stat().st_size:
+def check_replaceable(path: PathLike, kind: str, newest_version: int) -> dict[str, Any] | None:
+    """Refuses to save over any other kind of file. Returns the header of the one there, if there is one."""
+    if not Path(path).is_file() or not Path(path).stat().st_size:
         return None
     try:
         with _opened(path, kind, newest_version) as (_, description):

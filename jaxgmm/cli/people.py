@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,7 @@ from jaxgmm.speakers import (
 from jaxgmm.speakers.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.corpus import canonical, files_in, folder_name, recordings_of
 from jaxgmm.speakers.enrolment import advice
+from jaxgmm.speakers.mixups import OVERRIDE
 from jaxgmm.speakers.roster import SHORTEST_STRETCH
 from jaxgmm.speakers.work import Progress
 
@@ -43,7 +45,7 @@ def enroll(
     ] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Forget these people's earlier speech.")] = False,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out bad files, and go on.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Add speech that sounds like someone else.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Enrol speech that seems another's.")] = False,
     as_json: Json = False,
 ) -> None:
     """Add people, or more of their speech. Each folder is one person, named after it."""
@@ -59,9 +61,12 @@ def enroll(
             raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
         if chosen:
             roster.scorer = chosen
-        enrolments = roster.enroll_many(
-            people, replace=replace, skip_bad=skip_bad, force=force, progress=progress
-        )
+        for folder in paths if name is None else []:
+            _check_one_person(roster, path, folder)
+        with _naming_flags():
+            enrolments = roster.enroll_many(
+                people, replace=replace, skip_bad=skip_bad, force=force, progress=progress
+            )
         skipped = [error for each in enrolments for error in each.skipped]
         if not any(each.added_seconds or each.repeated for each in enrolments):
             raise BadRecordings(skipped)
@@ -75,22 +80,54 @@ def enroll(
     _report_enrolments(roster, [each for each in enrolments if each.name in roster], resembles, as_json)
 
 
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except BadRecordings as raised:
+        errors = [BadRecording(e.name, e.reason.replace(OVERRIDE, "--force")) for e in raised.errors]
+        raise BadRecordings(errors) from None
+
+
+def _command(roster: Path) -> str:
+    return f"jaxgmm enroll {shlex.quote(str(roster))}"
+
+
 def _by_folder(roster: Path, folders: list[Path]) -> dict[str, list[Path]]:
     people: dict[str, list[Path]] = {}
-    command = f"jaxgmm enroll {shlex.quote(str(roster))}"
     for folder in folders:
         folder.stat()  # for the system's own error on a missing one
         quoted, name = shlex.quote(str(folder)), folder_name(folder)
         if not folder.is_dir():
-            raise UsageError(f"{folder} is a file, so say whose it is: {command} --name NAME {quoted}")
-        if (files := files_in(folder)) and all(file.parent != folder for file in files):
             raise UsageError(
-                f"{folder} holds only sub-folders. If each is a person, run: {command} {quoted}/*/ ; "
-                f"if all are one person's, run: {command} --name {shlex.quote(name)} {quoted}"
+                f"{folder} is a file, so say whose it is: {_command(roster)} --name NAME {quoted}"
             )
         if people.setdefault(name, [folder])[0].resolve() != folder.resolve():
             raise UsageError(f"{people[name][0]} and {folder} have one name; enrol them with --name")
     return people
+
+
+def _check_one_person(roster: Roster, path: Path, folder: Path) -> None:
+    """Sub-folders may be one person's chapters or a person each, so it takes one clear voice to go on."""
+    inside = [file.relative_to(folder).parts for file in files_in(folder)]
+    sub_folders = sorted({folder / parts[0] for parts in inside if len(parts) > 1})
+    if sub_folders and all(len(parts) > 1 for parts in inside):
+        finding = "only sub-folders"
+    elif len(sub_folders) > 1 and not _one_voice(roster, sub_folders):
+        finding = "loose recordings, and sub-folders that may be different people"
+    else:
+        return
+    command, quoted = _command(path), shlex.quote(str(folder))
+    raise UsageError(
+        f"{folder} holds {finding}. If each is a person, run: {command} {quoted}/*/ ; "
+        f"if all are one person's, run: {command} --name {shlex.quote(folder_name(folder))} {quoted}"
+    )
+
+
+def _one_voice(roster: Roster, folders: list[Path]) -> bool:
+    trial = roster.select([])
+    trial.enroll_many({str(n): folder for n, folder in enumerate(folders)}, skip_bad=True, force=True)
+    return len(trial) == len(folders) and len(set(trial.calibrate().voices)) == 1
 
 
 def _report_enrolments(

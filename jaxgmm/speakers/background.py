@@ -139,12 +139,14 @@ class Background:
 
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """Write the file, over nothing but another background unless ``overwrite``."""
+        if not overwrite:
+            storage.check_replaceable(path, "background", BACKGROUND_FORMAT)
         bands = {name: band for name, band in vars(self).items() if band is not None}
         arrays = {
             key: value for name, band in bands.items() for key, value in band.arrays(f"{name}.").items()
         }
         header = {name: band.settings() for name, band in bands.items()}
-        storage.write_file(path, "background", BACKGROUND_FORMAT, arrays, header, overwrite=overwrite)
+        storage.write_file(path, "background", BACKGROUND_FORMAT, arrays, header)
 
     @classmethod
     def load(cls, path: storage.PathLike) -> "Background":

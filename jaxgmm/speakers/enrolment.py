@@ -1,78 +1,165 @@
 """Turning people's recordings into what a roster keeps of them."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from jaxgmm.speakers import mixups
 from jaxgmm.speakers.answers import Enrolment
-from jaxgmm.speakers.audio import BadRecording, Source, name_of
+from jaxgmm.speakers.audio import BadRecording, Source, Stream, name_of
 from jaxgmm.speakers.background import Band
-from jaxgmm.speakers.listening import Narrowband, Speech, listen, shortfall, silence
+from jaxgmm.speakers.corpus import recordings_of
+from jaxgmm.speakers.gallery import Gallery, Person
+from jaxgmm.speakers.listening import Narrowband, Speech, hear, shortfall, silence
+from jaxgmm.speakers.takes import Contour
 from jaxgmm.speakers.work import Progress, attempt_each
 
 LEAST_ENROLMENT_SECONDS = 1.0
 ENOUGH_SECONDS = 20
-LONGEST_NAME = 200
+
+Heard = tuple[Speech, Contour]
 
 
 @dataclass
+class Offer:
+    """The recordings given for one person, and the folders that were searched for them."""
+
+    sources: list[Source] = field(default_factory=list)
+    folders: list[Path] = field(default_factory=list)
+
+    def extend(self, given: Any, rate: float | None, name: str) -> None:
+        self.sources += recordings_of(given, rate, name)
+        items = given if isinstance(given, list | tuple) else [given]
+        self.folders += [Path(i) for i in items if isinstance(i, str | Path) and Path(i).is_dir()]
+
+    def place(self, source: Source) -> tuple[Path, Path] | None:
+        """The folder that a recording was found in, and its part of that: a sub-folder, or the folder."""
+        for folder in self.folders:
+            if isinstance(source, Path) and source.is_relative_to(folder):
+                return folder, folder.joinpath(*source.parent.relative_to(folder).parts[:1])
+        return None
+
+    def fullest_first(self) -> list[int]:
+        """Of several copies of a take the first is kept, and the largest has lost the least."""
+        return sorted(range(len(self.sources)), key=lambda index: -_size(self.sources[index]))
+
+
+def _size(source: Source) -> int:
+    with suppress(OSError, ValueError):  # listening reports it
+        return source.stat().st_size if isinstance(source, Path) else int(np.size(source.values))
+    return 0
+
+
 class Intake:
-    """One person's speech, as their recordings are added to it."""
+    """One person's new speech, as their recordings are heard. Findings are kept by place in the offer."""
 
-    name: str
-    band: Band
-    speech: Speech
-    added_seconds: float = 0.0
-    repeated: list[str] = field(default_factory=list)
-    bad: list[BadRecording] = field(default_factory=list)
+    def __init__(self, name: str, band: Band, offer: Offer, known: Person | None, force: bool) -> None:
+        self.name, self.band, self.offer, self.known, self.force = name, band, offer, known, force
+        self.added = Person(silence(band))
+        self.repeats: set[str] = set()  # their hashes
+        self._recordings, self._takes = (known or self.added).speech.recordings, (known or self.added).takes
+        self._kept: list[Source] = []
+        self._repeated: dict[int, str] = {}
+        self._bad: dict[int, BadRecording] = {}
+        self._strays: dict[int, BadRecording] = {}
+        self._parts: dict[Path, dict[Path, Speech]] = {}
 
-    def add(self, source: Source, heard: Speech | BadRecording) -> None:
+    @property
+    def added_seconds(self) -> float:
+        return self.band.seconds(self.added.speech.sums)
+
+    @property
+    def bad(self) -> list[BadRecording]:
+        return [self._bad[index] for index in sorted(self._bad)]
+
+    def report(self, speech_seconds: float) -> Enrolment:
+        repeated = [self._repeated[index] for index in sorted(self._repeated)]
+        return Enrolment(self.name, speech_seconds, round(self.added_seconds, 2), repeated, self.bad)
+
+    def listen(self, source: Source, fewest: int) -> Heard:
+        stream, contour = Stream(source, self.band.front_end.rate), Contour()
+        return hear(self.band, stream, contour.follow(stream, stream.rate), fewest), contour
+
+    def add(self, index: int, heard: Heard | BadRecording) -> None:
         if isinstance(heard, BadRecording):
-            self.bad.append(heard)
-        elif reason := shortfall(self.band.seconds(heard.sums)):
-            self.bad.append(BadRecording(name_of(source), reason))
-        elif heard.recordings <= self.speech.recordings:
-            self.repeated.append(name_of(source))
+            self._bad[index] = heard
+            return
+        source, (speech, contour) = self.offer.sources[index], heard
+        seconds = self.band.seconds(speech.sums)
+        if reason := shortfall(seconds):
+            self._bad[index] = BadRecording(name_of(source), reason)
+        elif speech.recordings <= self._recordings or contour.repeats(self._takes, seconds):
+            self._repeated[index] = name_of(source)
+            self.repeats |= speech.recordings
         else:
-            self.speech += heard
-            self.added_seconds += self.band.seconds(heard.sums)
+            take = contour.take(seconds)
+            self.added += Person(speech, take)
+            self._recordings, self._takes = self._recordings | speech.recordings, self._takes + take
+            self._kept.append(source)
+            self._watch(index, speech)
 
     def finish(self) -> None:
-        """Drops a person who has too little speech in all."""
-        reason = shortfall(self.band.seconds(self.speech.sums), LEAST_ENROLMENT_SECONDS)
-        if reason and self.added_seconds:
-            self.bad.append(BadRecording(self.name, reason + " to enrol someone"))
-            self.added_seconds = 0.0
+        """Drops a new person who has too little speech in all."""
+        if self.known or not self._kept:
+            return
+        if reason := shortfall(self.added_seconds, LEAST_ENROLMENT_SECONDS):
+            self._bad[len(self.offer.sources)] = BadRecording(self.name, reason + " to enrol someone")
+            self.added, self.repeats = Person(silence(self.band)), set()
+        elif len(self.added.speech.probes) < 2:  # the other recordings were copies, or bad
+            self.added = Person(self.listen(self._kept[0], fewest=2)[0], self.added.takes)
+
+    @cached_property
+    def _voice(self) -> mixups.Voice | None:
+        return mixups.Voice(self.band, self.known.speech) if self.known and not self.force else None
+
+    def _watch(self, index: int, speech: Speech) -> None:
+        source = self.offer.sources[index]
+        if self._voice:
+            if self._voice.plainly_differs(speech.sums):
+                self._strays[index] = mixups.refusal(name_of(source), f"does not sound like {self.name}")
+        elif not self.force and (place := self.offer.place(source)):
+            parts, part = self._parts.setdefault(place[0], {}), place[1]
+            parts[part] = parts[part] + speech if part in parts else speech
+
+    def mixups(self, gallery: Gallery) -> list[BadRecording]:
+        """Signs that the speech is not all this person's."""
+        if not self._kept:
+            return []
+        if self._voice and (error := mixups.wrong_person(gallery, self.name, self._voice, self.added.speech)):
+            return [error]
+        mixed = [mixups.several_people(self.band, folder, parts) for folder, parts in self._parts.items()]
+        return [self._strays[index] for index in sorted(self._strays)] + [error for error in mixed if error]
 
 
 def take_in(
-    band: Band, recordings: Mapping[str, Sequence[Source]], known: Mapping[str, Speech], progress: Progress
+    band: Band, offers: Mapping[str, Offer], known: Mapping[str, Person], force: bool, progress: Progress
 ) -> list[Intake]:
-    """Each person's new recordings, added to what is ``known`` of them."""
-    intakes = {name: Intake(name, band, known.get(name) or silence(band)) for name in recordings}
-    jobs = [(name, source) for name, sources in recordings.items() for source in sources]
+    """What each person's recordings add to what is ``known`` of them."""
+    intakes = [Intake(name, band, offer, known.get(name), force) for name, offer in offers.items()]
+    jobs = [(intake, index) for intake in intakes for index in intake.offer.fullest_first()]
 
-    def listen_to(job: tuple[str, Source]) -> Speech:
+    def listen_to(job: tuple[Intake, int]) -> Heard:
+        intake, sources = job[0], job[0].offer.sources
         # Calibration holds one stretch out, so it needs two even from a person's only recording.
-        alone = job[0] not in known and len(recordings[job[0]]) == 1
-        return listen(band, job[1], fewest=2 if alone else 1)
+        return intake.listen(sources[job[1]], fewest=2 if not intake.known and len(sources) == 1 else 1)
 
-    for (name, source), heard in zip(jobs, attempt_each(listen_to, jobs, "Enrolling", progress), strict=True):
-        intakes[name].add(source, heard)
-    for intake in intakes.values():
+    for (intake, index), heard in zip(
+        jobs, attempt_each(listen_to, jobs, "Enrolling", progress), strict=True
+    ):
+        intake.add(index, heard)
+    for intake in intakes:
         intake.finish()
-    return list(intakes.values())
+    return intakes
 
 
 def mostly_narrowband(intakes: Sequence[Intake]) -> bool:
     narrow = sum(isinstance(error, Narrowband) for intake in intakes for error in intake.bad)
-    return narrow > sum(len(intake.speech.recordings) for intake in intakes)
-
-
-def check_name(name: str) -> None:
-    unprintable = any(unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp") for character in name)
-    if unprintable or not name.strip() or len(name) > LONGEST_NAME:
-        raise ValueError(f"a name must be 1 to {LONGEST_NAME} printable characters; got {name!r}")
+    return narrow > sum(len(intake.offer.sources) - len(intake.bad) for intake in intakes)
 
 
 def advice(enrolment: Enrolment, recordings: int, resembles: Sequence[str]) -> str | None:

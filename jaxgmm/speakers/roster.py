@@ -1,28 +1,32 @@
 """Enrolled people, and who among them is speaking."""
 
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace as changed
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import jaxgmm
 from jaxgmm.speakers import audio, roster_file
 from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import BadRecording
 from jaxgmm.speakers.background import Background, Band, packaged_background
-from jaxgmm.speakers.calibration import FALSE_ACCEPT, Calibration, calibrate, check_rate
+from jaxgmm.speakers.calibration import FALSE_ACCEPT, Calibration, check_rate
 from jaxgmm.speakers.corpus import canonical, recordings_of
-from jaxgmm.speakers.enrolment import LEAST_ENROLMENT_SECONDS, Intake, check_name, mostly_narrowband, take_in
-from jaxgmm.speakers.listening import Narrowband, Speech, hear, listen, shortfall, silence
-from jaxgmm.speakers.matching import DEFAULT_SCORER, Matcher, ScorerChoice
+from jaxgmm.speakers.enrolment import Intake, Offer, mostly_narrowband, take_in
+from jaxgmm.speakers.gallery import Gallery
+from jaxgmm.speakers.listening import Narrowband, Speech, hear, listen, silence
+from jaxgmm.speakers.matching import DEFAULT_SCORER, ScorerChoice
+from jaxgmm.speakers.names import check_names, known_name
+from jaxgmm.speakers.provenance import Provenance, inventory
 from jaxgmm.speakers.work import BadRecordings, Progress, attempt_each, quiet
 from jaxgmm.storage import PathLike
 
 SHORTEST_STRETCH = 0.5
+# Held only while a change is applied. It is shared, since a roster with its own could not be copied.
+_CHANGING = threading.Lock()
 
 
 class Roster:
@@ -37,7 +41,7 @@ class Roster:
         telephone: use only the band below 4 kHz. By default, so if most of the first recordings need it.
     """
 
-    _fallback: Band | None  # the telephone band, until the first enrolment settles which to use
+    _fallback: Band | None = None  # the telephone band, until the first enrolment settles which to use
 
     def __init__(
         self,
@@ -48,33 +52,35 @@ class Roster:
         if not isinstance(background, Background):
             background = packaged_background() if background is None else Background.load(background)
         band = background.telephone if telephone else background.wide or background.telephone
-        self._adopt(roster_file.Contents(band, ScorerChoice.of(scorer or DEFAULT_SCORER), {}, None))
+        self._gallery = Gallery(band, ScorerChoice.of(scorer or DEFAULT_SCORER), {})
+        self._provenance = Provenance()
         self._fallback = background.telephone if telephone is None else None
 
-    def _adopt(self, contents: roster_file.Contents) -> None:
-        self.band, self._scorer, self._people, self._calibration = contents
-        self._matcher: Matcher | None = None
-        self._fallback = None
-
-    def _update(self, band: Band, people: Mapping[str, Speech]) -> None:
-        self._adopt(roster_file.Contents(band, self._scorer, dict(sorted(people.items())), None))
+    @classmethod
+    def _of(cls, gallery: Gallery, provenance: Provenance) -> "Roster":
+        roster = cls.__new__(cls)
+        roster._gallery, roster._provenance = gallery, provenance
+        return roster
 
     @classmethod
     def load(cls, path: PathLike) -> "Roster":
-        roster = cls.__new__(cls)
-        roster._adopt(roster_file.read(path))
-        return roster
+        gallery = roster_file.read(path)
+        return cls._of(gallery, Provenance(loaded=inventory(gallery.people)))
 
-    def save(self, path: PathLike, progress: Progress = quiet) -> None:
-        """Write the roster, over nothing but another roster. Where others write too, use ``editing``."""
+    def save(self, path: PathLike, progress: Progress = quiet, *, overwrite: bool = False) -> None:
+        """Write the roster. Where others write too, use ``editing``.
+
+        Unless ``overwrite``, it replaces only a roster, and only if no speech would be lost that was not
+        removed from this one, and none would return that has been removed from the file.
+        """
         with roster_file.locked(path):
-            if Path(path).exists():
-                roster_file.read(path)
-            self._write(path, progress)
-
-    def _write(self, path: PathLike, progress: Progress) -> None:
-        calibration = self.calibrate(progress) if self._people else None
-        roster_file.write(path, roster_file.Contents(self.band, self._scorer, self._people, calibration))
+            gallery = self._gallery
+            held = inventory(gallery.people)
+            if not overwrite and (on_disk := roster_file.inventory_to_replace(path)) is not None:
+                self._provenance.check(path, held, on_disk)
+            roster_file.write(path, gallery, progress)
+            with _CHANGING:
+                self._provenance = self._provenance.after_saving(path, held)
 
     @classmethod
     @contextmanager
@@ -85,39 +91,47 @@ class Roster:
 
         Other editors of the file wait meanwhile, so that no change is lost.
         """
+        target = Path(path).resolve()  # the block may change the working directory
         with roster_file.locked(path):
-            roster = new if new is not None and not Path(path).exists() else cls.load(path)
+            roster = new if new is not None and not target.exists() else cls.load(path)
             yield roster
-            roster._write(path, progress)
+            roster.save(target, progress)
+
+    @property
+    def band(self) -> Band:
+        return self._gallery.band
 
     @property
     def names(self) -> list[str]:
-        return list(self._people)
+        return list(self._gallery.people)
 
     @property
     def scorer(self) -> jaxgmm.Scorer:
-        return self._scorer.create()
+        return self._gallery.scorer.create()
 
     @scorer.setter
     def scorer(self, scorer: str | jaxgmm.Scorer) -> None:
-        self._scorer, self._matcher, self._calibration = ScorerChoice.of(scorer), None, None
+        choice = ScorerChoice.of(scorer)
+        with _CHANGING:
+            self._gallery = Gallery(self.band, choice, self._gallery.people)
 
     def __len__(self) -> int:
-        return len(self._people)
+        return len(self._gallery.people)
 
     def __contains__(self, name: str) -> bool:
-        return canonical(name) in self._people
+        return canonical(name) in self._gallery.people
 
     def _known(self, name: str) -> str:
-        if name not in self:
-            raise ValueError(f"nobody named {name!r} is enrolled")
-        return canonical(name)
+        return known_name(name, self._gallery.people)
+
+    def _speech(self, name: str) -> Speech:
+        return self._gallery.people[self._known(name)].speech
 
     def speech_seconds(self, name: str) -> float:
-        return self.band.seconds(self._people[self._known(name)].sums)
+        return self.band.seconds(self._speech(name).sums)
 
     def recordings(self, name: str) -> int:
-        return len(self._people[self._known(name)].recordings)
+        return len(self._speech(name).recordings)
 
     def enroll(self, name: str, recordings: Any, rate: float | None = None, **options: Any) -> Enrolment:
         """``enroll_many`` for one person, from a recording, a folder or a list."""
@@ -136,88 +150,75 @@ class Roster:
         """Enrol each name's recordings; with ``replace``, in place of what the roster has of that person.
 
         Unless ``skip_bad``, any bad recording raises ``BadRecordings``, naming them all, and nothing changes.
-        Unless ``force``, so does more speech for one person that is plainly another's on the roster.
+        Unless ``force``, so does speech that sounds like someone other than the person it is added to, and a
+        folder whose sub-folders are plainly different people.
         """
-        sources: dict[str, list[audio.Source]] = {}
+        gallery, fallback = self._gallery, self._fallback
+        check_names(people, gallery.people)
+        offers: dict[str, Offer] = {}
         for name, given in people.items():
-            check_name(name)
-            sources.setdefault(canonical(name), []).extend(recordings_of(given, rate, name))
-        band, known = self.band, {} if replace else self._people
-        intakes = take_in(band, sources, known, progress)
-        if self._fallback is not None and mostly_narrowband(intakes):
-            band = self._fallback
-            intakes = take_in(band, sources, known, progress)
+            offers.setdefault(canonical(name), Offer()).extend(given, rate, name)
+        known = {} if replace else gallery.people
+        intakes = take_in(gallery.band, offers, known, force, progress)
+        if fallback is not None and mostly_narrowband(intakes):
+            intakes = take_in(fallback, offers, known, force, progress)
         if (errors := [error for intake in intakes for error in intake.bad]) and not skip_bad:
             raise BadRecordings(errors)
-        if not force and (errors := [error for i in intakes if (error := self._mistaken(i, known))]):
+        if errors := [error for intake in intakes for error in intake.mixups(gallery)]:
             raise BadRecordings(errors)
-        if additions := {intake.name: intake.speech for intake in intakes if intake.added_seconds}:
-            self._update(band, self._people | additions)
-        totals = [self.speech_seconds(i.name) if i.name in self else 0.0 for i in intakes]
-        return [
-            Enrolment(i.name, total, round(i.added_seconds, 2), i.repeated, i.bad)
-            for i, total in zip(intakes, totals, strict=True)
-        ]
+        with _CHANGING:
+            self._admit(intakes, gallery)
+        return [i.report(self.speech_seconds(i.name) if i.name in self else 0.0) for i in intakes]
 
-    def _mistaken(self, intake: Intake, known: Mapping[str, Speech]) -> BadRecording | None:
-        """Speech cannot be taken out of a person again, and a mixed-up person raises everyone's threshold."""
-        if intake.name not in known or len(known) < 2 or intake.added_seconds < LEAST_ENROLMENT_SECONDS:
-            return None
-        found = self.judge(Speech(intake.speech.sums - known[intake.name].sums))
-        if found.speaker is None or found.scores[intake.name] >= (found.threshold or 0):
-            return None
-        if found.scores[found.speaker] < self.calibrate().resemblance:
-            return None
-        advice = "check the name, or enrol it anyway with --force"
-        return BadRecording(intake.name, f"the new speech sounds like {found.speaker}; {advice}")
+    def _admit(self, intakes: Sequence[Intake], checked_against: Gallery) -> None:
+        people, news = self._gallery.people, [intake for intake in intakes if intake.added_seconds]
+        check_names([intake.name for intake in news], people)
+        for intake in news:
+            settled = self._fallback is None and intake.band is not self.band
+            if settled or people.get(intake.name) is not checked_against.people.get(intake.name):
+                raise ValueError(
+                    f"another thread changed the roster while {intake.name!r} was being enrolled"
+                )
+        replaced = {i.name: people[i.name] for i in news if i.name in people and not i.known}
+        repeats = frozenset((intake.name, key) for intake in intakes for key in intake.repeats)
+        self._provenance = self._provenance.after_erasing(inventory(replaced)).after_repeats(repeats)
+        if news:
+            grown = {i.name: i.known + i.added if i.known else i.added for i in news}
+            self._gallery, self._fallback = self._gallery.holding(people | grown, news[0].band), None
 
     def remove(self, name: str) -> None:
-        gone = self._known(name)
-        self._update(self.band, {other: speech for other, speech in self._people.items() if other != gone})
+        with _CHANGING:
+            people, gone = dict(self._gallery.people), self._known(name)
+            self._provenance = self._provenance.after_erasing(inventory({gone: people.pop(gone)}))
+            self._gallery = self._gallery.holding(people)
 
     def select(self, names: Sequence[str]) -> "Roster":
-        """The roster that enrolling only these people would have given."""
-        roster = Roster.__new__(Roster)
-        roster._scorer = self._scorer
-        roster._update(self.band, {name: self._people[name] for name in map(self._known, names)})
+        """The roster that enrolling only these people would have given. It erases nobody from a file."""
+        people = {name: self._gallery.people[name] for name in map(self._known, names)}
+        roster = self._of(self._gallery.holding(people), self._provenance)
+        roster._fallback = self._fallback
         return roster
 
     def calibrate(self, progress: Progress = quiet) -> Calibration:
         """Measure the threshold now, and not when it is first needed."""
-        if not self._people:
-            raise ValueError("nobody is enrolled")
-        if self._calibration is None:
-            self._calibration = calibrate(self.band, self.scorer, list(self._people.values()), progress)
-        return self._calibration
+        return self._gallery.calibrate(progress)
 
     def resembles(self, name: str) -> list[str]:
         """The others who score nearly as well on this person's enrolment speech as on their own."""
         name = self._known(name)
-        found = self.judge(sum((Speech(p) for p in self._people[name].probes.values()), silence(self.band)))
+        found = self.judge(sum(map(Speech, self._speech(name).probes.values()), silence(self.band)))
         return [
             other for other, s in found.scores.items() if other != name and s >= self.calibrate().resemblance
         ]
 
     def judge(self, speech: Speech, false_accept: float = FALSE_ACCEPT) -> Identification:
         """Identify speech that ``listening.listen`` has already reduced to its sums."""
-        calibration, seconds = self._ready(false_accept), self.band.seconds(speech.sums)
-        if reason := shortfall(seconds):
-            return Identification(None, None, None, None, seconds, reason)
-        if self._matcher is None:
-            means = [self.band.adapted_means(person.sums) for person in self._people.values()]
-            self._matcher = Matcher(self.band, self.scorer, means)
-        values = self._matcher.scores(speech.sums)
-        best, score = self.names[int(np.argmax(values))], float(values.max())
-        threshold, scores = (
-            calibration.threshold(false_accept, seconds),
-            dict(zip(self._people, values.tolist(), strict=True)),
-        )
-        reason = None if score >= threshold else "is not close enough to anyone enrolled"
-        return Identification(None if reason else best, best, score, threshold, seconds, reason, scores)
-
-    def _ready(self, false_accept: float) -> Calibration:
         check_rate(false_accept)
-        return self.calibrate()
+        return self._gallery.judge(speech, false_accept)
+
+    def _ready(self, false_accept: float) -> None:
+        check_rate(false_accept)
+        self.calibrate()
 
     def identify(
         self, recording: Any, rate: float | None = None, false_accept: float = FALSE_ACCEPT

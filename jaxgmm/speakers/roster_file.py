@@ -1,92 +1,103 @@
 """A roster on disk: one safetensors file that only its owner may read, and the lock on changing it."""
 
 import glob
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import filelock
 import numpy as np
 
 from jaxgmm import storage
 from jaxgmm.speakers.background import Band
 from jaxgmm.speakers.calibration import Calibration
+from jaxgmm.speakers.gallery import Gallery, Person
 from jaxgmm.speakers.listening import Speech
 from jaxgmm.speakers.matching import ScorerChoice
+from jaxgmm.speakers.provenance import Inventory
+from jaxgmm.speakers.takes import Takes
+from jaxgmm.speakers.work import Progress
 
 ROSTER_FORMAT = 1
+# What 0.1.0 saved as "calibration" may be spoilt by a duplicate or a second name, so it is measured anew.
+CALIBRATION = "voice_calibration"
 
 
-class Contents(NamedTuple):
-    band: Band
-    scorer: ScorerChoice
-    people: dict[str, Speech]
-    calibration: Calibration | None
-
-
-def write(path: storage.PathLike, contents: Contents) -> None:
-    band, scorer, people, calibration = contents
-    arrays, entries = band.arrays("background."), []
-    for index, (name, speech) in enumerate(people.items()):
-        arrays[f"{index}.sums"] = speech.sums
-        arrays[f"{index}.probes"] = np.stack(list(speech.probes.values()))
+def write(path: storage.PathLike, gallery: Gallery, progress: Progress) -> None:
+    arrays, entries = gallery.band.arrays("background."), []
+    for index, (name, person) in enumerate(gallery.people.items()):
+        speech = person.speech
+        own = {"sums": speech.sums, "probes": np.stack(list(speech.probes.values())), **vars(person.takes)}
+        arrays |= {f"{index}.{key}": array for key, array in own.items()}
         entries.append({"name": name, "probes": list(speech.probes), "recordings": sorted(speech.recordings)})
     header = {
-        "background": band.settings(),
-        "scorer": asdict(scorer),
+        "background": gallery.band.settings(),
+        "scorer": asdict(gallery.scorer),
         "people": entries,
-        "calibration": calibration and asdict(calibration),
+        "calibration": None,  # 0.1.0 needs the key, and then measures its own
+        CALIBRATION: asdict(gallery.calibrate(progress)) if entries else None,
     }
     storage.write_file(path, "roster", ROSTER_FORMAT, arrays, header, private=True)
 
 
-def read(path: storage.PathLike) -> Contents:
+def read(path: storage.PathLike) -> Gallery:
     arrays, header = storage.read_file(path, "roster", ROSTER_FORMAT)
-    try:
+    with _validating(path):
         band = Band.restore(arrays, header["background"], "background.")
-        people = {
-            entry["name"]: _person(band, entry, arrays[f"{index}.sums"], arrays[f"{index}.probes"])
-            for index, entry in enumerate(header["people"])
-        }
-        calibration = header["calibration"] and Calibration(**header["calibration"])
-        return Contents(band, ScorerChoice(**header["scorer"]), people, calibration)
+        people = {e["name"]: _person(band, e, arrays, f"{i}.") for i, e in enumerate(header["people"])}
+        calibration = Calibration(**header[CALIBRATION]) if header.get(CALIBRATION) else None
+        if calibration and [0 <= voice < len(people) for voice in calibration.voices] != [True] * len(people):
+            raise ValueError("its threshold was measured on other people")
+        return Gallery(band, ScorerChoice(**header["scorer"]), people, calibration)
+
+
+def inventory_to_replace(path: storage.PathLike) -> Inventory | None:
+    """What the roster holds that a save would replace, if there is one."""
+    if (header := storage.check_replaceable(path, "roster", ROSTER_FORMAT)) is None:
+        return None
+    with _validating(path):
+        return frozenset((entry["name"], key) for entry in header["people"] for key in entry["recordings"])
+
+
+@contextmanager
+def _validating(path: storage.PathLike) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} does not hold a valid roster: {error}") from None
 
 
-def _person(band: Band, entry: dict[str, Any], sums: np.ndarray, probes: np.ndarray) -> Speech:
+def _person(band: Band, entry: dict[str, Any], arrays: Mapping[str, np.ndarray], prefix: str) -> Person:
+    sums, probes = arrays[prefix + "sums"], arrays[prefix + "probes"]
     if sums.shape != band.sums_shape or probes.shape[1:] != band.sums_shape:
         raise ValueError(f"the shapes of {entry['name']!r} do not fit its background model")
-    return Speech(sums, dict(zip(entry["probes"], probes, strict=True)), frozenset(entry["recordings"]))
+    speech = Speech(sums, dict(zip(entry["probes"], probes, strict=True)), frozenset(entry["recordings"]))
+    if prefix + "excerpts" not in arrays:  # saved by 0.1.0
+        return Person(speech)
+    return Person(speech, Takes(arrays[prefix + "excerpts"], arrays[prefix + "extents"]))
 
 
 @contextmanager
 def locked(path: storage.PathLike) -> Iterator[None]:
-    """Waits until nobody else is changing this roster. The system frees the lock of a killed process."""
+    """Waits until no other thread or process is changing this roster. A killed one's lock is freed."""
+    storage.check_writable(path)
     target = Path(path).resolve()
-    lock = target.with_name(f".{target.name}.lock")
-    try:
-        descriptor = _acquire(lock)
-    except OSError as error:  # name the caller's file, not the lock
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+    lock = filelock.FileLock(target.with_name(f".{target.name}.lock"), mode=0o600, is_singleton=True)
+    with storage.errors_naming(path):
+        target.parent.stat()  # filelock would make a mistyped folder
+        lock.acquire()
     try:
         # A killed write leaves voiceprints behind, which removing a person must not miss.
         for leftover in target.parent.glob(f".{glob.escape(target.name[:50])}.{'[0-9a-f]' * 12}.partial"):
             leftover.unlink()
         yield
     finally:
-        lock.unlink(missing_ok=True)
-        os.close(descriptor)
-
-
-def _acquire(lock: Path) -> int:
-    import fcntl  # Windows has none, and can still read rosters
-
-    while True:
-        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        if os.fstat(descriptor).st_nlink:  # else the last holder deleted it while this one waited
-            return descriptor
-        os.close(descriptor)
+        try:
+            # Only this kind leaves its file. Deleting it while held is safe: a waiter that then locks the
+            # deleted file sees that it has no links, and tries again.
+            if lock.lock_counter == 1 and isinstance(lock, filelock.UnixFileLock):
+                Path(lock.lock_file).unlink(missing_ok=True)
+        finally:
+            lock.release()
