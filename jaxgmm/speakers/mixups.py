@@ -15,8 +15,9 @@ from jaxgmm.speakers.work import quiet
 
 OVERRIDE = "force=True"
 # Shares of the span from an average voice's score to the person's own.
-OWN_VOICE = 0.42  # for all that is added at once
-PLAINLY_ANOTHER = 0.15  # for one part among many, each of which is a chance to refuse wrongly
+OWN_VOICE = 0.55  # for all that is added at once
+PLAINLY_ANOTHER = 0.2  # for one part among many, each of which is a chance to refuse wrongly
+HALF_KNOWN_SECONDS = 3.5  # a person enrolled on little speech is poorly known, so less is asked of a match
 LEAST_SECONDS, LEAST_PART_SECONDS = 1.0, 2.0  # less speech says too little
 
 
@@ -27,12 +28,16 @@ class Voice:
         self._band, scorer = band, DEFAULT_SCORER.create()
         self._calibration = calibrate(band, scorer, [speech], quiet)
         self._matcher = Matcher(band, scorer, [band.adapted_means(speech.sums)])
+        self._known = 1 / (1 + HALF_KNOWN_SECONDS / band.seconds(speech.sums))
 
-    def share(self, sums: np.ndarray) -> float:
-        return self._calibration.share(float(self._matcher.scores(sums)[0]))
+    def _share(self, sums: np.ndarray) -> float:
+        return self._calibration.share(float(self._matcher.scores(sums)[0])) / self._known
+
+    def differs(self, sums: np.ndarray) -> bool:
+        return self._share(sums) < OWN_VOICE
 
     def plainly_differs(self, sums: np.ndarray) -> bool:
-        return self._band.seconds(sums) >= LEAST_PART_SECONDS and self.share(sums) < PLAINLY_ANOTHER
+        return self._band.seconds(sums) >= LEAST_PART_SECONDS and self._share(sums) < PLAINLY_ANOTHER
 
 
 def wrong_person(gallery: Gallery, name: str, voice: Voice, added: Speech) -> BadRecording | None:
@@ -42,7 +47,7 @@ def wrong_person(gallery: Gallery, name: str, voice: Voice, added: Speech) -> Ba
     found = gallery.judge(added, FALSE_ACCEPT)
     if found.speaker not in (None, name) and found.scores[name] < (found.threshold or 0):
         return refusal(name, f"the new speech sounds like {found.speaker}")
-    if voice.share(added.sums) < OWN_VOICE:
+    if voice.differs(added.sums):
         return refusal(name, f"the new speech does not sound like {name}")
     return None
 

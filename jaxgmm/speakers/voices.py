@@ -1,6 +1,8 @@
 """The slips that show in people's sums: speech that is in them twice, and names that share a voice."""
 
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -8,10 +10,10 @@ from jaxgmm.speakers.background import Band
 from jaxgmm.speakers.listening import Speech
 
 VOICE_FRAMES = 4  # in a component with this many frames, the voice and the stretch's own noise weigh the same
-VOICE_SECONDS = 10  # and so they do over all components, in this much speech
+USUAL_NOISE_SECONDS = 10  # and so they do over all components, in about this much speech
 SEVERAL_COPIES = 1.3  # an estimate below this is one copy, and noise
-ONE_VOICE = 0.6  # the least likeness of two names for one voice,
-AS_LIKE_AS_ITSELF = 0.9  # and the least share of each one's likeness to itself
+# The least cosine of one voice under two names, once corrected for the usual noise, and for their own.
+USUAL_LIKENESS, OWN_LIKENESS = 0.6, 0.85
 
 
 def held_out(speech: Speech, probe: np.ndarray) -> np.ndarray:
@@ -38,32 +40,42 @@ def _copies(probe: np.ndarray, sums: np.ndarray) -> float:
 
 def representatives(band: Band, people: Sequence[Speech]) -> list[int]:
     """For each person, who stands for their voice: of the names that share it, the one with most speech."""
-    directions = np.stack([_direction(band, person.sums) for person in people])
-    likeness, leaders = directions @ directions.T, np.zeros(len(people), bool)
-    chosen = list(range(len(people)))
-    for index in sorted(chosen, key=lambda index: -band.seconds(people[index].sums)):
+    directions = np.stack([_direction(person.sums) for person in people])
+    seconds = np.array([max(band.seconds(person.sums), 1) for person in people])
+    cosines, usual = directions @ directions.T, _clarity(seconds, USUAL_NOISE_SECONDS)
+    likeness = cosines / np.outer(usual, usual)
+
+    @cache
+    def clarity(index: int) -> float:
+        return _clarity(seconds[index], _noise_seconds(band, people[index]))
+
+    chosen, leaders = list(range(len(people))), np.zeros(len(people), bool)
+    for index in np.argsort(-seconds, kind="stable"):
         closest = int(np.where(leaders, likeness[index], -np.inf).argmax())
-        pair = (people[index], people[closest])
-        if leaders[closest] and _one_voice(band, pair, likeness[index, closest]):
+        alike = leaders[closest] and likeness[index, closest] >= USUAL_LIKENESS
+        # People who share a room or a script are all alike, but each is still more like themselves.
+        if alike and cosines[index, closest] >= OWN_LIKENESS * clarity(index) * clarity(closest):
             chosen[index] = closest
         else:
             leaders[index] = True
     return chosen
 
 
-def _one_voice(band: Band, pair: Sequence[Speech], likeness: float) -> bool:
-    """People who share a room or a script are all alike, but each is still more like themselves."""
-    return likeness >= ONE_VOICE and likeness >= AS_LIKE_AS_ITSELF * np.mean(
-        [
-            _direction(band, probe.astype(np.float32)) @ _direction(band, held_out(person, probe))
-            for person in pair
-            for probe in person.probes.values()
-        ]
-    )
-
-
-def _direction(band: Band, sums: np.ndarray) -> np.ndarray:
-    """The product of two is their voices' cosine, corrected for the noise in so little speech."""
+def _direction(sums: np.ndarray) -> np.ndarray:
+    """A unit vector from the background towards this speech, in which every view weighs the same."""
     offsets = (sums[..., 1:] / (np.maximum(sums[..., :1], 0) + VOICE_FRAMES) ** 0.75).reshape(len(sums), -1)
-    offsets /= np.linalg.norm(offsets, axis=1, keepdims=True) + 1e-30
-    return offsets.ravel() * ((1 + VOICE_SECONDS / max(band.seconds(sums), 1)) / len(sums)) ** 0.5
+    return (offsets / (np.linalg.norm(offsets, axis=1, keepdims=True) * len(sums) ** 0.5 + 1e-30)).ravel()
+
+
+def _clarity(seconds: Any, noise_seconds: float) -> Any:
+    """The cosine of so much speech with the voice itself. That of two pieces is the product of theirs."""
+    return (seconds / (seconds + noise_seconds)) ** 0.5
+
+
+def _noise_seconds(band: Band, person: Speech) -> float:
+    """The noise that explains the cosine of this person's probes with the rest of their speech."""
+    probes = [probe.astype(np.float32) for probe in person.probes.values()]
+    cosine = np.mean([_direction(probe) @ _direction(held_out(person, probe)) for probe in probes])
+    part = np.mean([band.seconds(probe) for probe in probes])
+    rest = max(band.seconds(person.sums) - part, part)
+    return float(np.roots([1, part + rest, part * rest * (1 - np.clip(cosine, 0.01, 1) ** -2)]).real.max())

@@ -1,10 +1,12 @@
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 import pytest
-from speakers.synthesis import RATE, encode
+from speakers.synthesis import RATE, encode, write_wav
 
-from jaxgmm.speakers import Roster, audio, evaluate
+from jaxgmm import storage
+from jaxgmm.speakers import BadRecordings, Roster, audio, evaluate
 from jaxgmm.speakers.classic import load_frames
 from jaxgmm.speakers.corpus import find_corpus
 from jaxgmm.speakers.listening import listen
@@ -76,3 +78,65 @@ def test_the_papers_claims_on_an4(speech):
     assert all(axes.train_log_likelihood > em.train_log_likelihood for em, axes in runs)
     (genetic,) = evaluate(train, test, trainers="genetic", components=8)
     assert genetic.train_log_likelihood > runs[0][0].train_log_likelihood + 0.015
+
+
+@pytest.fixture(scope="module")
+def household(speech):
+    """Five people's first 10 s, and how many of some people's clips from another chapter a roster names."""
+    everyone, clips = prepared(speech / "librispeech")
+    train = find_corpus(speech / "librispeech").train
+    takes = {name: audio.read(train[name][0], RATE, 10 * RATE) for name in everyone.names[:10:2]}
+
+    def named(roster, names=takes):
+        return sum(roster.judge(heard).speaker == name for name, _, heard in clips if name in names)
+
+    (roster := Roster()).enroll_many(takes, RATE)
+    return roster, takes, named
+
+
+def test_takes_enrolled_as_both_wav_and_mp3_answer_as_the_wavs_alone(household, tmp_path):
+    alone, takes, named = household
+    for name, take in takes.items():
+        encode(write_wav(tmp_path / name / "a.wav", take).with_suffix(".mp3"), take, "libmp3lame")
+    (roster := Roster()).enroll_many({name: tmp_path / name for name in takes})
+    assert [roster.recordings(name) for name in takes] == [1] * 5
+    assert named(roster) == named(alone) >= 30
+
+
+def test_a_roster_of_format_1_that_holds_duplicates_works(household, tmp_path):
+    alone, takes, named = household
+    alone.save(path := tmp_path / "team")
+    arrays, header = storage.read_file(path, "roster", 1)
+    arrays = {key: array for key, array in arrays.items() if not key.endswith(("excerpts", "extents"))}
+    for index, name in enumerate(alone.names):  # as 0.1.0 added a copy
+        copy = listen(alone.band, encode(tmp_path / "a.mp3", takes[name], "libmp3lame"))
+        arrays[f"{index}.sums"] = arrays[f"{index}.sums"] + copy.sums
+    del header["voice_calibration"]
+    storage.write_file(path, "roster", 1, arrays, header)
+    assert Roster.load(path).names == alone.names
+    assert named(Roster.load(path)) >= named(alone) - 5
+
+
+def test_a_second_name_or_a_mixed_folder_leaves_the_others_named(household, speech):
+    alone, takes, named = household
+    (first, *others), test = takes, find_corpus(speech / "librispeech").test
+    stranger = next(name for name in test if name not in takes)
+    for slip, most_lost in [
+        ({"again": takes[first], "once more": takes[first]}, 0),
+        ({"another day": test[first][:4]}, 2),
+        ({"mixed": test[first][:4] + test[stranger][:4]}, 2),
+    ]:
+        (roster := alone.select(alone.names)).enroll_many(slip, RATE)
+        assert named(roster, others) >= named(alone, others) - most_lost, list(slip)
+
+
+@pytest.mark.parametrize("size", [1, 5])
+def test_more_speech_is_taken_from_another_sitting_and_refused_from_a_stranger(speech, size):
+    everyone, test = prepared(speech / "librispeech")[0], find_corpus(speech / "librispeech").test
+    names, own, strangers = everyone.names[1::4], [], []
+    for index, name in enumerate(names):
+        roster = everyone.select((names * 2)[index : index + size])
+        for speaker, taken in [(names[index - 1], strangers), (name, own)]:
+            with suppress(BadRecordings):
+                taken.append(roster.enroll(name, test[speaker][:3]))
+    assert len(names) == 15 and len(own) >= 13 and len(strangers) <= 2

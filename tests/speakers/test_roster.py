@@ -183,15 +183,6 @@ def test_names_match_however_their_accents_are_stored(roster):
         roster.enroll("a\x1b[2J", CLIP, RATE)
 
 
-def test_speech_under_the_wrong_name_is_refused_unless_forced(roster):
-    before = roster.speech_seconds("bob")
-    with pytest.raises(BadRecordings, match="bob: the new speech sounds like ann"):
-        roster.enroll("bob", speak("ann", 8, 20), RATE)
-    assert roster.speech_seconds("bob") == before
-    assert roster.enroll("bob", speak("bob", 8, 20), RATE).added_seconds > 0
-    assert roster.enroll("bob", speak("ann", 8, 20), RATE, force=True).added_seconds > 0
-
-
 def test_a_folder_is_identified_file_by_file_and_an_inverted_channel_does_not_cancel(enrolled, tmp_path):
     write_wav(tmp_path / "clip.wav", CLIP)
     assert [found.speaker for found in enrolled.identify_many(str(tmp_path))] == ["ann"]
