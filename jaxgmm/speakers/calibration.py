@@ -29,11 +29,11 @@ TAIL = 0.2  # the share of impostor scores that an exponential tail is fitted to
 
 # Shares of the span from an average voice's score to the enrolled people's own.
 STRANGER_MEAN, STRANGER_DEVIATION = 0.18, 0.25
-FEW_IMPOSTORS_MARGIN = 0.4
+FEW_IMPOSTORS_MARGIN = 0.55
 SHORT_CLIP_MARGIN = 0.1
 RESEMBLANCE = 0.75
 # The most that a true impostor scores: more among many people, and where even the easy impostors score well.
-IMPOSTOR_LIMIT, LIMIT_PER_LOG_SIZE, LIMIT_PER_QUARTILE = 0.4, 0.1, 0.5
+IMPOSTOR_LIMIT, LIMIT_PER_LOG_SIZE, LIMIT_PER_QUARTILE = 0.46, 0.06, 0.55
 
 
 @dataclass(frozen=True)
