@@ -5,8 +5,8 @@ threshold is the stricter of two: a point between the scores of an average voice
 themselves, which serves even one person, and what the enrolled people score as each other's impostors.
 
 No one person's slip may move it for the rest. So a voice counts once, whatever its names; a stretch is held
-out with all its copies; the people's own score is a median; and two who seem to share speech are not each
-other's impostors.
+out with all its copies; the people's own score ignores the extremes; and two who seem to share speech are not
+each other's impostors.
 """
 
 import math
@@ -116,7 +116,7 @@ def calibrate(band: Band, scorer: jaxgmm.Scorer, people: Sequence[Speech], progr
 
     seconds = float(np.median([band.seconds(probe) for person in sample for probe in person.probes.values()]))
     average = float(Matcher(band, scorer, means).scores(_average_voice(band, seconds)).mean())
-    own = float(np.median(own_scores))
+    own = float(np.quantile(own_scores, [0.25, 0.5, 0.75]).mean())
     impostors = _impostors(trials, average, abs(own - average)) if trials else []
     return Calibration(own, average, impostors, seconds, len(distinct), len(sample), voices)
 

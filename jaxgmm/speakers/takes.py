@@ -36,7 +36,8 @@ class Contour:
         """The same samples, measured as they pass."""
         size = rate // FRAME_RATE
         for samples in audio.regroup(chunks, BATCH * size):
-            frames = samples[: len(samples) // size * size].reshape(-1, size)
+            # Differences, since in frames this short a strong bass would leak into every band.
+            frames = np.diff(samples, prepend=samples[0])[: len(samples) // size * size].reshape(-1, size)
             if self.frames < MOST_FRAMES:
                 spectra = np.square(np.abs(np.fft.rfft(frames)[:, : BAND_EDGES[-1]]), dtype=np.float64)
                 self._powers.append(np.add.reduceat(spectra, BAND_EDGES[:-1], axis=1))
