@@ -61,8 +61,9 @@ def enroll(
             raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
         if chosen:
             roster.scorer = chosen
-        for folder in paths if name is None else []:
-            _check_one_person(roster, path, folder)
+        if name is None:
+            for folder in paths:
+                _check_one_person(roster, path, folder)
         with _naming_flags():
             enrolments = roster.enroll_many(
                 people, replace=replace, skip_bad=skip_bad, force=force, progress=progress

@@ -76,6 +76,6 @@ def _noise_seconds(band: Band, person: Speech) -> float:
     """The noise that explains the cosine of this person's probes with the rest of their speech."""
     probes = [probe.astype(np.float32) for probe in person.probes.values()]
     cosine = np.mean([_direction(probe) @ _direction(held_out(person, probe)) for probe in probes])
-    part = np.mean([band.seconds(probe) for probe in probes])
+    part = float(np.mean([band.seconds(probe) for probe in probes]))
     rest = max(band.seconds(person.sums) - part, part)
-    return float(np.roots([1, part + rest, part * rest * (1 - np.clip(cosine, 0.01, 1) ** -2)]).real.max())
+    return float(np.roots([1, part + rest, part * rest * (1 - max(float(cosine), 0.01) ** -2)]).real.max())
