@@ -1,6 +1,6 @@
 """How good each trainer's fits are, beside restarts and scikit-learn. Needs scikit-learn.
 
-python benchmarks/trainers.py [--frames frames.npy] [--only clusters|frames|tables]
+python benchmarks/trainers.py [--frames frames.npy] [--only clusters|frames]
 """
 
 import time
@@ -14,10 +14,8 @@ import numpy as np
 import typer
 from harness import Frames, print_table
 from peers import sklearn_mixture
-from sklearn import datasets
 
 import jaxgmm
-from jaxgmm.sklearn import GaussianMixture
 
 Method = Callable[[np.ndarray, int], jaxgmm.GMM]  # of the rows and a seed
 
@@ -90,22 +88,6 @@ def alternate_stretches(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, None]:
     return x[~held_out], x[held_out], None
 
 
-def tables() -> None:
-    rows = []
-    for name, k in [("iris", 3), ("wine", 3), ("breast_cancer", 2), ("digits", 10)]:
-        x, gains = getattr(datasets, f"load_{name}")().data, []
-        for family in ("full", "tied", "diag", "spherical"):
-            here = [
-                GaussianMixture(k, covariance_type=family, reg_covar=1e-6, random_state=s) for s in range(10)
-            ]
-            there = [sklearn_mixture(k, family, random_state=s) for s in range(10)]
-            scores = [np.mean([estimator.fit(x).score(x) for estimator in side]) for side in (here, there)]
-            gains.append(f"{scores[0] - scores[1]:+.3f}")
-        rows.append([f"{name}, {k} components", *gains])
-    title = "the estimator's likelihood less scikit-learn's (ten seeds, reg_covar=1e-6)"
-    print_table(title, ["data", "full", "tied", "diag", "spherical"], rows)
-
-
 def main(frames: Path | None = None, only: str | None = None) -> None:
     if only in (None, "clusters"):
         methods = {"genetic": ours(50, trainer="genetic"), "scikit-learn, n_init=10": theirs(50)}
@@ -117,8 +99,6 @@ def main(frames: Path | None = None, only: str | None = None) -> None:
         methods |= {"em, full": ours(32, covariance="full"), "scikit-learn, n_init=10": theirs(32)}
         data = [alternate_stretches(Frames(frames).take(8000, 12, 20_000 * seed)) for seed in range(10)]
         contest(f"{Frames(frames)}: 4,000 x 12, 32 components", 32, methods, data)
-    if only in (None, "tables"):
-        tables()
 
 
 if __name__ == "__main__":

@@ -16,15 +16,18 @@ from jaxgmm.core.backend import (
     vmap,
     while_loop,
 )
+from jaxgmm.core.compilation import compiled, is_forked
 from jaxgmm.core.linalg import cholesky, eigh, inverse, solve_lower
 
 __all__ = [
     "cholesky",
     "choose",
+    "compiled",
     "cond",
     "eigh",
     "fori_loop",
     "inverse",
+    "is_forked",
     "map",
     "matmul",
     "namespace",

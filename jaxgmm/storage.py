@@ -16,6 +16,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxgmm.core.compilation import to_device
 from jaxgmm.core.model import FIELDS, GMM
 from jaxgmm.fitting.validation import check_model
 
@@ -31,15 +32,16 @@ def save(path: PathLike, model: GMM, *, overwrite: bool = False) -> None:
     check_model(model)
     if not overwrite:
         check_replaceable(path, "model", MODEL_FORMAT)
-    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), {"covariance": model.covariance})
+    names = {"columns": model.columns} if model.columns else {}
+    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), {"covariance": model.covariance, **names})
 
 
 def load(path: PathLike) -> GMM:
     """Read a model in the dtype that it was saved in. The file is checked, and no code is run from it."""
     arrays, header = read_file(path, "model", MODEL_FORMAT)
     try:
-        return model_from_arrays(arrays, header.get("covariance", ""))
-    except ValueError as error:
+        return model_from_arrays(arrays, header.get("covariance", ""), columns=header.get("columns"))
+    except (ValueError, TypeError) as error:
         raise ValueError(f"{path} does not hold a valid model: {error}") from None
 
 
@@ -47,13 +49,15 @@ def model_to_arrays(model: GMM, prefix: str = "") -> dict[str, np.ndarray]:
     return {prefix + name: np.asarray(a) for name in FIELDS if (a := getattr(model, name)) is not None}
 
 
-def model_from_arrays(arrays: Mapping[str, np.ndarray], covariance: str, prefix: str = "") -> GMM:
+def model_from_arrays(
+    arrays: Mapping[str, np.ndarray], covariance: str, prefix: str = "", columns: Any = None
+) -> GMM:
     if missing := [name for name in FIELDS[:3] if prefix + name not in arrays]:
         raise ValueError(f"the {missing[0]} are missing")
     found = {name: arrays[prefix + name] for name in FIELDS if prefix + name in arrays}
-    model = GMM(**found, covariance=covariance)
+    model = GMM(**found, covariance=covariance, columns=columns)
     if found["means"].dtype == np.float64 and not jax.enable_x64.value:
-        model = model.replace(**found)  # NumPy keeps the precision that JAX would drop
+        model = to_device(model.replace(**found))  # NumPy keeps the precision that JAX would drop
     check_model(model)
     return model
 

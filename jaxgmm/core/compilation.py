@@ -65,7 +65,13 @@ def to_host(tree: Any) -> Any:
 def to_device(tree: Any) -> Any:
     """Arrays for the caller. They stay in NumPy where JAX would narrow them, or hang."""
     narrowed = not jax.enable_x64.value and any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree))
-    return tree if _forked or narrowed else jax.device_put(tree)
+    return jax.tree.map(_read_only, tree) if _forked or narrowed else jax.device_put(tree)
+
+
+def _read_only(array: Any) -> np.ndarray:
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def _cpu_options(quick: bool) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from jaxgmm.core.shards import map_shards
 FEWEST_FUSED_ROWS = 8  # the kernel reads all of a model's axes before the first row
 
 
-def _for_each_row(job: kernel.Job | None, reduce: Callable[[Array], Array], model: GMM, x: Array) -> Array:
-    fused = None if job is None or len(x) < FEWEST_FUSED_ROWS else partial(kernel.for_each_row, job)
+def _for_each_row(job: kernel.Job, reduce: Callable[[Array], Array], model: GMM, x: Array) -> Array:
+    fused = None if len(x) < FEWEST_FUSED_ROWS else partial(kernel.for_each_row, job)
     return map_shards(partial(by_fastest_pass, fused, partial(portable.for_each_row, reduce)), model, x)
 
 
@@ -28,7 +28,7 @@ def log_prob(model: GMM, x: Array) -> Array:
 
 
 def component_log_probs(model: GMM, x: Array) -> Array:
-    values = _for_each_row(None, lambda log_joint: log_joint.T, model, x)
+    values = _for_each_row(kernel.Job.LOG_JOINT, lambda log_joint: log_joint.T, model, x)
     return model.xp.where(model.weights[..., None, :] == 0, -math.inf, values)
 
 

@@ -46,9 +46,9 @@ def call(function: Callable[..., Any], compiles: bool, *arguments: Any, options:
         return function(*arguments, *options)
 
 
-def _ready(model: GMM, host: GMM | None, rows: Rows, fused: bool = True) -> tuple[bool, GMM, Any, Any]:
+def _ready(model: GMM, host: GMM | None, rows: Rows) -> tuple[bool, GMM, Any, Any]:
     """Whether to compile, and the model, rows and weights for that route."""
-    if host is None or isinstance(rows.x, Array) or compiles_scoring(host, len(rows.x), fused=fused):
+    if host is None or isinstance(rows.x, Array) or compiles_scoring(host, len(rows.x)):
         return True, unnamed(model), *rows.for_jax(model.dtype)
     return False, host, *rows.for_numpy(model.dtype)
 
@@ -63,10 +63,10 @@ def finite(values: Any, model: GMM, name: str = "x") -> Any:
     return values
 
 
-def _per_row(function: Callable[[GMM, Array], Array], model: GMM, x: Any, fused: bool = True) -> Any:
+def _per_row(function: Callable[[GMM, Array], Array], model: GMM, x: Any) -> Any:
     host = validation.check_model(model)
     rows = rows_for(model, x, None, may_be_empty=True)
-    compiles, ready, padded, _ = _ready(model, host, rows, fused)
+    compiles, ready, padded, _ = _ready(model, host, rows)
     values = call(function, compiles, ready, padded)
     if len(padded) == len(rows.x):
         return values
@@ -85,7 +85,7 @@ def log_prob(model: Models, x: Any) -> Array:
 def component_log_probs(model: Models, x: Any) -> Array:
     """(N, K) the log of each component's weight times its density."""
     models = as_models(model)
-    return like(models, _per_row(densities.component_log_probs, models, x, fused=False))
+    return like(models, _per_row(densities.component_log_probs, models, x))
 
 
 @keeps_float64

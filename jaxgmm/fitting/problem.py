@@ -108,7 +108,7 @@ class Problem:
     def spacing(self) -> Spacing:
         return spacing_of(self.plain_sample[0])
 
-    def _start(self, sample: Sample, index: int, runs: int) -> GMM:
+    def _start(self, sample: Sample, index: int, care: starts.Care) -> GMM:
         options, (x, weights) = self.options, sample
         length = min(self.length, options.sample_rows(self.dims)) if self.compiled_start else len(x)
         rows = *pad(x, weights / weights.mean(), length, self.dtype), self.spacing.steps.astype(self.dtype)
@@ -116,7 +116,7 @@ class Problem:
         with jax.enable_x64(self.dtype == FLOAT64):
             # The first start uses the key as it is, so that `start(key, x, k)` gives the same one.
             key, family = fold_in(options.key, index), options.covariance
-            return start(key, *rows, np.int32(runs), k=options.k, method=options.method, covariance=family)
+            return start(key, *rows, care, k=options.k, method=options.method, covariance=family)
 
     @once
     def starts(self) -> GMM:
@@ -126,9 +126,9 @@ class Problem:
         if len(made) < count:
             sample, first = self.plain_sample, self.reruns.count("collapse") * count
             if not self.is_small:
-                sample = self._draw(interest_beyond(self._start(sample, 0, starts.QUICK), sample))
+                sample = self._draw(interest_beyond(self._start(sample, 0, starts.ROUGH), sample))
             for index in range(first + len(made), first + count):
-                made.append(self._start(sample, index, starts.QUICK if index else starts.THOROUGH))
+                made.append(self._start(sample, index, starts.ROUGH if index else starts.THOROUGH))
         return jax.tree.map(
             lambda *leaves: np.array([np.asarray(leaf) for leaf in leaves], self.dtype), *made
         )

@@ -93,12 +93,9 @@ def select(
 
 
 def _rows(source: ArraySource) -> float:
-    weights = source.weights
-    return (
-        len(source.table.rows)
-        if weights is None
-        else max(weights.sum(dtype=float), np.count_nonzero(weights))
-    )
+    if source.weights is None:
+        return len(source.table.rows)
+    return float(max(source.weights.sum(dtype=float), np.count_nonzero(source.weights)))
 
 
 def _unearned(fits: dict[int, FitResult], rows: float, scored_rows: float) -> np.ndarray:

@@ -6,9 +6,10 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxgmm import GMM, storage
+from jaxgmm import GMM, e_step, storage
 from jaxgmm.speakers.channels import Channels
 from jaxgmm.speakers.frontend import FrontEnd
 
@@ -58,22 +59,15 @@ class Band:
         return [Channels(directions.astype(np.float32)) for directions in self.directions]
 
     @cached_property
-    def _coefficients(self) -> np.ndarray:
-        """(V, K, 1 + 2 D) each component's log-probability, as a linear function of ``[1, x, x * x]``."""
-        precisions, weights = self._deviations**-2, np.maximum(np.asarray(self.mixtures.weights), 1e-30)
-        constants = np.log(weights) - (np.log(self._deviations) + 0.5 * self._means**2 * precisions).sum(-1)
-        return np.concatenate([constants[..., None], self._means * precisions, -0.5 * precisions], axis=-1)
+    def views(self) -> list[GMM]:
+        """Each one's mixture, in NumPy arrays."""
+        return [jax.device_get(self.mixtures)[view] for view in range(len(self.axes))]
 
     def raw_sums(self, stretch: np.ndarray) -> np.ndarray:
-        """The sums of frames (V, N, D). In NumPy: tracing ``e_step`` takes as long as hundreds of these."""
-        frames = stretch @ self.axes
-        powers = np.concatenate([np.ones_like(frames[..., :1]), frames, frames * frames], axis=-1)
-        shares = self._coefficients @ powers.mT
-        shares -= shares.max(1, keepdims=True)
-        np.exp(np.maximum(shares, -40, out=shares), out=shares)  # subnormal numbers are slow
-        sums = shares @ (powers[..., : 1 + frames.shape[-1]] / shares.sum(1)[..., None])
-        sums[..., 1:] = (sums[..., 1:] - sums[..., :1] * self._means) / self._deviations
-        return sums
+        """The sums of frames (V, N, D)."""
+        stats = [e_step(*view) for view in zip(self.views, stretch @ self.axes, strict=True)]
+        counts, first = np.array([own.counts for own in stats]), np.array([own.first for own in stats])
+        return np.concatenate([counts[..., None], first / self._deviations], axis=-1)
 
     def sums(self, stretches: Sequence[np.ndarray]) -> np.ndarray:
         """The sums of each stretch, without its channel."""

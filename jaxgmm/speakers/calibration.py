@@ -98,24 +98,24 @@ def calibrate(band: Band, scorer: jaxgmm.Scorer, people: Sequence[Speech], progr
     def replacing(index: int, replacement: np.ndarray) -> Matcher:
         return Matcher(band, scorer, [*means[:index], replacement, *means[index + 1 :]])
 
-    own_scores, trials = [], []
+    own_scores, trials, clips = [], [], sum(len(person.probes) + 1 for person in sample)
     for index, person in enumerate(sample):
         progress("Calibrating", index, len(sample))
         probes = list(person.probes.values())
         unheard = [
-            replacing(index, band.adapted_means(held_out(person, probe))).scores(probe)[index]
+            replacing(index, band.adapted_means(held_out(person, probe))).scores(probe, clips)[index]
             for probe in probes[: -(-MOST_PEOPLE // len(sample))]
         ]
         own_scores.append(np.mean(unheard))
         if len(sample) > 1:
             # A copy of someone else fills the place, so that the scorer sees a roster of the usual size.
             without = replacing(index, means[index - 1])
-            trials.append(np.stack([without.scores(probe) for probe in probes]))
+            trials.append(np.stack([without.scores(probe, clips) for probe in probes]))
             trials[index][:, index] = -np.inf
     progress("Calibrating", len(sample), len(sample))
 
     seconds = float(np.median([band.seconds(probe) for person in sample for probe in person.probes.values()]))
-    average = float(Matcher(band, scorer, means).scores(_average_voice(band, seconds)).mean())
+    average = float(Matcher(band, scorer, means).scores(_average_voice(band, seconds), clips).mean())
     own = float(np.quantile(own_scores, [0.25, 0.5, 0.75]).mean())
     impostors = _impostors(trials, average, abs(own - average)) if trials else []
     return Calibration(own, average, impostors, seconds, len(distinct), len(sample), voices)

@@ -66,13 +66,14 @@ class Gallery:
         means = [self.band.adapted_means(person.speech.sums) for person in self.people.values()]
         return [(turn, Matcher(self.band, self.scorer.create(), [means[i] for i in turn])) for turn in turns]
 
-    def judge(self, speech: Speech, false_accept: float) -> Identification:
+    def judge(self, speech: Speech, false_accept: float, clips: int = 1) -> Identification:
+        """``clips`` is how many the job judges in all."""
         calibration, seconds = self.calibrate(), self.band.seconds(speech.sums)
         if reason := shortfall(seconds):
             return Identification(None, None, None, None, seconds, reason)
         values = np.empty(len(self.people))
         for members, matcher in reversed(self._matchers):
-            values[members] = matcher.scores(speech.sums)
+            values[members] = matcher.scores(speech.sums, clips)
         scores = dict(zip(self.people, values.tolist(), strict=True))
         best, score = list(scores)[values.argmax()], float(values.max())
         threshold = calibration.threshold(false_accept, seconds)

@@ -240,7 +240,11 @@ class Roster:
             recordings = recordings_of(recordings)
         sources = [audio.as_source(item, rate, f"array[{index}]") for index, item in enumerate(recordings)]
         for heard in attempt_each(lambda source: listen(self.band, source), sources, "Identifying", progress):
-            yield heard if isinstance(heard, BadRecording) else self.judge(heard, false_accept)
+            yield (
+                heard
+                if isinstance(heard, BadRecording)
+                else self._gallery.judge(heard, false_accept, len(sources))
+            )
 
     def identify_every(
         self, recording: Any, seconds: float, rate: float | None = None, false_accept: float = FALSE_ACCEPT
@@ -255,7 +259,9 @@ class Roster:
         size = round(seconds * stream.rate)
         for samples in audio.regroup(stream, size, size // 4):
             try:
-                found = self.judge(hear(self.band, stream, [samples]), false_accept)
+                found = self._gallery.judge(
+                    hear(self.band, stream, [samples]), false_accept, 1 + done // size
+                )
             except Narrowband as error:
                 if stream.source_rate < self.band.front_end.bandwidth_rate:
                     raise

@@ -108,3 +108,9 @@ def test_labels_are_not_taken_for_weights(pair):
     assert jaxgmm.fit_stream(lambda: chunks, 3, weighted=True).log_likelihood == pytest.approx(
         expected, abs=1e-5
     )
+
+
+def test_names_are_saved(tmp_path):
+    names = ("größe", "=1+1", 'a,"b"')
+    jaxgmm.save(tmp_path / "model", random_model("full").replace(columns=names))
+    assert jaxgmm.load(tmp_path / "model").columns == names

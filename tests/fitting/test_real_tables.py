@@ -48,13 +48,13 @@ def test_units_and_order_change_no_label(x, k, family):
         labels = [
             jaxgmm.predict(jaxgmm.fit(own, k, covariance=family, key=seed).model, own) for own in (x, other)
         ]
-        assert np.mean(labels[0] == labels[1]) > 0.98
+        assert adjusted_rand_score(*labels) > 0.98
 
 
 @pytest.mark.parametrize("criterion", ["bic", "held-out"])
 def test_select_is_not_taken_in_by_rounding(criterion):
-    draws = np.random.default_rng(0).normal(np.repeat([10, 20], 500), 1.5).round()
-    for x, expected in [(IRIS[:, 1], 1), (draws, 2), (np.tile(draws, 4) / 7, 2)]:
+    draws = np.random.default_rng(0).normal(np.tile([10, 20], 5000), 1.5).round()
+    for x, expected in [(IRIS[:, 1], 1), (draws[:1000], 2), (draws / 7, 2)]:
         chosen = jaxgmm.select(x, range(1, 9), criterion)
         assert not chosen.floored.any() and (criterion != "bic" or chosen.components == expected)
 

@@ -36,7 +36,7 @@ MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full":
 
 
 class Job(IntEnum):  # as in jobs.h
-    SUMS, DENSITIES, LABELS, SHARES, SEEDS = range(5)
+    SUMS, DENSITIES, LABELS, SHARES, LOG_JOINT, SEEDS = range(6)
 
 
 @cache
@@ -126,9 +126,9 @@ def seed_rows(draws: Array, z: Array, weights: Array) -> Array:
 
 
 def for_each_row(job: Job, model: GMM, x: Array) -> Array:
-    shape = (len(x), model.num_components) if job == Job.SHARES else (len(x),)
+    shape = (len(x), model.num_components) if job in (Job.SHARES, Job.LOG_JOINT) else (len(x),)
     values = _on_model(job, shape, model, x, model.xp.ones(len(x), x.dtype))[0]
-    return values * LN2 if job == Job.DENSITIES else values
+    return values * LN2 if job in (Job.DENSITIES, Job.LOG_JOINT) else values
 
 
 def sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:

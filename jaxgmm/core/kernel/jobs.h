@@ -8,7 +8,7 @@
 
 namespace jaxgmm {
 
-enum Job : int32_t { kSums = 0, kDensities = 1, kLabels = 2, kShares = 3, kSeeds = 4 };
+enum Job : int32_t { kSums = 0, kDensities = 1, kLabels = 2, kShares = 3, kLogJoint = 4, kSeeds = 5 };
 
 struct Array {
   void* data;
@@ -69,19 +69,21 @@ class Batch {
   std::vector<int64_t> shape_;
 };
 
-// Each row's log2-density, label or responsibilities; zero for a row without weight.
+// Each row's log2-density, label, responsibilities or logits; zero for a row without weight.
 template <typename T>
 bool ForEachRow(const Batch<T>& batch, const Request& request, const Workers& workers) {
   T* const out = static_cast<T*>(request.out.data);
+  const Depth depth = request.job == kLogJoint ? kLogits : request.job == kLabels ? kLikeliest : kExponentials;
   std::fill_n(out, request.out.size(), T(0));
   return ParallelFor(workers, batch.threads, batch.members * batch.parts, [&](int64_t task) {
     const FlushSubnormals flush;
     const int64_t member = task / batch.parts;
     Tile<T> tile(batch[member]);
     for (int64_t row = task % batch.parts * kTileRows; row < batch.rows; row += batch.parts * kTileRows) {
-      if (!tile.Read(row, request.job == kLabels)) continue;
+      if (!tile.Read(row, depth)) continue;
       const int64_t at = member * batch.rows + row;
       if (request.job == kShares) tile.WriteShares(out + at * batch.components, batch.rows - row);
+      else if (request.job == kLogJoint) tile.WriteLogits(out + at * batch.components, batch.rows - row);
       else tile.WriteDensities(out + at, batch.rows - row);
     }
   });

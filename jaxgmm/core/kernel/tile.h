@@ -18,6 +18,9 @@ constexpr int kAxesAtOnce = 3;
 // How many (D, D) matrices a model's axes, or its sums of products, consist of.
 enum Matrices : int32_t { kNone = 0, kShared = 1, kEach = 2 };
 
+// How far to take each row's logits.
+enum Depth { kLogits, kLikeliest, kExponentials };
+
 // Component k's log2(weight * density) is offsets[k] - sum(precisions[k] * y * y). By the axes, y is
 // x - means[k], or (x - centre) @ axes - means[k], or (x - means[k]) @ axes[k].
 template <typename T>
@@ -51,7 +54,7 @@ class Tile {
   }
 
   // Takes in the tile that begins at row `begin`, and says whether there is anything to measure.
-  AVX2 bool Read(int64_t begin, bool labels_only = false) {
+  AVX2 bool Read(int64_t begin, Depth depth = kExponentials) {
     int count = std::min<int64_t>(kTileRows, p_.rows - begin);
     while (count > 0 && p_.weights[begin + count - 1] == 0) --count;
     if (count == 0 || live_.empty()) return false;
@@ -67,7 +70,8 @@ class Tile {
       for (int row = 0; row < used_; row += kStrip) FullLogits(i, row);
     for (int row = 0; row < used_; row += kStrip) {
       if (p_.axes_kind != kEach) DiagonalLogits(row);
-      labels_only ? Label(row) : Exponentiate(row);
+      if (depth == kLikeliest) Label(row);
+      if (depth == kExponentials) Exponentiate(row);
     }
     return true;
   }
@@ -79,6 +83,12 @@ class Tile {
       for (size_t i = 0; i < live_.size(); ++i)
         to[row * p_.components + live_[i]] = shares_[i * kStride + row] * normaliser;
     }
+  }
+
+  // Rows of log2(weight * density). Those of components without weight are left as they were.
+  void WriteLogits(T* to, int64_t room) const {
+    for (int64_t row = 0; row < std::min<int64_t>(used_, room); ++row)
+      for (size_t i = 0; i < live_.size(); ++i) to[row * p_.components + live_[i]] = shares_[i * kStride + row];
   }
 
   // Or the labels, if only those were asked for.

@@ -18,9 +18,17 @@ from jaxgmm.core.starts.cells import Rows
 METHODS = ("k-means++", "lbg")
 # The scaling of each run of k-means: by range, by clumps, and by clumps across slanted bands.
 RUNS = (0, 1, 2, 0, 0, 0, 1, 2)
-THOROUGH, QUICK = len(RUNS), len(set(RUNS))
 DECISIVE = 0.5  # a gain in pooled likelihood, for each row, that needs no second opinion
 MOST_EXCHANGES = 8
+
+
+class Care(NamedTuple):
+    runs: Any  # how many of RUNS to make
+    steps: Any  # the most in each
+
+
+# Careful starts are much alike, and restarts or a population need starts that differ.
+THOROUGH, ROUGH = Care(np.int32(len(RUNS)), np.int32(30)), Care(np.int32(3), np.int32(0))
 
 
 class Candidate(NamedTuple):
@@ -35,9 +43,9 @@ def check_method(method: str) -> None:
 
 
 def start(
-    key: Any, x: Array, weights: Array, steps: Array, runs: Any, k: int, method: str, covariance: str
+    key: Any, x: Array, weights: Array, steps: Array, care: Care, k: int, method: str, covariance: str
 ) -> GMM:
-    """``steps`` are what the columns were rounded to, and ``runs`` is how many of ``RUNS`` to make."""
+    """``steps`` are what the columns were rounded to."""
     xp = namespace(x)
     family = family_named("diag" if family_named(covariance).learnt_axes else covariance)
     weights = weights * ((weights != 0).sum().astype(x.dtype) / weights.sum())  # so that counts are in rows
@@ -53,18 +61,18 @@ def start(
         if scalings.has_few_columns(x):
             z = scalings.by_clumps(scalings.invariant_coordinates(z, weights), weights)
         scaled = xp.stack([scalings.by_range(centred, steps), scalings.by_clumps(x, weights), z])
-        labels = _choose(rows, _divide(key, scaled, weights, k, runs), family)
+        labels = _choose(rows, _divide(key, scaled, weights, k, care), family)
     return in_family(reseed(rows.model(rows.statistics(rows.cells(labels), family))), covariance)
 
 
-def _divide(key: Array, scaled: Array, weights: Array, k: int, runs: Array | int) -> Array:
+def _divide(key: Array, scaled: Array, weights: Array, k: int, care: Care) -> Array:
     """(3, N) for each scaling, the labels from its tightest run of k-means."""
     xp = namespace(weights)
     draws = partitions.seeding_draws(key, len(RUNS), k)
 
     def run(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         which = xp.array(RUNS)[index]
-        found = partitions.kmeans(draws[index], scaled[which], weights)
+        found = partitions.kmeans(draws[index], scaled[which], weights, care.steps)
         tighter = found[1] < (1 - partitions.TIE) * best[1][which]
         return choose(tighter, (set_at(best[0], which, found[0]), set_at(best[1], which, found[1])), best)
 
@@ -72,7 +80,7 @@ def _divide(key: Array, scaled: Array, weights: Array, k: int, runs: Array | int
         xp.zeros_like(scaled, shape=(len(scaled), k, scaled.shape[2])),
         xp.full_like(scaled[:, 0, 0], np.inf),
     )
-    return backend.map(partitions.nearest, fori_loop(0, runs, run, none)[0], scaled)
+    return backend.map(partitions.nearest, fori_loop(0, care.runs, run, none)[0], scaled)
 
 
 def _choose(rows: Rows, divisions: Array, family: Family) -> Array:

@@ -13,7 +13,6 @@ from jaxgmm.core.expectation import measure
 from jaxgmm.core.model import GMM, assemble
 
 LBG_STEPS = 10
-MOST_LLOYD_STEPS = 30
 SETTLED = 1e-3  # k-means ends when a step removes less than this share of the distortion
 # Rounded rows often lie exactly between two centres. A quantiser this much narrower than its cells shares
 # them out, where rounding, and so the columns' units, would otherwise decide.
@@ -96,7 +95,7 @@ def _lloyd_step(model: GMM, z: Array, weights: Array) -> tuple[Array, Array, Arr
     return model.means + sums.first / counts[:, None], sums.second / counts[:, None], counts
 
 
-def kmeans(draws: Array, z: Array, weights: Array) -> tuple[Array, Array]:
+def kmeans(draws: Array, z: Array, weights: Array, most_steps: Any) -> tuple[Array, Array]:
     """The centres, and their distortion."""
 
     xp = namespace(z)
@@ -111,7 +110,7 @@ def kmeans(draws: Array, z: Array, weights: Array) -> tuple[Array, Array]:
 
     def unsettled(carry: tuple[Array, ...]) -> Array:
         *_, before, after, steps = carry
-        return (steps < 3) | ((after < (1 - SETTLED) * before) & (steps <= MOST_LLOYD_STEPS))
+        return ((steps < 3) | (after < (1 - SETTLED) * before)) & (steps <= most_steps)
 
     zero = xp.zeros_like(z, shape=())
     first: Any = z[greedy_kmeans_pp(draws, z, weights)], zero + HARD, zero, zero, xp.zeros((), np.int32)
