@@ -10,6 +10,8 @@ from jax import lax
 
 from jaxgmm.core.backend import ON_HOST, namespace
 
+SMALL = 32  # columns
+
 
 def _or_nan(function: Callable[[Any], Any], matrices: Any) -> Any:
     try:
@@ -29,7 +31,23 @@ def cholesky(matrices: Any) -> Any:
 
 
 def inverse(matrices: Any) -> Any:
-    return _or_nan(np.linalg.inv, matrices) if isinstance(matrices, ON_HOST) else jnp.linalg.inv(matrices)
+    if not isinstance(matrices, np.ndarray):
+        return jnp.linalg.inv(matrices)
+    if matrices.shape[-1] > SMALL and not np.tril(matrices, -1).any():  # as fitted axes are
+        return _inverse_lower(matrices.mT).mT
+    return _or_nan(np.linalg.inv, matrices)
+
+
+def _inverse_lower(lower: np.ndarray) -> np.ndarray:
+    """NumPy has no triangular solver. By halves, the work is matrix products."""
+    if lower.shape[-1] <= SMALL:
+        # Reversed, the matrix is upper triangular: elimination then exchanges no rows, and zeros stay exact.
+        return _or_nan(np.linalg.inv, lower[..., ::-1, ::-1])[..., ::-1, ::-1].copy()
+    half, result = lower.shape[-1] // 2, np.zeros(lower.shape, lower.dtype)
+    result[..., :half, :half] = first = _inverse_lower(lower[..., :half, :half])
+    result[..., half:, half:] = second = _inverse_lower(lower[..., half:, half:])
+    result[..., half:, :half] = -second @ lower[..., half:, :half] @ first
+    return result
 
 
 def eigh(matrices: Any) -> tuple[Any, Any]:
@@ -44,10 +62,7 @@ def solve_lower(lower: Any, right: Any) -> Any:
     """``inverse(lower) @ right``, for lower-triangular matrices."""
     if not isinstance(lower, np.ndarray):
         return lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
-    try:  # reversed, the matrix is upper triangular: elimination then exchanges no rows, and zeros stay exact
-        return np.linalg.solve(lower[..., ::-1, ::-1], right[..., ::-1, :])[..., ::-1, :]
-    except np.linalg.LinAlgError:
-        return np.full_like(right, np.nan)
+    return _inverse_lower(lower) @ right
 
 
 @lru_cache(32)

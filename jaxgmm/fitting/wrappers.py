@@ -57,7 +57,7 @@ class Momentum(NamedTuple):
     trial: GMM  # what the next pass measures
     plain: GMM  # the update's own result, to go on from if the trial disappoints
     height: Array  # the objective, or else the likelihood, of the last trial that was kept
-    streak: Array  # trials kept in a row
+    streak: Array  # trials kept in a row. From -1, since the move away from the start shows no trend.
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Accelerated(Wrapper):
 
     def init(self, key: Array, starts: GMM) -> Momentum:
         models = self.trainer.init(key, starts)
-        return Momentum(models, models, starts.xp.zeros((), starts.dtype), starts.xp.zeros((), np.int32))
+        return Momentum(models, models, starts.xp.zeros((), starts.dtype), starts.xp.full((), -1, np.int32))
 
     def models(self, state: Momentum) -> GMM:
         return state.trial

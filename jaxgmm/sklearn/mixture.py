@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxgmm
 from jaxgmm.core.compilation import to_host
+from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM, assemble, in_family
 from jaxgmm.fitting import inference, validation
@@ -24,7 +25,7 @@ from jaxgmm.fitting.options import check_serves
 from jaxgmm.fitting.wrappers import Ridge
 from jaxgmm.sklearn import layout
 
-FAMILIES = ("full", "tied", "diag", "spherical")
+COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
 STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
 
 
@@ -134,7 +135,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return "lbg" if self.init_params == "lbg" else "k-means++"
 
     def _check_parameters(self) -> None:
-        for name, known in (("covariance_type", FAMILIES), ("init_params", STARTS)):
+        for name, known in (("covariance_type", COVARIANCE_TYPES), ("init_params", STARTS)):
             if getattr(self, name) not in known:
                 raise ValueError(f"{name} must be one of {', '.join(known)}; got {getattr(self, name)!r}")
         for name, default in (("reg_covar", "auto"), ("tol", None)):
@@ -234,6 +235,11 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return inference.penalised(
             criterion, model, likelihood, Rows(X, validation.as_weights(weights, len(X))).total_weight
         )
+
+    def _n_parameters(self) -> int:
+        """Private in scikit-learn, but much used."""
+        family = FAMILIES[getattr(self, "_learnt_family", self.covariance_type)]
+        return int(family.free_parameters(*np.shape(self.means_)))
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Rows drawn from the mixture, grouped by component, and each one's component."""
