@@ -36,7 +36,7 @@ def test_digits_are_clustered_as_well_as_by_scikit_learn(as_features):
 @pytest.mark.parametrize("family", ["diag", "tied", "full"])
 @pytest.mark.parametrize(
     ("x", "k"),
-    [(IRIS, 3), (IRIS, 6), (WINE, 3), (IRIS[:, 1:2], 3)],
+    [(IRIS, 3), (IRIS, 6), (WINE, 3), (IRIS[:, 2:3], 3)],
     ids=["iris", "iris in 6", "wine", "one column"],
 )
 def test_units_and_order_change_no_label(x, k, family):

@@ -88,7 +88,14 @@ def _above(matrix: Array, bound: Array) -> Array:
 
 def _raise_to(matrix: Array, bound: Array) -> Array:
     """In coordinates where the two sum to the identity, both are diagonal: take the larger entries."""
-    xp, (values, vectors) = namespace(matrix), eigh(matrix)
-    root = cholesky(matrix_along_axes(vectors.mT, xp.maximum(values, 0)) + bound)
-    shares, directions = eigh(solve_lower(root, solve_lower(root, bound).mT))
-    return matrix_along_axes(matmul(root, directions).mT, xp.maximum(shares, 1 - shares))
+    xp, root = namespace(matrix), cholesky(matrix + bound)
+
+    def without_negative_part() -> Array:
+        values, vectors = eigh(matrix)
+        return cholesky(matrix_along_axes(vectors.mT, xp.maximum(values, 0)) + bound)
+
+    root = cond(any_in_batch(xp.isnan(root).any()), without_negative_part, lambda: root)
+    whitening = solve_lower(root, diagonal_matrices(xp.ones_like(diagonals(root))))
+    shares, directions = eigh(matmul(whitening, matmul(bound, whitening.mT)))
+    halves = matmul(root, directions) * xp.sqrt(xp.maximum(shares, 1 - shares))[..., None, :]
+    return matmul(halves, halves.mT)

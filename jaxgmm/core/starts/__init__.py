@@ -1,5 +1,6 @@
 """Starting models, which do not depend on the columns' units or origins."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ METHODS = ("k-means++", "lbg")
 # The scaling of each run of k-means: by range, by clumps, and by clumps across slanted bands.
 RUNS = (0, 1, 2, 0, 0, 0, 1, 2)
 DECISIVE = 0.5  # a gain in pooled likelihood, for each row, that needs no second opinion
+REMOTE = 10  # the same for each row that moves, where they lie some five deviations from the rest
 MOST_EXCHANGES = 8
 
 
@@ -99,24 +101,25 @@ def _choose(rows: Rows, divisions: Array, family: Family) -> Array:
 
         def exchange() -> tuple[Array, Array]:
             cells = rows.cells(best.labels)
-            labels, moved = rows.exchanged(cells, *rows.pooled(cells)[1:])
-            return labels, moved.astype(total.dtype) >= rows_needed(family, dims)
+            return rows.exchanged(cells, *rows.pooled(cells)[1:])
 
         def offer() -> tuple[Array, Array]:
-            return divisions[xp.minimum(turn, len(divisions) - 1)], ~exchanging
+            return divisions[xp.minimum(turn, len(divisions) - 1)], rows.weights > 0
 
-        labels, allowed = cond(exchanging, exchange, offer)
+        labels, moved = cond(exchanging, exchange, offer)
         cells = rows.cells(labels)
         pooled = rows.pooled(cells)[0]
         gain = pooled - best.pooled
-        promising = allowed & (gain > dims / total)
+        enough = (moved.sum() >= math.ceil(rows_needed(family, dims))) | ~exchanging
+        promising = enough & (gain > dims / total)
         cautious = cond(
             any_in_batch(promising),
             lambda: rows.cautious_likelihood(rows.statistics(cells, family)),
             lambda: best.cautious,
         )
-        # Chance alone is worth a component's parameters. An exchange need only show that it cost no more.
-        convinced = cautious - best.cautious > xp.where(exchanging, -component / total, component / total)
+        # Chance alone is worth a component's parameters. For remote rows it is enough to have lost no more.
+        remote = gain * total > REMOTE * xp.where(moved, rows.weights, 0).sum()
+        convinced = cautious - best.cautious > xp.where(remote, -component / total, component / total)
         wins = promising & (convinced | (~exchanging & (gain > DECISIVE)))
         return choose(wins, Candidate(labels, pooled, cautious), best), turn + 1, wins | ~exchanging
 

@@ -112,7 +112,7 @@ class Rows:
         return likelihood + log_volume - blur.sum() / 2, gaps, means
 
     def exchanged(self, cells: Cells, gaps: Array, means: Array) -> tuple[Array, Array]:
-        """Labels after the two most alike cells merge and remote rows get the spare one; and how many do.
+        """Labels after the two most alike cells merge and remote rows get the spare one; and which rows do.
 
         k-means would rather halve a large cluster than give a cell to a rare one.
         """
@@ -138,9 +138,7 @@ class Rows:
         between = (rows**2).sum(1)[None] + (remote**2).sum(1)[:, None] - 2 * matmul(remote, rows.T)
         seed = remote[matmul(xp.maximum(own[None] - between, 0), weights).argmax()]
         taken = gains(fori_loop(0, GATHERING_STEPS, gather, seed)) > 0
-        return xp.where(taken, spare, xp.where(cells.labels == spare, kept, cells.labels)), (
-            taken & (weights > 0)
-        ).sum()
+        return xp.where(taken, spare, xp.where(cells.labels == spare, kept, cells.labels)), taken
 
 
 def _typical_variances(cells: Cells) -> Array:
