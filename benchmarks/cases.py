@@ -56,7 +56,9 @@ def _label(rows: int, columns: int, k: int) -> str:
 
 
 def _stepper(x: np.ndarray, start: jaxgmm.GMM, **options: Any) -> Callable[[int], Any]:
-    return lambda n: jaxgmm.fit(x, start.num_components, start=start, max_steps=n, tolerance=0, **options)
+    return lambda n: jaxgmm.fit(
+        x, start.num_components, start=start, max_steps=n, tolerance=0, compiled=True, **options
+    )
 
 
 def steps(bench: Bench) -> Iterator[Row]:
@@ -232,7 +234,7 @@ def streams(bench: Bench) -> Iterator[Row]:
 
         def streamed(x: np.ndarray, steps: int) -> Any:
             chunks = lambda: (x[begin : begin + chunk] for begin in range(0, len(x), chunk))  # noqa: E731
-            return jaxgmm.fit_stream(chunks, k, start=start, max_steps=steps, tolerance=0)
+            return jaxgmm.fit_stream(chunks, k, start=start, max_steps=steps, tolerance=0, compiled=True)
 
         fits = {OURS: partial(streamed, small), "in memory": _stepper(np.array(small), start)}
         yield bench.steps(f"streamed step, {_label(*small.shape, k)}", fits, 6e8)

@@ -3,6 +3,7 @@
 python benchmarks/first_answer.py [--only NAME] [--runs 3]
 """
 
+import gc
 import os
 import statistics
 import subprocess
@@ -127,6 +128,7 @@ def main(only: str = "", runs: int = 3, shapes: int = 0, case: str = "", side: s
         return many_shapes(shapes)
     if case:
         warnings.simplefilter("ignore")
+        gc.collect()  # or the imports' first full collection, 0.1 s, falls on whichever side allocates next
         return print(CASES[case](side))
     rows = []
     for name in (name for name in CASES if name.startswith(only)):

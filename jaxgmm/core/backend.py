@@ -158,7 +158,7 @@ def grouped_matmul(rows: Any, matrices: Any, labels: Any) -> Any:
     products = np.empty_like(rows)
     for label, matrix in enumerate(matrices):
         (own,) = np.nonzero(labels == label)
-        products[own] = rows[own] @ matrix
+        products[own] = rows.take(own, 0) @ matrix
     return products
 
 

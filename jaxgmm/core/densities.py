@@ -46,8 +46,8 @@ def sample(key: Any, model: GMM, n: int) -> tuple[Array, Array]:
     xp, (label_key, noise_key) = model.xp, backend.split(key)
     ends = xp.cumsum(model.weights)
     labels = xp.searchsorted(ends, backend.uniform(label_key, (n,), model.dtype) * ends[-1]).astype(np.int32)
-    noise = (
-        backend.normal(noise_key, (n, model.num_dimensions), model.dtype) * xp.sqrt(model.variances)[labels]
+    noise = backend.normal(noise_key, (n, model.num_dimensions), model.dtype) * xp.sqrt(model.variances).take(
+        labels, 0
     )
     if model.axes is not None:
         inverse = inverse_axes(model)
@@ -56,4 +56,4 @@ def sample(key: Any, model: GMM, n: int) -> tuple[Array, Array]:
             if model.family.own_axes
             else matmul(noise, inverse)
         )
-    return model.means[labels] + noise, labels
+    return model.means.take(labels, 0) + noise, labels

@@ -17,7 +17,7 @@ from jaxgmm.core.compilation import on_cpu
 from jaxgmm.fitting.data.sources import ArraySource
 from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.execution.driver import drive
-from jaxgmm.fitting.execution.routes import routed
+from jaxgmm.fitting.execution.routes import fit_pass_seconds, routed
 from jaxgmm.fitting.options import checked_options
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.progress import Progress, reporter
@@ -29,6 +29,7 @@ SPARE_ROWS = 2**19
 # An accelerator runs members side by side, up to this many numbers of data and models.
 BATCH_NUMBERS = 2**26
 WIDEST_BATCH = 64
+TINY_PASS_SECONDS = 1e-5
 
 
 def fit_many(
@@ -120,8 +121,8 @@ def _with_shared_lengths(problems: list[Problem]) -> list[Problem]:
 
 
 def batch_width(problem: Problem) -> int:
-    if on_cpu():
-        return 1
+    if on_cpu():  # side by side, all wait for the slowest; that pays only where a call costs more than a fit
+        return WIDEST_BATCH // 2 if fit_pass_seconds(problem) < TINY_PASS_SECONDS else 1
     numbers = problem.dims * (problem.length + problem.options.num_starts * problem.options.k * problem.dims)
     return max(1, min(WIDEST_BATCH, BATCH_NUMBERS // numbers))
 
@@ -134,7 +135,7 @@ def _batches(problems: list[Problem]) -> list[list[int]]:
     ):
         if not problems[members[0]].compiled_loop:
             continue
-        count = -(-len(members) // batch_width(problems[members[0]]))
+        count = -(-len(members) // min(batch_width(problems[member]) for member in members))
         width = -(-len(members) // count)
         members += members[-1:] * (count * width - len(members))
         batches += [members[begin : begin + width] for begin in range(0, len(members), width)]

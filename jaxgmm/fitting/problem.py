@@ -1,7 +1,7 @@
 """One data set with a fit's options, made ready for the loop: its dtype, its starts and its floor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import jax
@@ -72,10 +72,6 @@ class Problem:
             padded_length(summary.length),
             drawn,
         )
-
-    def again(self, reason: str) -> "Problem":
-        """After a collapse, it has other starts."""
-        return replace(self, reruns=(*self.reruns, reason))
 
     @property
     def dims(self) -> int:

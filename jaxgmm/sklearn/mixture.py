@@ -248,8 +248,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             key, self._model(to_sample=True), validation.as_count(n_samples, "n_samples"), labels=True
         )
         rows, labels = map(np.asarray, drawn)
-        order = np.argsort(labels, kind="stable")
-        return rows[order], labels[order].astype(np.intp)
+        order = np.argsort(labels.astype(np.min_scalar_type(labels.max())), kind="stable")  # a radix sort
+        return rows.take(order, 0), labels[order].astype(np.intp)
 
 
 def _pooled(model: GMM) -> np.ndarray:

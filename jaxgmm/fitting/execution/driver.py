@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from threading import Event
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from jaxgmm.core.model import GMM
 from jaxgmm.fitting.execution.bursts import Runner
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
 from jaxgmm.fitting.execution.eager import Eager
+from jaxgmm.fitting.execution.routes import routed
 from jaxgmm.fitting.precision import FLOAT64, in_enough_precision
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.results import FitInterrupted, FitResult
@@ -58,16 +60,21 @@ def _drive(problems: list[Problem], pause: Pause) -> list[FitResult]:
 def _finished(problem: Problem, runs: list[Run], pause: Pause) -> FitResult:
     best = _best(problem, runs)
     if (wider := in_enough_precision(problem, best.standing.best)) is not problem:
-        return _drive([wider.again("float32")], pause)[0]
+        return _drive([_again(wider, "float32")], pause)[0]
     while (
         len(problem.reruns) + 1 < MOST_ATTEMPTS
         and best.standing.converged
         and _may_avoid_collapse(problem, best.standing.best)
     ):
-        problem = problem.again("collapse")
+        problem = _again(problem, "collapse")
         best = _best(problem, [best, *_run([problem], pause)[0]])
     _check(problem, best.standing)
     return _result(problem, best)
+
+
+def _again(problem: Problem, reason: str) -> Problem:
+    """It runs alone, whatever it first ran with. After a collapse, it has other starts."""
+    return routed([replace(problem, reruns=(*problem.reruns, reason))], problem.devices.mesh is not None)[0]
 
 
 def _may_avoid_collapse(problem: Problem, model: GMM) -> bool:
