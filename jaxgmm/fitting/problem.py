@@ -122,9 +122,9 @@ class Problem:
         if len(made) < count:
             sample, first = self.plain_sample, self.reruns.count("collapse") * count
             if not self.is_small:
-                sample = self._draw(interest_beyond(self._start(sample, 0, starts.ROUGH), sample))
+                sample = self._draw(interest_beyond(self._start(sample, 0, starts.PILOT), sample))
             for index in range(first + len(made), first + count):
-                made.append(self._start(sample, index, starts.ROUGH if index else starts.THOROUGH))
+                made.append(self._start(sample, index, starts.care_for(self.options.k, index)))
         return jax.tree.map(
             lambda *leaves: np.array([np.asarray(leaf) for leaf in leaves], self.dtype), *made
         )

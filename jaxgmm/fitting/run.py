@@ -32,7 +32,9 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
     x = x.reshape(len(x), -1).astype(x.dtype if x.dtype == np.float64 else np.float32)
     weights = traced_weights(x, weights)
     rows = x, weights, traced_spacing(x, weights).steps
-    return _start(as_key_words(key), *rows, core_starts.THOROUGH, k=k, method=method, covariance=covariance)
+    return _start(
+        as_key_words(key), *rows, core_starts.care_for(k), k=k, method=method, covariance=covariance
+    )
 
 
 @keeps_float64

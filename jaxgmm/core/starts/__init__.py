@@ -25,12 +25,24 @@ MOST_EXCHANGES = 8
 
 
 class Care(NamedTuple):
-    runs: Any  # how many of RUNS to make
-    steps: Any  # the most in each
+    """The most runs of k-means, steps in each, and challenges to the first division."""
+
+    runs: Any
+    steps: Any
+    challenges: Any
 
 
+THOROUGH = Care(*np.array([len(RUNS), 30, 2 + MOST_EXCHANGES], np.int32))
+# Over many cells, a run's luck averages out.
+BRISK, MANY_CELLS = Care(*np.array([3, 6, 2 + MOST_EXCHANGES], np.int32)), 20
 # Careful starts are much alike, and restarts or a population need starts that differ.
-THOROUGH, ROUGH = Care(np.int32(len(RUNS)), np.int32(30)), Care(np.int32(3), np.int32(0))
+ROUGH = Care(*np.array([3, 0, 2 + MOST_EXCHANGES], np.int32))
+PILOT = Care(*np.array([1, 0, 0], np.int32))
+
+
+def care_for(k: int, index: int = 0) -> Care:
+    """For the start of that index among a fit's."""
+    return ROUGH if index else BRISK if k > MANY_CELLS else THOROUGH
 
 
 class Candidate(NamedTuple):
@@ -63,7 +75,7 @@ def start(
         if scalings.has_few_columns(x):
             z = scalings.by_clumps(scalings.invariant_coordinates(z, weights), weights)
         scaled = xp.stack([scalings.by_range(centred, steps), scalings.by_clumps(x, weights), z])
-        labels = _choose(rows, _divide(key, scaled, weights, k, care), family)
+        labels = _choose(rows, _divide(key, scaled, weights, k, care), family, care.challenges)
     return in_family(reseed(rows.model(rows.statistics(rows.cells(labels), family))), covariance)
 
 
@@ -85,7 +97,7 @@ def _divide(key: Array, scaled: Array, weights: Array, k: int, care: Care) -> Ar
     return backend.map(partitions.nearest, fori_loop(0, care.runs, run, none)[0], scaled)
 
 
-def _choose(rows: Rows, divisions: Array, family: Family) -> Array:
+def _choose(rows: Rows, divisions: Array, family: Family, challenges: Any) -> Array:
     """The first division, unless another is clearly better; and then with its spare cells exchanged.
 
     On real tables a slightly likelier division is no nearer the classes, and often further: it has split off
@@ -125,5 +137,6 @@ def _choose(rows: Rows, divisions: Array, family: Family) -> Array:
 
     lowest = xp.full_like(total, -np.inf)
     first = Candidate(divisions[0], lowest, lowest), xp.zeros((), np.int32), total > 0
-    last_turn = len(divisions) + MOST_EXCHANGES
-    return while_loop(lambda carry: carry[2] & (carry[1] < last_turn), challenge, first)[0].labels
+    return while_loop(lambda carry: carry[2] & (carry[1] <= challenges) & (challenges > 0), challenge, first)[
+        0
+    ].labels

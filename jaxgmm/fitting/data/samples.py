@@ -1,16 +1,20 @@
 """A weighted sample of the rows, to make starts from and to measure the columns' spacing on."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jaxgmm.core.compilation import to_host
-from jaxgmm.core.geometry import column_variances
-from jaxgmm.core.model import GMM
+from jaxgmm.core.densities import log_prob
+from jaxgmm.core.geometry import column_variances, log_peaks, weighted_mean
+from jaxgmm.core.model import GMM, assemble
 from jaxgmm.fitting.execution.devices import Devices
 
 Sample = tuple[np.ndarray, np.ndarray]  # rows in float64, and weights that make them stand for all
 Interest = Callable[[np.ndarray], np.ndarray]  # of rows: how much likelier each is to be drawn
+
+LIGHT = 0.1  # of an even share
 
 
 class Sampler:
@@ -60,32 +64,22 @@ def _highest(tables: list[np.ndarray], count: int) -> np.ndarray:
 
 
 def interest_beyond(pilot: GMM, sample: Sample) -> Interest:
-    """Favours rows that lie far from every mean of the pilot, or in a light component, so rare ones are seen.
+    """Favours rows that lie far from all of the pilot's heavy components, so that rare clusters are seen.
 
-    Each of the two counts as much as chance does, on average over ``sample``.
+    That counts as much as chance does, on average over ``sample``.
     """
     pilot = to_host(pilot).astype(np.float64)
-    shares = np.asarray(pilot.weights)
-    origin, scales = shares @ pilot.means, (shares @ column_variances(pilot)) ** -0.5
-    centres = (pilot.means - origin) * scales
-    slopes, lengths, rarity = (
-        -2 * centres.T,
-        np.square(centres).sum(1),
-        1 / np.maximum(len(shares) * shares, 1e-9),
+    origin, scales = weighted_mean(pilot, pilot.means), weighted_mean(pilot, column_variances(pilot)) ** -0.5
+    centres = ((pilot.means - origin) * scales)[pilot.weights > LIGHT / pilot.num_components].astype(
+        np.float32
     )
+    heavy = assemble(np.ones(len(centres), np.float32), centres, np.ones_like(centres))
+    peak = log_peaks(heavy)[0]
 
-    def measured(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        z = (x - origin) * scales
-        distances = z @ slopes
-        distances += lengths
-        nearest = distances.argmin(1)
-        least = distances[np.arange(len(z)), nearest] + np.einsum("nd,nd->n", z, z)
-        return np.clip(least, 0, 1e50) ** 2, rarity[nearest]
+    @np.errstate(all="ignore")
+    def surprise(x: np.ndarray) -> np.ndarray:
+        z: Any = ((x - origin) * scales).astype(np.float32)
+        return np.clip(np.nan_to_num(peak - log_prob(heavy, z), nan=np.inf), 0, 1e30).astype(np.float64) ** 2
 
-    usual = np.average(measured(sample[0])[0], weights=sample[1]) + 1
-
-    def interest(x: np.ndarray) -> np.ndarray:
-        surprise, rare = measured(x)
-        return 1 + surprise / usual + rare
-
-    return interest
+    usual = np.average(surprise(sample[0]), weights=sample[1]) + 1
+    return lambda x: 1 + surprise(x) / usual
