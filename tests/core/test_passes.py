@@ -39,20 +39,33 @@ def test_the_cpu_kernel_is_built():
     assert jaxgmm.has_cpu_kernel()
 
 
+@pytest.mark.parametrize(
+    "e_step", [jaxgmm.e_step, jax.jit(jaxgmm.e_step, static_argnums=3)], ids=["eager", "jit"]
+)
 @pytest.mark.parametrize("moments", MOMENTS)
 @pytest.mark.parametrize("family", ["diag", "common-axes", "semi-tied", "full"])
-def test_e_step(family, moments):
+def test_e_step(family, moments, e_step):
     model, x, weights = random_model(family), clusters(), uneven_weights(900)
-    stats = jaxgmm.e_step(model, x, weights, moments)
+    stats = e_step(model, x, weights, moments)
     assert_sums(stats, model, x, weights, "full" if (family, moments) == ("full", "scatter") else moments)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-5), (np.float64, 1e-12)])
 @pytest.mark.parametrize(("columns", "k"), [(1, 1), (8, 2), (13, 7), (33, 5), (41, 2), (49, 3), (70, 2)])
 @pytest.mark.parametrize(("family", "moments"), [("diag", "diagonal"), ("tied", "scatter"), ("full", "full")])
-def test_e_step_at_every_vector_width(family, moments, columns, k):
-    model = random_model(family, k=k, columns=columns)
+def test_passes_at_every_vector_width(family, moments, columns, k, dtype, tolerance):
+    model = random_model(family, k=k, columns=columns).astype(dtype)
     x, weights = clusters(rows=777, columns=columns, spread=0.3) / 3, uneven_weights(777)
-    assert_sums(jaxgmm.e_step(model, x, weights), model, x, weights, moments, 5e-5)
+    assert_sums(jaxgmm.e_step(model, x, weights), model, x, weights, moments, tolerance)
+    for name, expected in [
+        ("log_prob", reference.log_prob(model, x)),
+        ("component_log_probs", reference.log_joint(model, x)),
+        ("responsibilities", reference.responsibilities(model, x)),
+        ("predict", reference.log_joint(model, x).argmax(1)),
+    ]:
+        np.testing.assert_allclose(
+            getattr(jaxgmm, name)(model, x), expected, tolerance, tolerance, err_msg=name
+        )
 
 
 @pytest.mark.parametrize("form", ["direct", "expanded", "mixed"])

@@ -88,7 +88,7 @@ def test_slow_progress_is_not_convergence():
         found = jaxgmm.fit(np.float32(x), 2, covariance="full", key=seed)
         with jax.enable_x64(True):
             start = jaxgmm.start(seed, np.float32(x), 2, covariance="full")
-            settled = jaxgmm.fit(x, 2, start=start, max_steps=5000, tolerance=0).model
+            settled = jaxgmm.fit(x, 2, start=start, max_steps=5000, tolerance=0, compiled=True).model
         return found.converged and np.allclose(
             np.sort(found.model.weights), np.sort(settled.weights), atol=0.05
         )

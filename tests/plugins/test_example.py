@@ -13,6 +13,7 @@ import sys, numpy as np, jaxgmm, jaxgmm.cli, jaxgmm.testing
 x = np.random.default_rng(0).normal(size=(120, 3))
 (member,) = jaxgmm.fit_many([x], 3, trainer="damped-em")
 assert jaxgmm.fit(x, 3, trainer="damped-em").log_likelihood == member.log_likelihood
+assert jaxgmm.fit(x / 100, 3, trainer="shrunk").model.variances.min() > 0.1
 sys.argv[1:] = "evaluate --trainer damped-em:rate=0.8 --scorer capped --components 2 --json".split()
 jaxgmm.cli.main()
 """
