@@ -127,3 +127,9 @@ def test_a_read_only_file_a_folder_and_a_pipe_are_never_replaced(path, overwrite
         with pytest.raises((OSError, ValueError), match=message):
             jaxgmm.save(target, random_model("diag"), overwrite=overwrite)
     assert jaxgmm.load(path).covariance == "full" and pipe.is_fifo()
+
+
+def test_a_float64_stack_of_format_1_opens():
+    models = jaxgmm.load(Path(__file__).parent / "data" / "stack-format-1.safetensors")
+    assert (models.covariance, models.dtype, models.columns) == ("full", np.float64, None)
+    np.testing.assert_allclose(jaxgmm.log_prob(models, [[1.7e9 + 1, 2]]), [[-4.63324502], [-3.57074502]])

@@ -1,13 +1,16 @@
 """Components that have collapsed, on too few rows or on one value, and what they gain by it."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax import Array
 
 from jaxgmm.core.backend import any_in_batch, cond
 from jaxgmm.core.compilation import jitted
 from jaxgmm.core.families import Family
-from jaxgmm.core.floors import floored_directions
+from jaxgmm.core.floors import AT_THE_FLOOR, floored_directions
 from jaxgmm.core.geometry import column_variances, log_volumes, weighted_mean
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
@@ -52,6 +55,20 @@ def starved_gain(model: GMM, rows: Any) -> Any:
 def floored_gain(model: GMM, floor: Any) -> float:
     """The mean log-likelihood that rows gain by lying on one value, not over what was rounded to it."""
     return float(model.weights @ floored_directions(model, floor)) / 2
+
+
+def coarse_cell_gain(model: GMM, floor: Any, values: Callable[[int], Any]) -> float:
+    """What components on one value gain where the values are further apart than the column's finest step.
+
+    Logarithms of counts are so. ``values`` gives a column's different values, in order.
+    """
+    gain = 0.0
+    for k, column in np.argwhere(AT_THE_FLOOR * column_variances(model) <= floor):
+        mean, step, own = float(model.means[k, column]), math.sqrt(12 * floor[column]), values(column)
+        below, above = np.searchsorted(own, [mean - step / 2, mean + step / 2])
+        if gaps := [abs(value - mean) for value in (*own[:below][-1:], *own[above:][:1])]:
+            gain += float(model.weights[k]) * max(0, math.log(np.mean(gaps) / step))
+    return gain
 
 
 @jitted()

@@ -152,8 +152,7 @@ def jitted(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @keeps_float64
         def on_jax_arrays(*args: Any, **kwargs: Any) -> R:
-            arrays = [leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, jax.Array)]
-            if is_traced(arrays) or not (_forked or _are_small_and_near(arrays)):
+            if not runs_on_host((args, kwargs)):
                 return program(*args, **kwargs)
             args, kwargs = to_host((args, kwargs))
             return to_device(eagerly(*args, **kwargs))
@@ -168,6 +167,10 @@ def jitted(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def _are_small_and_near(arrays: list[jax.Array]) -> bool:
+def runs_on_host(tree: Any) -> bool:
+    """Whether its JAX arrays are concrete, small and on a CPU, so that work on them is quickest in NumPy."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    if is_traced(arrays):
+        return False
     near = all(array.is_fully_addressable and array.sharding.num_devices == 1 for array in arrays)
-    return near and sum(array.size for array in arrays) <= MOST_EAGER_NUMBERS and on_cpu()
+    return _forked or (near and sum(array.size for array in arrays) <= MOST_EAGER_NUMBERS and on_cpu())

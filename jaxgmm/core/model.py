@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from jaxgmm.core.backend import namespace
-from jaxgmm.core.compilation import is_forked
+from jaxgmm.core.backend import is_traced, namespace
+from jaxgmm.core.compilation import is_forked, runs_on_host, to_device, to_host
 from jaxgmm.core.families import FAMILIES, Family, family_named
 
 FIELDS = ("weights", "means", "variances", "axes")
@@ -113,6 +113,8 @@ class GMM:
             raise TypeError("only a stack of models can be indexed; this is a single model")
         if isinstance(index, int) and not -len(self.weights) <= index < len(self.weights):
             raise IndexError(f"no model {index} in a stack of {len(self.weights)}")
+        if self.xp is not np and runs_on_host(self) and not is_traced(index):  # a slice would be compiled
+            return to_device(to_host(self)[to_host(index)])
         axes = None if self.axes is None else self.axes[index]
         return assemble(self.weights[index], self.means[index], self.variances[index], axes, *_static(self))
 
@@ -155,7 +157,7 @@ def _in_one_dtype(values: list[Any]) -> list[Any]:
     if wide and not jax.enable_x64.value and not any(isinstance(a, Tracer) for a in arrays):
         means, variances = np.asarray(arrays[1]), np.asarray(arrays[2])
         if means.shape == variances.shape and _narrowing_matters(means, variances):
-            return [np.asarray(array, np.float64) for array in arrays]
+            return to_device([np.array(array, np.float64) for array in arrays])
     dtype = np.float64 if wide and jax.enable_x64.value else np.float32
     arrays = [
         a.astype(dtype) if isinstance(a, Tracer) or a.dtype == dtype else np.asarray(a, dtype) for a in arrays

@@ -7,8 +7,9 @@ from jax import Array
 from jaxgmm.core.backend import matmul, namespace
 
 WINDOW = 8  # gaps
-SAME_VALUE = 1e-13  # of its size: arithmetic on rounded numbers leaves differences as small as this
-STRAY_SHARE = 0.05
+# Arithmetic on rounded numbers leaves differences as small as this share of the column's wide gaps.
+SAME_VALUE = 1e-10
+COMMON_SHARE = 0.8  # of the rows: if the common values hold this many, the others are strays
 TRACED_ROWS = 4096
 
 
@@ -52,28 +53,40 @@ def spacing_of(x: Any) -> Spacing:
     xp = namespace(x)
     values = xp.sort(xp.concatenate([x, *[x[:1]] * WINDOW]).T.copy(), axis=1)
     gaps = values[:, 1:] - values[:, :-1]
-    gaps = xp.where(gaps > SAME_VALUE * xp.abs(values[:, 1:]), gaps, 0)
-    different = xp.sort(xp.concatenate([values[:, :1], xp.where(gaps > 0, values[:, 1:], xp.inf)], axis=1), 1)
+    new = gaps > SAME_VALUE * xp.sort(gaps, axis=1)[:, -3:-2]  # the third widest, which no sentinel makes
+    new = xp.concatenate([xp.ones_like(new[:, :1]), new], axis=1)
+    different, counts = _only(values, new), _run_lengths(new)
     windows = different[:, WINDOW:] - xp.minimum(different[:, :-WINDOW], values[:, -1:])
+
+    # Stray values, such as a few with more digits, lie between the common ones.
+    common = new & (counts >= xp.maximum(2, xp.sort(xp.where(new, counts, 0), axis=1)[:, -3:-2] // 10))
+    held = xp.where(common, counts, 0).sum(1) >= round(COMMON_SHARE * values.shape[1])
+    steps = _finest_gaps(xp.where((held & (common.sum(1) > 3))[:, None], _only(values, common), different))
+
     other = x[xp.argmax((x != x[:1]).any(1))][None]
     two_points = ((x == x[:1]).all(1) | (x == other).all(1)).all()  # they show a distance, and no step
-    return Spacing(xp.where(two_points, 0, _steps(gaps)), windows.min(1))
+    return Spacing(xp.where(two_points, 0, steps), windows.min(1))
 
 
-def _steps(gaps: Any) -> Any:
-    """The finest gap, except for those that stray values make: a filled-in mean, or a few more digits."""
-    xp, real, length = namespace(gaps), gaps > 0, gaps.shape[1]
-    places, columns = xp.arange(length)[None], xp.arange(len(gaps))
-    before = xp.maximum.accumulate(xp.where(real, places, -1), axis=1)
-    after = xp.minimum.accumulate(xp.where(real, places, length)[:, ::-1], axis=1)[:, ::-1]
-    left = places - xp.concatenate([xp.full_like(before[:, :1], -1), before[:, :-1]], axis=1)
-    right = xp.concatenate([after[:, 1:], xp.full_like(after[:, :1], length)], axis=1) - places
-    support = xp.where(real, xp.minimum(left, right), 0)  # the rows on a gap's emptier side
-    usual = gaps[columns, support.argmax(1)]
-    finer = xp.where(gaps < 0.9 * usual[:, None], support, 0).sum(1)
-    few_are_finer = finer <= support.sum(1) // round(1 / STRAY_SHARE)
-    # One stray value makes two fine gaps, however many rows it has.
-    count = real.sum(1)
-    skipped = xp.where(count >= WINDOW, 2, 0)
-    third_finest = xp.sort(gaps, axis=1)[columns, length - xp.maximum(count, 1) + skipped]
-    return xp.where(few_are_finer, xp.maximum(usual, third_finest), third_finest)
+def _only(values: Any, kept: Any) -> Any:
+    """Each row's kept values, and then infinities."""
+    xp = namespace(values)
+    return xp.sort(xp.where(kept, values, xp.inf), axis=1)
+
+
+def _run_lengths(begins: Any) -> Any:
+    """From each place to where the next run begins."""
+    xp, length = namespace(begins), begins.shape[1]
+    places = xp.arange(length)[None]
+    later = xp.concatenate(
+        [xp.where(begins, places, length)[:, 1:], xp.full((len(begins), 1), length)], axis=1
+    )
+    return xp.minimum.accumulate(later[:, ::-1], axis=1)[:, ::-1] - places
+
+
+def _finest_gaps(values: Any) -> Any:
+    """Among many gaps it is the third finest, since a filled-in mean makes two however many rows it has."""
+    xp = namespace(values)
+    real = xp.isfinite(values[:, 1:])
+    gaps = _only(xp.where(real, values[:, 1:], 0) - xp.where(real, values[:, :-1], 0), real)
+    return xp.where(real.sum(1) >= 6, gaps[:, 2], xp.where(real[:, 0], gaps[:, 0], 0))

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgmm.core.backend import is_traced, matmul
+from jaxgmm.core.compilation import jitted
 from jaxgmm.core.geometry import diagonal_along_axes, matrix_along_axes
 from jaxgmm.core.linalg import diagonal_matrices, outer
 
@@ -68,7 +69,7 @@ class Stats:
     @property
     def log_likelihood(self) -> Array:
         """The mean per row."""
-        return self.total_log_likelihood / self.total_weight
+        return _ratio(self.total_log_likelihood, self.total_weight)
 
     @property
     def sums(self) -> Sums:
@@ -99,6 +100,11 @@ class Stats:
             scatter=None if self.scatter is None else self.scatter + matrix_along_axes(axes, added.sum(-2)),
             full=None if self.full is None else self.full + matrix_along_axes(axes, added),
         )
+
+
+@jitted()
+def _ratio(total: Array, weight: Array) -> Array:
+    return total / weight
 
 
 def _same_model(a: GMM, b: GMM) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import jax
@@ -75,7 +76,7 @@ def select(
         found = [
             inference.evaluate_population(fit.model, test.table.rows, test.weights) for fit in fits.values()
         ]
-        earned = np.array(found, float) - _unearned(fits, _rows(train), _rows(test))
+        earned = np.array(found, float) - _unearned(fits, train, _rows(test))
         scores = dict(zip(sizes, earned.tolist(), strict=True))
         best = max(sizes, key=scores.__getitem__)
         winner = fit_each(whole, [best])[best]
@@ -83,9 +84,7 @@ def select(
         fits, weight = fit_each(whole, sizes), Rows(whole.table.rows, whole.weights).total_weight
         scores = {
             k: inference.penalised(criterion, fit.model, fit.log_likelihood - unearned, weight)
-            for (k, fit), unearned in zip(
-                fits.items(), _unearned(fits, _rows(whole), _rows(whole)), strict=True
-            )
+            for (k, fit), unearned in zip(fits.items(), _unearned(fits, whole, _rows(whole)), strict=True)
         }
         best = min(sizes, key=scores.__getitem__)
         winner = fits[best]
@@ -98,11 +97,17 @@ def _rows(source: ArraySource) -> float:
     return float(max(source.weights.sum(dtype=float), np.count_nonzero(source.weights)))
 
 
-def _unearned(fits: dict[int, FitResult], rows: float, scored_rows: float) -> np.ndarray:
+def _unearned(fits: dict[int, FitResult], source: ArraySource, scored_rows: float) -> np.ndarray:
     """What each gains by collapsing, in mean log-likelihood, beyond what all do (as from a constant column).
 
     A collapsed component is also charged BIC's price for it, so that chance cannot make it a winner.
     """
+
+    rows = _rows(source)
+
+    @cache
+    def values(column: int) -> np.ndarray:
+        return np.unique(source.table.rows[:, column]).astype(np.float64)
 
     def gain(model: GMM, floor: np.ndarray) -> float:
         parameters = model.family.component_parameters(model.num_dimensions)
@@ -112,7 +117,10 @@ def _unearned(fits: dict[int, FitResult], rows: float, scored_rows: float) -> np
             * np.log(scored_rows)
             / (2 * scored_rows)
         )
-        return price + collapse.floored_gain(model, floor) + float(collapse.starved_gain(model, rows))
+        coarser = collapse.coarse_cell_gain(model, floor, values)
+        return (
+            price + coarser + collapse.floored_gain(model, floor) + float(collapse.starved_gain(model, rows))
+        )
 
     gains = np.array([gain(to_host(fit.model), fit.floor) for fit in fits.values()])
     return gains - gains.min()

@@ -88,8 +88,9 @@ def climbing(standing: Standing, outcome: Outcome, searching: bool) -> Verdict:
 
 
 def settling(standing: Standing, outcome: Outcome, states: tuple[Any, Any]) -> Verdict:
-    """For one without: every model is kept, and moving counts as gaining."""
+    """For one without: every model is kept, and moving counts as gaining too."""
     xp, moved = outcome.model.xp, _movement(standing.best, outcome.model)
+    moved += xp.maximum(outcome.objective - standing.peak[2], 0)  # short steps may still be climbing
     moved = xp.where(standing.steps < 0, np.inf, sum(_drifts(*states, moved.dtype), moved))
     return Verdict(
         outcome.usable, xp.where(outcome.usable, moved, 0), xp.where(outcome.usable, moved, np.inf)

@@ -123,6 +123,11 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         }
         check_serves(trainer, self._model(X.dtype).covariance if resumed else family)
         if resumed:
+            learnt = FAMILIES[getattr(self, "_learnt_family", family)]
+            if learnt.name != family and not learnt.learnt_axes:
+                raise ValueError(
+                    f"a warm start cannot change covariance_type from {learnt.name!r} to {family!r}"
+                )
             return options | {"start": self._model(X.dtype)}
         given = any(part is not None for part in (self.weights_init, self.means_init, self.precisions_init))
         if given or self.init_params.startswith("random"):

@@ -24,7 +24,8 @@ class EM(jaxgmm.Trainer):
         return jaxgmm.m_step(stats)
 
     def objective(self, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> Array | None:
-        return stats.log_likelihood if type(self).update is EM.update else None  # a subclass may have a prior
+        plain = (type(self).update, type(self).step) == (EM.update, EM.step)  # a subclass may have a prior
+        return stats.log_likelihood if plain else None
 
 
 @jaxgmm.hookimpl

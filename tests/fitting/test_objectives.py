@@ -124,3 +124,15 @@ def test_an_optimiser_that_cannot_serve_is_named():
     x, trainer = clusters(), jaxgmm.trainer("gradient", optimiser="sgd", learning_rate=1e-9)
     with pytest.warns(RuntimeWarning, match="sgd.* did not improve"):
         assert not jaxgmm.fit(x, 3, trainer=trainer, start=jaxgmm.start(0, x + 0.5, 3)).converged
+
+
+@dataclass(frozen=True)
+class Creeping(jaxgmm.Trainer):
+    eager = True
+
+    def update(self, key, stats):
+        return jax.tree.map(lambda old, new: old + 0.001 * (new - old), stats.model, jaxgmm.m_step(stats))
+
+
+def test_short_steps_have_not_settled():
+    assert not jaxgmm.fit(IRIS, 3, Creeping(), "full", max_steps=100).converged

@@ -59,6 +59,14 @@ def test_select_is_not_taken_in_by_rounding(criterion):
         assert not chosen.floored.any() and (criterion != "bic" or chosen.components == expected)
 
 
+def test_nor_by_strays_logarithms_or_arithmetic():
+    random = np.random.default_rng(0)
+    whole, ends = random.normal(10, 1.5, 1000).round(), random.uniform(1000, 2000, 1000).round(1)
+    columns = [np.log1p(random.poisson(5, 1000)), (ends + whole / 10).round(1) - ends, np.log(IRIS[:, 3])]
+    columns += [np.concatenate([whole, random.normal(10, 1.5, strays).round(1)]) for strays in (5, 30, 100)]
+    assert [jaxgmm.select(x, range(1, 6)).floored.any() for x in columns] == [False] * 6
+
+
 @pytest.mark.parametrize("column", range(4))
 def test_no_component_sits_on_one_rounded_value(column):
     chosen = jaxgmm.select(IRIS[:, column], range(1, 9))

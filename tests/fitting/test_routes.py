@@ -150,8 +150,9 @@ def test_old_programs_are_freed(monkeypatch):
     assert len(client.live_executables()) <= before + 3
 
 
-def in_a_worker(answers):
+def in_a_worker(answers, stats):
     x = clusters()
+    assert jaxgmm.evaluate_population(stats.model[1], x) == pytest.approx(stats.log_likelihood[1])
     model = jaxgmm.fit(x, 3).model
     answers.put(
         (np.bincount(jaxgmm.predict(model, np.tile(x, (400, 1)))).sum(), len(jaxgmm.sample(0, model, 5)))
@@ -167,8 +168,9 @@ def in_a_worker(answers):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_nothing_hangs_in_a_forked_worker():
     jax.block_until_ready(jnp.ones(3) + 1)
+    stats = jaxgmm.e_step(jaxgmm.stack([random_model("diag")] * 2), clusters())
     context = multiprocessing.get_context("fork")
-    worker = context.Process(target=in_a_worker, args=(answers := context.Queue(),))
+    worker = context.Process(target=in_a_worker, args=(answers := context.Queue(), stats))
     worker.start()
     try:
         found = [answers.get(timeout=60) for _ in range(3)]

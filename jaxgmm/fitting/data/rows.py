@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import is_traced
+from jaxgmm.core.backend import is_eager, is_traced
 from jaxgmm.core.compilation import compiled, is_forked, to_device, to_host
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting import validation
@@ -91,6 +91,6 @@ def _stays_on_device(model: GMM, x: Any) -> bool:
 
 def like(model: GMM, results: Any) -> Any:
     """Results in arrays of the model's kind."""
-    if model.xp is np:
+    if is_eager(model):
         return results if isinstance(results, np.ndarray) or is_traced(results) else to_host(results)
     return results if is_traced(results) else to_device(results)

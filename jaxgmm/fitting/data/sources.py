@@ -132,7 +132,10 @@ class ChunkSource:
             )
 
     def _unpack(self, chunk: Any, name: str) -> tuple[Table, np.ndarray | None]:
-        is_pair = isinstance(chunk, tuple | list) and len(chunk) == 2 and np.ndim(chunk[0]) == 2
+        is_pair = isinstance(chunk, tuple | list) and len(chunk) == 2
+        is_pair = is_pair and (
+            hasattr(chunk[0], "shape") or np.ndim(chunk[0]) == 2
+        )  # else two rows, as lists
         if is_pair and not self.weighted:
             raise ValueError(
                 f"{name} is a pair. If it is (rows, weights), pass weighted=True; "

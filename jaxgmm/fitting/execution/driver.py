@@ -173,5 +173,7 @@ def _check(problem: Problem, standing: Standing) -> None:
         )
         warnings.warn(f"{name_of(trainer)} {message}", RuntimeWarning, stacklevel=2)
     if standing.stalled:
-        message = f"did not improve on its start for {name}, which is no optimum; check its options"
+        message = (
+            f"did not improve on its start for {name}, which is no optimum; check its options or objective"
+        )
         warnings.warn(f"{trainer!r} {message}", RuntimeWarning, stacklevel=2)
