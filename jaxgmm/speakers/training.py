@@ -133,7 +133,7 @@ def _fit(frames: np.ndarray, k: int, trainer: jaxgmm.Trainer, seed: int) -> GMM:
 
 def _as_diagonal(model: GMM) -> tuple[np.ndarray, GMM]:
     """The shared axes, and the diagonal model of frames that were multiplied by them."""
-    if model.covariance == "full":
+    if model.family.own_axes:
         raise ValueError("a background needs diagonal components or shared axes; this trainer gave full ones")
     axes = np.eye(model.num_dimensions, dtype=np.float32) if model.axes is None else np.asarray(model.axes)
     return axes, GMM(model.weights, np.asarray(model.means) @ axes, model.variances)
