@@ -73,7 +73,7 @@ class Gallery:
             return Identification(None, None, None, None, seconds, reason)
         values = np.empty(len(self.people))
         for members, matcher in reversed(self._matchers):
-            values[members] = matcher.scores(speech.sums, clips)
+            values[members] = matcher.scores(speech.sums, clips * len(self._matchers))
         scores = dict(zip(self.people, values.tolist(), strict=True))
         best, score = list(scores)[values.argmax()], float(values.max())
         threshold = calibration.threshold(false_accept, seconds)
