@@ -1,5 +1,6 @@
 """Calling a pure function: eagerly where that is quicker than compiling it, and else from a bounded cache."""
 
+import itertools
 import os
 import threading
 from collections import OrderedDict
@@ -19,10 +20,12 @@ R = TypeVar("R")
 Effort = Literal["least", "usual"] | None
 
 MOST_PROGRAMS = 48  # each keeps some megabytes and a hundred memory mappings, of which Linux allows 65,530
+# JAX also keeps its own functions' traces for every shape, and frees those only together with all else.
+EVICTIONS_BETWEEN_CLEARINGS = 200
 MOST_EAGER_NUMBERS = 2**22
 
 _programs: OrderedDict[Any, Any] = OrderedDict()
-_lock = threading.Lock()
+_lock, _evictions = threading.Lock(), itertools.count(1)
 _forked = False
 
 
@@ -115,6 +118,8 @@ def _program(function: Any, fixed: Any, structure: Any, shapes: Any, effort: Eff
             _programs[key] = jax.jit(partial(function, **dict(fixed)), compiler_options=options)
             if len(_programs) > MOST_PROGRAMS:
                 _programs.popitem(last=False)[1].clear_cache()
+                if next(_evictions) % EVICTIONS_BETWEEN_CLEARINGS == 0:
+                    jax.clear_caches()
         _programs.move_to_end(key)
         return _programs[key]
 
