@@ -89,7 +89,7 @@ def _as_fitted(problems: list[Problem], devices: Devices) -> Generator[tuple[int
     try:
         pending = {
             pool.submit(run_batch, members, places[turn % len(places)]): members
-            for turn, members in enumerate(_batches(problems))
+            for turn, members in enumerate(_batches(problems, len(places)))
         }
         for member, problem in enumerate(problems):
             if not problem.compiled_loop:
@@ -127,7 +127,7 @@ def batch_width(problem: Problem) -> int:
     return max(1, min(WIDEST_BATCH, BATCH_NUMBERS // numbers))
 
 
-def _batches(problems: list[Problem]) -> list[list[int]]:
+def _batches(problems: list[Problem], devices: int) -> list[list[int]]:
     """Compiled problems in batches of one shape and width, largest first. A short one repeats a member."""
     batches = []
     for members in _grouped(
@@ -136,7 +136,8 @@ def _batches(problems: list[Problem]) -> list[list[int]]:
         if not problems[members[0]].compiled_loop:
             continue
         count = -(-len(members) // min(batch_width(problems[member]) for member in members))
-        width = -(-len(members) // count)
+        width = min(-(-len(members) // count), max(1, len(members) // devices))  # so that no device is idle
+        count = -(-len(members) // width)
         members += members[-1:] * (count * width - len(members))
         batches += [members[begin : begin + width] for begin in range(0, len(members), width)]
     return batches
