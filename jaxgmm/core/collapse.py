@@ -52,6 +52,11 @@ def starved_gain(model: GMM, rows: Any) -> Any:
     return cond(any_in_batch(few.any()), gain, lambda: xp.zeros_like(model.weights[..., 0]))
 
 
+def avoidable_gain(model: GMM, rows: Any) -> Any:
+    """``starved_gain``, where there is room for every component."""
+    return model.xp.where(has_room(model, rows), starved_gain(model, rows), 0)
+
+
 def floored_gain(model: GMM, floor: Any) -> float:
     """The mean log-likelihood that rows gain by lying on one value, not over what was rounded to it."""
     return float(model.weights @ floored_directions(model, floor)) / 2
@@ -79,7 +84,4 @@ def fitness(stats: Stats) -> Array:
     """
     if stats.rows is None:
         return stats.log_likelihood
-    model = stats.model
-    return stats.log_likelihood - model.xp.where(
-        has_room(model, stats.rows), starved_gain(model, stats.rows), 0
-    )
+    return stats.log_likelihood - avoidable_gain(stats.model, stats.rows)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial, wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
@@ -93,7 +93,7 @@ def compiled(*static: str, effort: Effort = None) -> Callable[[Callable[P, R]], 
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        inner = cache(lambda: jax.jit(function, static_argnames=static))
+        inner = jax.jit(function, static_argnames=static)
 
         @wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -101,7 +101,7 @@ def compiled(*static: str, effort: Effort = None) -> Callable[[Callable[P, R]], 
             fixed = tuple((name, kwargs.pop(name)) for name in static if name in kwargs)
             leaves, structure = jax.tree.flatten((args, kwargs))
             if is_traced(leaves):
-                return inner()(*args, **kwargs, **dict(fixed))
+                return inner(*args, **kwargs, **dict(fixed))
             shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves)
             return _program(function, fixed, structure, shapes, effort if on_cpu() else None)(*args, **kwargs)
 

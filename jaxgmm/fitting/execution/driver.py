@@ -100,8 +100,8 @@ def _best(problem: Problem, runs: list[Run]) -> Run:
         return usable[0]
 
     def merit(standing: Standing) -> float:
-        model, rows = standing.best, problem.summary.rows
-        starved = collapse.starved_gain(model, rows) if collapse.has_room(model, rows) else 0
+        model = standing.best
+        starved = collapse.avoidable_gain(model, problem.summary.rows)
         return float(standing.objective - starved) - collapse.floored_gain(model, problem.settings.floor)
 
     merits = np.array([merit(run.standing) for run in usable])

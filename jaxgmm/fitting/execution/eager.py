@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxgmm.core.blocks import compensated_add
+from jaxgmm.fitting.data.rows import Rows
 from jaxgmm.fitting.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution.bursts import BURST_SECONDS, MOST_PASSES, Burst
 from jaxgmm.fitting.loop import Loop
@@ -24,10 +25,9 @@ class Eager:
             self.fits = [self.loop.begin(key, starts[at], problem.settings) for at, key in enumerate(keys)]
         self.held = None
         if not problem.source.streamed:
-            ((x, weights),) = problem.source.parts()
-            weights = np.ones(len(x), problem.dtype) if weights is None else weights.astype(problem.dtype)
-            with np.errstate(over="ignore"):  # a row without weight may hold anything
-                self.held = np.ascontiguousarray(x, problem.dtype), weights
+            (part,) = problem.source.parts()
+            x, weights = Rows(*part).for_numpy(problem.dtype)
+            self.held = np.ascontiguousarray(x), weights
 
     def _blocks(self) -> Iterable[tuple[Any, Any]]:
         if self.held is not None:
