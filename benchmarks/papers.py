@@ -13,9 +13,9 @@ import numpy as np
 
 import jaxgmm
 from jaxgmm.speakers import evaluate
-from jaxgmm.speakers.classic import load_frames, variance_floor
-from jaxgmm.speakers.corpus import find_corpus, japanese_vowels
-from jaxgmm.speakers.experiments import beginnings
+from jaxgmm.speakers.audio.corpus import find_corpus, japanese_vowels
+from jaxgmm.speakers.evaluation.classic import load_frames, variance_floor
+from jaxgmm.speakers.evaluation.experiments import beginnings
 from jaxgmm.speakers.work import quiet
 
 AXES_TRAINERS = ("em", "common-axes")

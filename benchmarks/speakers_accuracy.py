@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 
 from jaxgmm.speakers import Evaluation, Roster, audio
-from jaxgmm.speakers.corpus import find_corpus
+from jaxgmm.speakers.audio.corpus import find_corpus
 from jaxgmm.speakers.listening import listen
 from jaxgmm.speakers.work import quiet, require_each
 

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from jaxgmm.speakers import BadRecordings, Roster, audio
-from jaxgmm.speakers.corpus import find_corpus
+from jaxgmm.speakers.audio.corpus import find_corpus
 from jaxgmm.speakers.listening import listen
 
 RATE, CLIPS = 16_000, 4

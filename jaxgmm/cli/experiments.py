@@ -14,8 +14,8 @@ from jaxgmm import speakers
 from jaxgmm.cli import options
 from jaxgmm.cli.output import Json, UsageError, emit, progress_bar, say, table, warn
 from jaxgmm.speakers import Evaluation
-from jaxgmm.speakers.calibration import FALSE_ACCEPT
-from jaxgmm.speakers.training import COMPONENTS, TRAINER
+from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.model.training import COMPONENTS, TRAINER
 
 SPEC = "NAME[:option=value,...]"
 COLUMNS = {
@@ -107,7 +107,7 @@ def _drawer(path: Path) -> Callable[[list[Evaluation]], None]:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
 
-        from jaxgmm.speakers.charts import plot_evaluations
+        from jaxgmm.speakers.evaluation.charts import plot_evaluations
     except ImportError:
         raise UsageError("--plot needs matplotlib, which jaxgmm's `plots` extra installs") from None
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():

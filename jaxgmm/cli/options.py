@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxgmm.cli.output import UsageError
-from jaxgmm.speakers.calibration import check_rate
+from jaxgmm.speakers.model.calibration import check_rate
 
 WORDS = {"true": True, "false": False, "none": None}
 

@@ -21,10 +21,10 @@ from jaxgmm.speakers import (
     Roster,
     Verification,
 )
-from jaxgmm.speakers.calibration import FALSE_ACCEPT
-from jaxgmm.speakers.corpus import canonical, files_in, folder_name, recordings_of
+from jaxgmm.speakers.audio.corpus import canonical, files_in, folder_name, recordings_of
 from jaxgmm.speakers.enrolment import advice
 from jaxgmm.speakers.mixups import OVERRIDE
+from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.roster import SHORTEST_STRETCH
 from jaxgmm.speakers.work import Progress
 

@@ -2,12 +2,12 @@
 
 from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import BadRecording
-from jaxgmm.speakers.background import Background
-from jaxgmm.speakers.cepstra import features
 from jaxgmm.speakers.evaluation import evaluate
-from jaxgmm.speakers.metrics import Evaluation
+from jaxgmm.speakers.evaluation.metrics import Evaluation
+from jaxgmm.speakers.frontend.cepstra import features
+from jaxgmm.speakers.model.background import Background
+from jaxgmm.speakers.model.training import train_background
 from jaxgmm.speakers.roster import Roster
-from jaxgmm.speakers.training import train_background
 from jaxgmm.speakers.work import BadRecordings
 
 __all__ = [

@@ -12,10 +12,10 @@ import numpy as np
 from jaxgmm.speakers import mixups
 from jaxgmm.speakers.answers import Enrolment
 from jaxgmm.speakers.audio import BadRecording, Source, Stream, name_of
-from jaxgmm.speakers.background import Band
-from jaxgmm.speakers.corpus import recordings_of
+from jaxgmm.speakers.audio.corpus import recordings_of
 from jaxgmm.speakers.gallery import Gallery, Person
 from jaxgmm.speakers.listening import Narrowband, Speech, hear, shortfall, silence
+from jaxgmm.speakers.model.background import Band
 from jaxgmm.speakers.takes import Contour
 from jaxgmm.speakers.work import Progress, attempt_each
 

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from jaxgmm.speakers.answers import Identification
-from jaxgmm.speakers.background import Band
-from jaxgmm.speakers.calibration import Calibration, calibrate
 from jaxgmm.speakers.listening import Speech, shortfall
-from jaxgmm.speakers.matching import Matcher, ScorerChoice
+from jaxgmm.speakers.model.background import Band
+from jaxgmm.speakers.model.calibration import Calibration, calibrate
+from jaxgmm.speakers.model.scoring import Matcher, ScorerChoice
 from jaxgmm.speakers.takes import Takes
 from jaxgmm.speakers.work import Progress, quiet
 

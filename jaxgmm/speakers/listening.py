@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio import BadRecording, Source
-from jaxgmm.speakers.background import Band
-from jaxgmm.speakers.frontend import TELEPHONE, FrontEnd
+from jaxgmm.speakers.frontend.views import TELEPHONE, FrontEnd
+from jaxgmm.speakers.model.background import Band
 from jaxgmm.speakers.work import one_blas_thread
 
 LEAST_SECONDS = 0.1

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxgmm.speakers.audio import BadRecording
-from jaxgmm.speakers.background import Band
-from jaxgmm.speakers.calibration import FALSE_ACCEPT, calibrate
 from jaxgmm.speakers.gallery import Gallery
 from jaxgmm.speakers.listening import Speech
-from jaxgmm.speakers.matching import DEFAULT_SCORER, Matcher
+from jaxgmm.speakers.model.background import Band
+from jaxgmm.speakers.model.calibration import FALSE_ACCEPT, calibrate
+from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, Matcher
 from jaxgmm.speakers.work import quiet
 
 OVERRIDE = "force=True"

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Collection, Iterable
 
-from jaxgmm.speakers.corpus import canonical
+from jaxgmm.speakers.audio.corpus import canonical
 
 LONGEST_NAME = 200
 

@@ -12,13 +12,13 @@ import jaxgmm
 from jaxgmm.speakers import audio, roster_file
 from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import BadRecording
-from jaxgmm.speakers.background import Background, Band, packaged_background
-from jaxgmm.speakers.calibration import FALSE_ACCEPT, Calibration, check_rate
-from jaxgmm.speakers.corpus import canonical, recordings_of
+from jaxgmm.speakers.audio.corpus import canonical, recordings_of
 from jaxgmm.speakers.enrolment import Intake, Offer, mostly_narrowband, take_in
 from jaxgmm.speakers.gallery import Gallery
 from jaxgmm.speakers.listening import Narrowband, Speech, hear, listen, silence
-from jaxgmm.speakers.matching import DEFAULT_SCORER, ScorerChoice
+from jaxgmm.speakers.model.background import Background, Band, packaged_background
+from jaxgmm.speakers.model.calibration import FALSE_ACCEPT, Calibration, check_rate
+from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, ScorerChoice
 from jaxgmm.speakers.names import check_names, known_name
 from jaxgmm.speakers.provenance import Provenance, inventory
 from jaxgmm.speakers.work import BadRecordings, Progress, attempt_each, quiet

@@ -11,11 +11,11 @@ import filelock
 import numpy as np
 
 from jaxgmm import storage
-from jaxgmm.speakers.background import Band
-from jaxgmm.speakers.calibration import Calibration
 from jaxgmm.speakers.gallery import Gallery, Person
 from jaxgmm.speakers.listening import Speech
-from jaxgmm.speakers.matching import ScorerChoice
+from jaxgmm.speakers.model.background import Band
+from jaxgmm.speakers.model.calibration import Calibration
+from jaxgmm.speakers.model.scoring import ScorerChoice
 from jaxgmm.speakers.provenance import Inventory
 from jaxgmm.speakers.takes import Takes
 from jaxgmm.speakers.work import Progress

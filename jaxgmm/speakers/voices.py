@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.speakers.background import Band
 from jaxgmm.speakers.listening import Speech
+from jaxgmm.speakers.model.background import Band
 
 VOICE_FRAMES = 4  # in a component with this many frames, the voice and the stretch's own noise weigh the same
 USUAL_NOISE_SECONDS = 10  # and so they do over all components, in about this much speech

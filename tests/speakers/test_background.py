@@ -6,9 +6,9 @@ from speakers.synthesis import ENROLLED, RATE, VOICES, speak
 
 import jaxgmm
 from jaxgmm.speakers import Background, Roster, train_background
-from jaxgmm.speakers.background import PACKAGED, packaged_background
-from jaxgmm.speakers.channels import Channels, learn_channels
-from jaxgmm.speakers.matching import Matcher
+from jaxgmm.speakers.model.background import PACKAGED, packaged_background
+from jaxgmm.speakers.model.channels import Channels, learn_channels
+from jaxgmm.speakers.model.scoring import Matcher
 
 
 def stretch_of(band, voice):

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 from speakers.synthesis import RATE, encode, speak, write_wav
 
-from jaxgmm.speakers import BadRecording, audio, decoding, parts
-from jaxgmm.speakers.corpus import AUDIO_SUFFIXES, files_in
+from jaxgmm.speakers import BadRecording, audio
+from jaxgmm.speakers.audio import decoding, parts
+from jaxgmm.speakers.audio.corpus import AUDIO_SUFFIXES, files_in
 
 CLIP = speak("bob", 8)
 COMPRESSED = {

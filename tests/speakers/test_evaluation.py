@@ -6,9 +6,9 @@ import pytest
 from speakers.synthesis import ENROLLED, speak, write_wav
 
 from jaxgmm.speakers import BadRecordings, Evaluation, Roster, evaluate
-from jaxgmm.speakers.charts import plot_evaluations
-from jaxgmm.speakers.corpus import find_corpus, japanese_vowels
-from jaxgmm.speakers.metrics import equal_error_rate
+from jaxgmm.speakers.audio.corpus import find_corpus, japanese_vowels
+from jaxgmm.speakers.evaluation.charts import plot_evaluations
+from jaxgmm.speakers.evaluation.metrics import equal_error_rate
 
 
 def clusters(seed):

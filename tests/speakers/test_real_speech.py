@@ -7,8 +7,8 @@ from speakers.synthesis import RATE, encode, write_wav
 
 from jaxgmm import storage
 from jaxgmm.speakers import BadRecordings, Roster, audio, evaluate
-from jaxgmm.speakers.classic import load_frames
-from jaxgmm.speakers.corpus import find_corpus
+from jaxgmm.speakers.audio.corpus import find_corpus
+from jaxgmm.speakers.evaluation.classic import load_frames
 from jaxgmm.speakers.listening import listen
 from jaxgmm.speakers.work import quiet
 

@@ -15,7 +15,7 @@ from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 import jaxgmm
 from jaxgmm import storage
 from jaxgmm.speakers import Roster, roster_file
-from jaxgmm.speakers.background import packaged_background
+from jaxgmm.speakers.model.background import packaged_background
 
 CLIP = speak("ann", 3, 10)
 FORMAT_1 = Path(__file__).with_name("roster-format-1.safetensors")

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.background import packaged_background
-from jaxgmm.speakers.corpus import Corpus, Item, is_features
+from jaxgmm.speakers.audio.corpus import Corpus, Item, is_features
 from jaxgmm.speakers.listening import listen
+from jaxgmm.speakers.model.background import packaged_background
 from jaxgmm.speakers.work import Progress, attempt_each
 
 MOST_SPEAKERS, MOST_FOLDERS, MOST_SECONDS = 12, 4, 30  # the sample that is listened to

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.spectra import MEL_KNEE, cosines, filterbank, power_spectra
+from jaxgmm.speakers.frontend.spectra import MEL_KNEE, cosines, filterbank, power_spectra
 
 RATE = 10_000
 WINDOW, HOP = 256, 128

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgmm.speakers.spectra import MEL_KNEE
+from jaxgmm.speakers.frontend.spectra import MEL_KNEE
 
 ECHO_SECONDS = 0.5
 

@@ -11,7 +11,7 @@ from typing import Any
 import av
 import numpy as np
 
-from jaxgmm.speakers.decoding import check_length, file_frames, format_of
+from jaxgmm.speakers.audio.decoding import check_length, file_frames, format_of
 
 MOST_HOURS = 12
 LOWEST_RATE, HIGHEST_RATE = 8_000, 384_000

@@ -9,12 +9,12 @@ import numpy as np
 import jaxgmm
 from jaxgmm import GMM
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.background import Background, Band
-from jaxgmm.speakers.channels import learn_channels
-from jaxgmm.speakers.corpus import speakers_of
-from jaxgmm.speakers.frontend import TELEPHONE, WIDE, FrontEnd
+from jaxgmm.speakers.audio.corpus import speakers_of
+from jaxgmm.speakers.audio.simulation import rerecord
+from jaxgmm.speakers.frontend.views import TELEPHONE, WIDE, FrontEnd
 from jaxgmm.speakers.listening import blocks
-from jaxgmm.speakers.simulation import rerecord
+from jaxgmm.speakers.model.background import Background, Band
+from jaxgmm.speakers.model.channels import learn_channels
 from jaxgmm.speakers.work import Progress, quiet, require_each
 
 # Bounds on the audio used, and so on time and memory. More speakers help more than more of each.

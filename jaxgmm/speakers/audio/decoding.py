@@ -12,7 +12,7 @@ from typing import Any
 
 import av
 
-from jaxgmm.speakers.parts import Part, parts_of
+from jaxgmm.speakers.audio.parts import Part, parts_of
 
 _FORMATS = """aa aac ac3 act aiff amr amrnb amrwb ape asf au avi caf dhav dsf dss dts dtshd dv eac3 flac flv
 g722 g723_1 g729 gsm iff ilbc ircam loas matroska mlp mov mp3 mpc mpc8 mpeg mpegts mxf nistsphere nsp nut ogg

@@ -11,7 +11,7 @@ from jax import Array
 
 import jaxgmm
 from jaxgmm import GMM, backend
-from jaxgmm.speakers.background import Band
+from jaxgmm.speakers.model.background import Band
 
 TAG_SPACING = 50.0  # in deviations
 WORTH_COMPILING = 2**24  # numbers in the models, times the clips that they score

@@ -17,9 +17,9 @@ from statistics import NormalDist
 import numpy as np
 
 import jaxgmm
-from jaxgmm.speakers.background import Band
 from jaxgmm.speakers.listening import Speech
-from jaxgmm.speakers.matching import Matcher
+from jaxgmm.speakers.model.background import Band
+from jaxgmm.speakers.model.scoring import Matcher
 from jaxgmm.speakers.voices import held_out, representatives
 from jaxgmm.speakers.work import Progress
 

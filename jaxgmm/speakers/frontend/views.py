@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.speakers.spectra import MEL_KNEE, cosines, filterbank, power_spectra, rank_value, slopes
+from jaxgmm.speakers.frontend.spectra import MEL_KNEE, cosines, filterbank, power_spectra, rank_value, slopes
 
 CONTEXT = 4  # frames on each side that slopes of slopes reach
 CLIFF_DB = 36  # the window's own leakage fills an empty band to about 45 dB below

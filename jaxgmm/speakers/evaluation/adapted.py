@@ -9,14 +9,14 @@ import numpy as np
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.audio import BadRecording, Unreadable
-from jaxgmm.speakers.background import Background
-from jaxgmm.speakers.corpus import Corpus, Speakers
-from jaxgmm.speakers.experiments import Grid, beginnings, pieces, too_short, truth_of
-from jaxgmm.speakers.frontend import WIDE
+from jaxgmm.speakers.audio.corpus import Corpus, Speakers
+from jaxgmm.speakers.evaluation.experiments import Grid, beginnings, pieces, too_short, truth_of
+from jaxgmm.speakers.evaluation.metrics import Evaluation
+from jaxgmm.speakers.frontend.views import WIDE
 from jaxgmm.speakers.listening import LEAST_SECONDS, Narrowband
-from jaxgmm.speakers.metrics import Evaluation
+from jaxgmm.speakers.model.background import Background
+from jaxgmm.speakers.model.training import train_background
 from jaxgmm.speakers.roster import Roster
-from jaxgmm.speakers.training import train_background
 from jaxgmm.speakers.work import BadRecordings, Progress, require_each
 
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxgmm.speakers.metrics import Evaluation, detection_errors
+from jaxgmm.speakers.evaluation.metrics import Evaluation, detection_errors
 
 TICK_PERCENTS = [0.1, 0.5, 1, 2, 5, 10, 20, 40]
 MOST_LABELS = 90

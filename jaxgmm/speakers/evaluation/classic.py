@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 import jaxgmm
-from jaxgmm.speakers import cepstra
 from jaxgmm.speakers.audio import BadRecording, Samples
-from jaxgmm.speakers.corpus import Corpus, Item, is_features
-from jaxgmm.speakers.experiments import Clips, Grid, beginnings, pieces, too_short, truth_of
+from jaxgmm.speakers.audio.corpus import Corpus, Item, is_features
+from jaxgmm.speakers.evaluation.experiments import Clips, Grid, beginnings, pieces, too_short, truth_of
+from jaxgmm.speakers.evaluation.metrics import Evaluation
+from jaxgmm.speakers.frontend import cepstra
 from jaxgmm.speakers.listening import LEAST_SECONDS
-from jaxgmm.speakers.metrics import Evaluation
 from jaxgmm.speakers.work import Progress, require_each
 
 USUAL_FRAME_RATE = 100.0

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from jaxgmm import GMM, e_step, storage
-from jaxgmm.speakers.channels import Channels
-from jaxgmm.speakers.frontend import FrontEnd
+from jaxgmm.speakers.frontend.views import FrontEnd
+from jaxgmm.speakers.model.channels import Channels
 
 BACKGROUND_FORMAT = 1
-PACKAGED = Path(__file__).parent / "data" / "background.safetensors"
+PACKAGED = Path(__file__).parents[1] / "data" / "background.safetensors"
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.decoding import holds_audio
+from jaxgmm.speakers.audio.decoding import holds_audio
 
 # A file with one of these counts whatever it holds, so that one which cannot be decoded is reported.
 _SUFFIXES = """.3g2 .3ga .3gp .3gpp .aac .aax .ac3 .aif .aifc .aiff .alaw .amr .ape .asf .au .avi .awb .bwf
@@ -28,7 +28,7 @@ PART_NAME = re.compile(
     r"(train(ing)?|test(s|ing)?|enroll?(ment)?|dev(elopment)?|valid(ation)?|eval(uation)?)[-_ ]?(set|data)?"
     r"|(train|test|dev)-(clean|other).*"
 )
-VOWELS = Path(__file__).parent / "data" / "japanese-vowels.npz"
+VOWELS = Path(__file__).parents[1] / "data" / "japanese-vowels.npz"
 VOWELS_FRAME_RATE = 1 / 0.0064
 
 # A recording, or an array of features in place of one.
