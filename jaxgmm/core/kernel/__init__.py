@@ -8,6 +8,7 @@ the kernel, or ``JAXGMM_PORTABLE=1``.
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
 from functools import cache
 from importlib import import_module
@@ -29,26 +30,46 @@ T = TypeVar("T")
 
 LN2 = math.log(2)
 TARGET = "jaxgmm_pass"
+INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # as in CMakeLists.txt
 # A responsibility below this times the component's weight is dropped. All such rows together hold less
 # than this share of the count that the weight implies, and in practice about the dtype's rounding.
 NEGLIGIBLE = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-48}
-MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2}  # as in tile.h
+MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2}  # as in request.h
 
 
-class Job(IntEnum):  # as in jobs.h
+class Job(IntEnum):  # as in request.h
     SUMS, DENSITIES, LABELS, SHARES, LOG_JOINT, SEEDS = range(6)
+
+
+def modules() -> dict[str, Any]:
+    """By instruction set, the builds of the kernel that this processor can run; the widest comes first."""
+    found = {}
+    for name in INSTRUCTION_SETS:
+        with suppress(ImportError):
+            found[name] = import_module(f"{__name__}._{name}")
+    return {name: module for name, module in found.items() if module.supported()}
+
+
+def _is_turned_off() -> bool:
+    return os.environ.get("JAXGMM_PORTABLE", "0") not in ("", "0")
+
+
+@cache
+def instructions() -> str | None:
+    """The set in use. None if the kernel is not built, is turned off, or needs what this processor lacks."""
+    if _is_turned_off():
+        return None
+    usable, wanted = modules(), os.environ.get("JAXGMM_INSTRUCTIONS")
+    if wanted and wanted not in usable:
+        choice = f"must be {' or '.join(usable)} here" if usable else "must be unset where there is no kernel"
+        raise ValueError(f"JAXGMM_INSTRUCTIONS {choice}; got {wanted!r}")
+    return wanted or next(iter(usable), None)
 
 
 @cache
 def _module() -> Any:
-    """None if the kernel is not built, is turned off, or needs instructions that this processor lacks."""
-    if os.environ.get("JAXGMM_PORTABLE", "0") not in ("", "0"):
-        return None
-    try:
-        module = import_module("jaxgmm.core.kernel._kernel")
-    except ImportError:
-        return None
-    return module if module.handler() is not None else None
+    name = instructions()
+    return name and modules()[name]
 
 
 def is_built() -> bool:
@@ -107,16 +128,16 @@ def _run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, pro
 
 
 def _on_model(
-    job: Job, shape: tuple[int, ...], model: GMM, x: Array, weights: Array, moments: str | None = None
+    job: Job, shape: tuple[int, ...], model: GMM, x: Array, weights: Array | None = None, moments: str | None = None
 ) -> tuple[Array, Array]:
     """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2."""
-    assert x.shape == (*weights.shape, model.num_dimensions) and weights.ndim == 1
+    assert x.shape == (len(x), model.num_dimensions) and (weights is None or weights.shape == x.shape[:1])
     members, centre, means = model.weights.shape[:-1], model.means[..., 0, :], model.means
     if model.family.axes == "shared":
         centre = portable.model_centre(model)
         means = along_axes(model, means - centre[..., None, :])
     shared = (None,) * len(members)
-    arrays = [x[shared], weights[shared], means, (0.5 / LN2) / model.variances, log_peaks(model) / LN2]
+    arrays = [x[shared], centre if weights is None else weights[shared], means, (0.5 / LN2) / model.variances, log_peaks(model) / LN2]
     arrays += [NEGLIGIBLE[x.dtype] * model.weights, centre, centre if model.axes is None else model.axes]
     return _run(job, members + shape, arrays, MATRICES[model.family.axes], MATRICES[moments]), means
 
@@ -127,8 +148,7 @@ def seed_rows(draws: Array, z: Array, weights: Array) -> Array:
 
 def for_each_row(job: Job, model: GMM, x: Array) -> Array:
     shape = (len(x), model.num_components) if job in (Job.SHARES, Job.LOG_JOINT) else (len(x),)
-    values = _on_model(job, shape, model, x, model.xp.ones(len(x), x.dtype))[0]
-    return values * LN2 if job in (Job.DENSITIES, Job.LOG_JOINT) else values
+    return _on_model(job, shape, model, x)[0]
 
 
 def sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:

@@ -1,76 +1,82 @@
-// Small matrix products and moment sums on rows that are padded to whole vectors.
+// Matrix products on rows that are padded to whole vectors.
 #pragma once
 
 #include "vectors.h"
 
 namespace jaxgmm {
 
-template <typename T, int kVectors>
-AVX2 void MultiplyPart(const T* a, int64_t i_step, int64_t j_step, const T* b, int64_t depth,
-                       int64_t width, T* out) {
-  USING_LANES;
-  Vec total[4][kVectors] = {};
-  for (int64_t j = 0; j < depth; ++j)
-    for (int i = 0; i < 4; ++i)
-      for (int v = 0; v < kVectors; ++v)
-        total[i][v] = L::Fma(L::Splat(a[i * i_step + j * j_step]), L::Load(b + j * width + v * kLanes), total[i][v]);
-  for (int i = 0; i < 4; ++i)
-    for (int v = 0; v < kVectors; ++v) L::Store(out + i * width + v * kLanes, total[i][v]);
-}
+constexpr int kProductRows = 4, kProductVectors = kRegisters == 16 ? 3 : 5;  // a block that stays in registers
+constexpr int kSlabBytes = 384;  // of each row of the right-hand matrix: so much of it stays in cache
 
-// out[i] = the sum over j < depth of a[i * i_step + j * j_step] * b[j], for i below `count` rounded up to 4.
-// Rows of b and out are `width` long. With `lower`, entries well above the diagonal are left unwritten.
+// The distance between padded rows. Long ones that lay a power of two apart would crowd a few cache sets.
 template <typename T>
-AVX2 void Multiply(const T* a, int64_t i_step, int64_t j_step, int64_t count, const T* b,
-                          int64_t depth, int64_t width, bool lower, T* out) {
-  USING_LANES;
-  for (int64_t i = 0; i < count; i += 4) {
-    const int64_t end = lower ? RoundUp(i + 4, kLanes) : width;
-    for (int64_t d = 0; d < end;) {
-      const int64_t left = (end - d) / kLanes, vectors = left == 4 ? 2 : std::min<int64_t>(left, 3);
-      const auto part = vectors == 3 ? MultiplyPart<T, 3> : vectors == 2 ? MultiplyPart<T, 2> : MultiplyPart<T, 1>;
-      part(a + i * i_step, i_step, j_step, b + d, depth, width, out + i * width + d);
-      d += vectors * kLanes;
-    }
+int64_t StrideFor(int64_t dims) {
+  const int64_t width = RoundUp(dims, Lanes<T>::kLanes);
+  return width * sizeof(T) % (8 * kLineBytes) == 0 ? width + kLineBytes / sizeof(T) : width;
+}
+
+// Calls body(constant, first) for groups of at most kMost of so many vectors. None has just one, if it can help it.
+template <int kMost, typename Body>
+INLINE void InGroups(int64_t vectors, Body body) {
+  for (int64_t first = 0, count; first < vectors; first += count) {
+    const int64_t left = vectors - first;
+    count = left <= kMost ? left : left < 2 * kMost ? (left + 1) / 2 : kMost;
+    WithConstant<kMost>(count, [&](auto constant) { body(constant, first); });
   }
 }
 
-template <typename T, int kVectors>
-AVX2 void AddMomentsPart(const T* rows, int64_t width, const T* shares, const uint8_t* members,
-                         int count, const T* mean, double* first, double* second) {
+// Row i of the block is the sum over j < depth of a[i * i_step + j * j_step] * b[j]. With kAdd, it is added.
+template <int kVectors, bool kAdd, typename T, typename Out>
+void MultiplyBlock(const T* a, int64_t i_step, int64_t j_step, const T* b, int64_t stride, int64_t depth, Out* out) {
   USING_LANES;
-  constexpr int kChains = kVectors <= 2 ? 2 : 1;  // narrow rows need more sums in flight to hide latency
-  Vec gaps[kChains][kVectors] = {}, squares[kChains][kVectors] = {};
-  for (int i = 0; i < count; i += kChains)
-    for (int c = 0; c < kChains; ++c) {
-      const bool real = i + c < count;
-      const int64_t row = members[real ? i + c : i];
-      const Vec share = L::Splat(real ? shares[row] : T(0));
-      for (int v = 0; v < kVectors; ++v) {
-        const Vec gap = L::Load(rows + row * width + v * kLanes) - L::Load(mean + v * kLanes);
-        const Vec weighted = gap * share;
-        gaps[c][v] += weighted;
-        squares[c][v] = L::Fma(weighted, gap, squares[c][v]);
-      }
+  Vec total[kProductRows][kVectors];
+  UNROLLED for (int i = 0; i < kProductRows; ++i)
+    UNROLLED for (int v = 0; v < kVectors; ++v) total[i][v] = Vec{};
+  do {
+    UNROLLED for (int i = 0; i < kProductRows; ++i)
+      UNROLLED for (int v = 0; v < kVectors; ++v) total[i][v] = Fma(L::Splat(a[i * i_step]), L::Load(b + v * kLanes), total[i][v]);
+    a += j_step, b += stride;
+  } while (--depth);
+  UNROLLED for (int i = 0; i < kProductRows; ++i)
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      if constexpr (kAdd) L::AddTo(out + i * stride + v * kLanes, total[i][v]);
+      else L::Store(out + i * stride + v * kLanes, total[i][v]);
     }
-  for (int v = 0; v < kVectors; ++v) {
-    L::AddTo(first + v * kLanes, kChains == 2 ? gaps[0][v] + gaps[kChains - 1][v] : gaps[0][v]);
-    L::AddTo(second + v * kLanes, kChains == 2 ? squares[0][v] + squares[kChains - 1][v] : squares[0][v]);
-  }
 }
 
-// Adds the weighted gaps of the rows in `members` from `mean`, and their squares.
+// out = rows @ matrix, for `count` rows rounded up to kProductRows. An `upper` triangle takes half the work.
 template <typename T>
-AVX2 void AddMoments(const T* rows, int64_t width, const T* shares, const uint8_t* members,
-                            int count, const T* mean, double* first, double* second) {
+void Rotate(const T* rows, int64_t count, const T* matrix, bool upper, int64_t dims, int64_t stride, T* out) {
   USING_LANES;
-  constexpr decltype(&AddMomentsPart<T, 1>) kParts[] = {AddMomentsPart<T, 1>, AddMomentsPart<T, 2>, AddMomentsPart<T, 3>,
-                                                     AddMomentsPart<T, 4>, AddMomentsPart<T, 5>};
-  for (int64_t d = 0; d < width;) {
-    const int64_t left = (width - d) / kLanes, vectors = left <= 5 ? left : left == 6 ? 3 : 4;
-    kParts[vectors - 1](rows + d, width, shares, members, count, mean + d, first + d, second + d);
-    d += vectors * kLanes;
-  }
+  InGroups<kProductVectors>(CeilDivide(dims, kLanes), [&](auto vectors, int64_t first) {
+    const int64_t d = first * kLanes, depth = upper ? std::min(dims, d + vectors * kLanes) : dims;
+    for (int64_t i = 0; i < count; i += kProductRows)
+      MultiplyBlock<vectors(), false>(rows + i * stride, stride, 1, matrix + d, stride, depth, out + i * stride + d);
+  });
+}
+
+// The numbers in a matrix that AddProducts may write to.
+inline int64_t ProductsSize(int64_t dims, int64_t stride) { return RoundUp(dims, kProductRows) * stride; }
+
+// Adds the lower triangle of left.T @ right, of `count` rows each. Entries above it are spoilt.
+template <typename T>
+void AddProducts(const T* left, const T* right, int64_t count, int64_t dims, int64_t stride, double* totals) {
+  USING_LANES;
+  constexpr int64_t kSlab = kSlabBytes / sizeof(T);
+  for (int64_t slab = 0; slab < dims; slab += kSlab)
+    for (int64_t i = slab; i < dims; i += kProductRows) {
+      const int64_t columns = std::min({i + kProductRows, dims, slab + kSlab}) - slab;
+      InGroups<kProductVectors>(CeilDivide(columns, kLanes), [&](auto vectors, int64_t first) {
+        const int64_t d = slab + first * kLanes;
+        MultiplyBlock<vectors(), true>(left + i, 1, stride, right + d, stride, count, totals + i * stride + d);
+      });
+    }
+}
+
+// Copies `count` rows of `dims` numbers into padded ones.
+template <typename From, typename To>
+void Widen(const From* from, int64_t count, int64_t dims, int64_t stride, To* to) {
+  for (int64_t i = 0; i < count; ++i) std::fill(std::copy_n(from + i * dims, dims, to + i * stride), to + (i + 1) * stride, 0);
 }
 
 }  // namespace jaxgmm

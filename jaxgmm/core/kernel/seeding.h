@@ -1,7 +1,6 @@
 // Greedy k-means++, as in starts/partitions.py.
 #pragma once
 
-#include <numeric>
 #include <vector>
 
 #include "vectors.h"
@@ -26,7 +25,7 @@ class Seeding {
   }
 
   // `draws` holds `trials` uniform numbers for each of `seeds` seeds. Writes each seed's row to `chosen`.
-  AVX2 void Run(const T* draws, int64_t seeds, int64_t trials, int32_t* chosen) const {
+  void Run(const T* draws, int64_t seeds, int64_t trials, int32_t* chosen) const {
     std::vector<T> nearest(padded_, L::kMost), tried(trials * padded_), masses = weights_;
     std::vector<int64_t> picks(trials);
     for (int64_t seed = 0; seed < seeds; ++seed) {
@@ -46,7 +45,7 @@ class Seeding {
   }
 
  private:
-  AVX2 bool Draw(const std::vector<T>& masses, const T* uniforms, int64_t count, int64_t* picks) const {
+  bool Draw(const std::vector<T>& masses, const T* uniforms, int64_t count, int64_t* picks) const {
     std::vector<double> ends(padded_ / kStrip);
     double total = 0;
     for (size_t strip = 0; strip < ends.size(); ++strip) {
@@ -66,7 +65,7 @@ class Seeding {
   }
 
   // Writes the distances to the nearest seed that each pick would leave, and returns the best pick's position.
-  AVX2 int64_t TryEach(const int64_t* picks, int64_t count, const T* nearest, T* tried) const {
+  int64_t TryEach(const int64_t* picks, int64_t count, const T* nearest, T* tried) const {
     std::vector<double> potentials(count);
     for (int64_t row = 0; row < padded_; row += kStrip)
       for (int64_t i = 0; i < count; ++i) {
@@ -74,13 +73,13 @@ class Seeding {
         for (int64_t d = 0; d < dims_; ++d)
           for (int v = 0; v < 4; ++v) {
             const Vec gap = L::Load(&strips_[row * dims_ + d * kStrip + v * kLanes]) - L::Splat(z_[picks[i] * dims_ + d]);
-            distance[v] = L::Fma(gap, gap, distance[v]);
+            distance[v] = Fma(gap, gap, distance[v]);
           }
         for (int v = 0; v < 4; ++v) {
           const int64_t at = row + v * kLanes;
-          distance[v] = L::Min(distance[v], L::Load(nearest + at));
+          distance[v] = distance[v] < L::Load(nearest + at) ? distance[v] : L::Load(nearest + at);
           L::Store(tried + i * padded_ + at, distance[v]);
-          potential = L::Fma(distance[v], L::Load(&weights_[at]), potential);
+          potential = Fma(distance[v], L::Load(&weights_[at]), potential);
         }
         potentials[i] += L::SumOfLanes(potential);
       }

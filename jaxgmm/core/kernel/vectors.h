@@ -1,114 +1,97 @@
-// AVX2 arithmetic on eight floats or four doubles. Only functions marked AVX2 use those instructions,
-// so the module loads on any x86-64 processor and can say whether it is supported.
+// Arithmetic on vectors of floats or doubles, of whatever width the instruction set has.
 #pragma once
-
-#include <immintrin.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <cstring>
 #include <limits>
+#include <memory>
 #include <type_traits>
+#include <utility>
 
-#define AVX2 __attribute__((target("avx2,fma,popcnt")))
+#include "instructions.h"
+
+// Unrolling is what keeps a small array of vectors in registers.
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINE __attribute__((always_inline)) inline
 
 namespace jaxgmm {
 
-inline int64_t RoundUp(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
+constexpr int kLineBytes = 64;
+
+// A row's position in its tile.
+using Position = uint16_t;
+
+inline int64_t CeilDivide(int64_t count, int64_t step) { return (count + step - 1) / step; }
+inline int64_t RoundUp(int64_t count, int64_t step) { return CeilDivide(count, step) * step; }
 
 template <typename T>
 struct Lanes {
   static constexpr bool kSingle = sizeof(T) == 4;
-  static constexpr int kLanes = 32 / sizeof(T);
+  static constexpr int kLanes = kVectorBytes / sizeof(T);
   static constexpr int kStrip = 4 * kLanes;  // rows that are worked on together
   static constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
   static constexpr T kMost = std::numeric_limits<T>::max(), kInfinity = std::numeric_limits<T>::infinity();
   using Whole = std::conditional_t<kSingle, int32_t, int64_t>;
-  typedef T Vec __attribute__((vector_size(32)));
-  typedef Whole Bits __attribute__((vector_size(32)));
+  using Vec = std::conditional_t<kSingle, Floats, Doubles>;
+  typedef Whole Bits __attribute__((vector_size(kVectorBytes)));
+  typedef T Unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
 
-  AVX2 static Vec Splat(T value) { return value - Vec{}; }
+  static Vec Splat(T value) { return value - Vec{}; }
+  static Vec Load(const T* from) { return *reinterpret_cast<const Unaligned*>(from); }
+  static void Store(T* to, Vec value) { *reinterpret_cast<Unaligned*>(to) = value; }
+  static Vec Keep(Bits mask, Vec value) { return Vec(mask & Bits(value)); }
 
-  AVX2 static Vec Load(const T* from) {
-    Vec value;
-    std::memcpy(&value, from, sizeof value);
-    return value;
+  // The mask of the first `count` lanes.
+  static Bits First(int64_t count) {
+    return ByLane<Bits>([](int lane) { return lane; }) < Whole(count);
   }
 
-  // The first `count` lanes, and zeros; nothing beyond them is read.
-  AVX2 static Vec LoadFirst(const T* from, int count) {
-    if constexpr (kSingle) return _mm256_maskload_ps(from, __m256i(Bits{0, 1, 2, 3, 4, 5, 6, 7} < count));
-    else return _mm256_maskload_pd(from, __m256i(Bits{0, 1, 2, 3} < count));
+  static Vec Gather(const T* from, const Position* positions) {
+    return ByLane<Vec>([&](int lane) { return from[positions[lane]]; });
   }
 
-  AVX2 static void Store(T* to, Vec value) {
-    if constexpr (kSingle) _mm256_storeu_ps(to, value);
-    else _mm256_storeu_pd(to, value);
-  }
-
-  AVX2 static Vec Fma(Vec a, Vec b, Vec c) {
-    if constexpr (kSingle) return _mm256_fmadd_ps(a, b, c);
-    else return _mm256_fmadd_pd(a, b, c);
-  }
-
-  // Where either is NaN, these give `b`.
-  AVX2 static Vec Max(Vec a, Vec b) {
-    if constexpr (kSingle) return _mm256_max_ps(a, b);
-    else return _mm256_max_pd(a, b);
-  }
-  AVX2 static Vec Min(Vec a, Vec b) { return a < b ? a : b; }
-
-  AVX2 static Vec Keep(Bits mask, Vec value) { return Vec(mask & Bits(value)); }
-
-  AVX2 static int Signs(Bits mask) {
-    if constexpr (kSingle) return _mm256_movemask_ps(Vec(mask));
-    else return _mm256_movemask_pd(Vec(mask));
-  }
-
-  AVX2 static T SumOfLanes(Vec v) {
-    if constexpr (kSingle) return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
-    else return (v[0] + v[2]) + (v[1] + v[3]);
+  static void StoreFirst(T* to, Vec value, int64_t count) {
+    for (int lane = 0; lane < std::min<int64_t>(count, kLanes); ++lane) to[lane] = value[lane];
   }
 
   // Long sums are kept in double precision.
-  AVX2 static void AddTo(double* total, Vec value) {
-    if constexpr (kSingle) {
-      Lanes<double>::AddTo(total, _mm256_cvtps_pd(_mm256_castps256_ps128(value)));
-      Lanes<double>::AddTo(total + 4, _mm256_cvtps_pd(_mm256_extractf128_ps(value, 1)));
-    } else {
-      Store(total, Load(total) + value);
-    }
+  static void AddTo(double* total, Vec value) {
+    typedef double Widened __attribute__((vector_size(kLanes * sizeof(double))));
+    const Widened widened = __builtin_convertvector(value, Widened);
+    using Wide = Lanes<double>;
+    UNROLLED for (int lane = 0; lane < kLanes; lane += Wide::kLanes)
+      Wide::Store(total + lane, Wide::Load(total + lane) + Wide::Load(reinterpret_cast<const double*>(&widened) + lane));
   }
 
   // Adding this to a small number rounds it to an integer, and leaves that in the low bits.
   static constexpr T kRounder = T(3ll << (kMantissa - 1));
 
-  // 2^x for x <= 0, to about an ulp. NaN stays NaN; results stop well short of the subnormals.
-  AVX2 static Vec Exp2(Vec x) {
-    x = Max(Splat(kSingle ? -100 : -900), x);
+  // 2^x in place for x <= 0, to about an ulp. NaN stays NaN; results stop well short of the subnormals.
+  // Several vectors go in step, to hide the latency of the series.
+  template <int kCount>
+  INLINE static void Exp2(Vec* x) {
+    // Both interpolate 2^f at Chebyshev's nodes on [-1/2, 1/2].
+    static constexpr float kSingleTerms[] = {1.5461445e-4f, 1.3400428e-3f, 9.6180567e-3f, 5.5503272e-2f, 2.4022651e-1f, 6.9314721e-1f, 1};
+    static constexpr double kDoubleTerms[] = {
+        4.4558179083360645e-10, 7.074194297288521e-09, 1.0178057087733941e-07, 1.3215432535912375e-06,
+        1.5252733841556773e-05, 0.00015403530463724353, 0.001333355814640647, 0.009618129107587256,
+        0.055504108664821625, 0.24022650695910158, 0.6931471805599453, 1.0};
+    const auto term = [](int n) { return Splat(kSingle ? kSingleTerms[n] : kDoubleTerms[n]); };
     const Vec rounder = Splat(kRounder + (std::numeric_limits<T>::max_exponent - 1));
-    const Vec rounded = x + rounder;
-    const Vec f = x - (rounded - rounder);
-    Vec series;
-    if constexpr (kSingle) {
-      series = Splat(1.5461445e-4f);  // interpolates 2^f at Chebyshev's nodes on [-1/2, 1/2]
-      for (T term : {1.3400428e-3f, 9.6180567e-3f, 5.5503272e-2f, 2.4022651e-1f, 6.9314721e-1f, 1.f})
-        series = Fma(series, f, Splat(term));
-    } else {
-      constexpr auto kTaylor = [] {
-        std::array<double, 13> terms{1};
-        for (int n = 1; n < 13; ++n) terms[n] = terms[n - 1] * 0.6931471805599453 / n;
-        return terms;
-      }();
-      series = Splat(kTaylor[12]);
-      for (int n = 11; n >= 0; --n) series = Fma(series, f, Splat(kTaylor[n]));
+    Vec f[kCount], series[kCount];
+    UNROLLED for (int v = 0; v < kCount; ++v) {
+      const Vec clipped = Max(Splat(kSingle ? -100 : -900), x[v]);
+      x[v] = clipped + rounder, f[v] = clipped - (x[v] - rounder), series[v] = term(0);
     }
-    return series * Vec(Bits(rounded) << kMantissa);
+    constexpr int kTerms = kSingle ? std::size(kSingleTerms) : std::size(kDoubleTerms);
+    UNROLLED for (int n = 1; n < kTerms; ++n)
+      UNROLLED for (int v = 0; v < kCount; ++v) series[v] = Fma(series[v], f[v], term(n));
+    UNROLLED for (int v = 0; v < kCount; ++v) x[v] = series[v] * Vec(Bits(x[v]) << kMantissa);
   }
 
   // log2(x) for positive, normal x, from the series of atanh. NaN stays NaN.
-  AVX2 static Vec Log2(Vec x) {
+  static Vec Log2(Vec x) {
     const Bits exponent = (Bits(x) - Bits(Splat(0.7071067811865476))) >> kMantissa;
     const Vec mantissa = Vec(Bits(x) - (exponent << kMantissa));
     const Vec t = (mantissa - 1) / (mantissa + 1);
@@ -118,55 +101,116 @@ struct Lanes {
     return Vec(Bits(Fma(series * t, Splat(2.8853900817779268), whole)) | (x != x));
   }
 
-  // Of a square of kLanes rows.
-  AVX2 static void Transpose(const T* from, int64_t from_stride, T* to, int64_t to_stride) {
-    constexpr int kHalf = kLanes / 2;
-    for (int half = 0; half < 2; ++half) {
-      Vec pair[kHalf];  // half of the columns of rows i and i + kHalf
-      for (int i = 0; i < kHalf; ++i) {
-        const T* const low = from + i * from_stride + kHalf * half;
-        pair[i] = Vec(_mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(low + kHalf * from_stride),
-                                          reinterpret_cast<const __m128i*>(low)));
-      }
-      T* const out = to + kHalf * half * to_stride;
-      if constexpr (kSingle) {
-        const Vec low[2] = {_mm256_unpacklo_ps(pair[0], pair[1]), _mm256_unpacklo_ps(pair[2], pair[3])};
-        const Vec high[2] = {_mm256_unpackhi_ps(pair[0], pair[1]), _mm256_unpackhi_ps(pair[2], pair[3])};
-        Store(out, _mm256_shuffle_ps(low[0], low[1], 0x44));
-        Store(out + to_stride, _mm256_shuffle_ps(low[0], low[1], 0xee));
-        Store(out + 2 * to_stride, _mm256_shuffle_ps(high[0], high[1], 0x44));
-        Store(out + 3 * to_stride, _mm256_shuffle_ps(high[0], high[1], 0xee));
-      } else {
-        Store(out, _mm256_unpacklo_pd(pair[0], pair[1]));
-        Store(out + to_stride, _mm256_unpackhi_pd(pair[0], pair[1]));
-      }
+  template <int kBlock = kLanes / 2>
+  static T SumOfLanes(Vec v) {
+    if constexpr (kBlock == 0) return v[0];
+    else return SumOfLanes<kBlock / 2>(v + Alternate<kBlock, 1>(v, v));
+  }
+
+  // Lane i is the sum of the lanes of v[i]. It spoils them.
+  template <int kBlock = kLanes / 2>
+  INLINE static Vec SumOfEach(Vec* v) {
+    UNROLLED for (int i = 0; i < kBlock; ++i)
+      v[i] = Alternate<kBlock, 0>(v[i], v[i + kBlock]) + Alternate<kBlock, 1>(v[i], v[i + kBlock]);
+    if constexpr (kBlock == 1) return v[0];
+    else return SumOfEach<kBlock / 2>(v);
+  }
+
+  // Of a square of kLanes vectors, in place.
+  template <int kBlock = kLanes / 2>
+  INLINE static void Transpose(Vec* v) {
+    UNROLLED for (int i = 0; i < kLanes; ++i) {
+      if (i & kBlock) continue;
+      const Vec a = v[i], b = v[i + kBlock];
+      v[i] = Alternate<kBlock, 0>(a, b), v[i + kBlock] = Alternate<kBlock, 1>(a, b);
     }
+    if constexpr (kBlock > 1) Transpose<kBlock / 2>(v);
+  }
+
+  // Turns kRows rows of `width` numbers into as many columns, each kRows long.
+  template <int kRows = kStrip>
+  static void ToColumns(const T* rows, int64_t stride, int64_t width, T* columns) {
+    for (int row = 0; row < kRows; row += kLanes)
+      for (int64_t d = 0; d < width; d += kLanes) {
+        Vec square[kLanes];
+        UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = Load(rows + (row + i) * stride + d);
+        Transpose(square);
+        UNROLLED for (int i = 0; i < kLanes; ++i) Store(columns + (d + i) * kRows + row, square[i]);
+      }
+  }
+
+ private:
+  using EachLane = std::make_integer_sequence<int, kLanes>;
+
+  template <typename Result, typename Value>
+  INLINE static Result ByLane(Value value) { return ByLane<Result>(value, EachLane()); }
+
+  template <typename Result, typename Value, int... kLane>
+  INLINE static Result ByLane(Value value, std::integer_sequence<int, kLane...>) { return Result{value(kLane)...}; }
+
+  // The even blocks of lanes, or the odd ones, of a and b by turns.
+  template <int kBlock, int kOdd>
+  INLINE static Vec Alternate(Vec a, Vec b) { return Alternate<kBlock, kOdd>(a, b, EachLane()); }
+
+  template <int kBlock, int kOdd, int... kLane>
+  INLINE static Vec Alternate(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kLane + (kLane & kBlock ? kLanes - kBlock : 0) + kOdd * kBlock...);
+#else
+    return __builtin_shuffle(a, b, Bits{kLane + (kLane & kBlock ? kLanes - kBlock : 0) + kOdd * kBlock...});
+#endif
   }
 };
 
 // Brings the names above into a template on T.
-#define USING_LANES                                                                              \
-  using L = Lanes<T>;                                                                            \
-  using Vec = typename L::Vec;                                                                   \
+#define USING_LANES                             \
+  using L = Lanes<T>;                           \
+  using Vec [[maybe_unused]] = typename L::Vec; \
   [[maybe_unused]] static constexpr int kLanes = L::kLanes, kStrip = L::kStrip
 
-// For each 8-bit mask, the positions of its set bits, a byte each.
-constexpr std::array<uint64_t, 256> kSetBits = [] {
-  std::array<uint64_t, 256> table{};
+// Calls body(std::integral_constant<int, count>), for a count from 1 to kMost.
+template <int kMost, typename Body>
+INLINE void WithConstant(int64_t count, Body body) {
+  if (kMost == 1 || count == kMost) body(std::integral_constant<int, kMost>());
+  else if constexpr (kMost > 1) WithConstant<kMost - 1>(count, body);
+}
+
+// Memory that begins on a cache line, and is not initialised unless a value is given.
+template <typename T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t size = 0) : memory_(size ? new char[size * sizeof(T) + kLineBytes] : nullptr) {
+    data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLineBytes - 1) / kLineBytes * kLineBytes);
+  }
+  Buffer(int64_t size, T value) : Buffer(size) { std::fill_n(data_, size, value); }
+
+  operator T*() const { return data_; }
+
+ private:
+  std::unique_ptr<char[]> memory_;
+  T* data_;
+};
+
+// For each 8-bit mask, the positions of its set bits.
+constexpr auto kSetBits = [] {
+  std::array<std::array<Position, 8>, 256> table{};
   for (int mask = 0; mask < 256; ++mask)
-    for (int bit = 7; bit >= 0; --bit)
-      if (mask >> bit & 1) table[mask] = table[mask] << 8 | bit;
+    for (int bit = 0, found = 0; bit < 8; ++bit)
+      if (mask >> bit & 1) table[mask][found++] = bit;
   return table;
 }();
 
-// Subnormal numbers are slow, and XLA's own code flushes them to zero too.
-class FlushSubnormals {
- public:
-  FlushSubnormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
-  ~FlushSubnormals() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_;
-};
+// Lists first + i for each set bit i, and returns the list's end. It writes up to 8 entries beyond that.
+template <int kBits>
+INLINE Position* ListSetBits(uint64_t bits, Position first, Position* list) {
+  typedef Position Eight __attribute__((vector_size(8 * sizeof(Position)), aligned(sizeof(Position))));
+  const Eight firsts = Eight{} + first;
+  UNROLLED for (Position bit = 0; bit < kBits; bit += 8) {
+    const unsigned byte = bits >> bit & 255;
+    *reinterpret_cast<Eight*>(list) = *reinterpret_cast<const Eight*>(kSetBits[byte].data()) + firsts + bit;
+    list += __builtin_popcount(byte);
+  }
+  return list;
+}
 
 }  // namespace jaxgmm

@@ -1,0 +1,146 @@
+// One model with its rows, and that model laid out for a pass. Threads share both.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "products.h"
+#include "request.h"
+
+namespace jaxgmm {
+
+// Component k's logit, log2(weight * density), is offsets[k] - sum(precisions[k] * y * y). By the axes, y is
+// x - means[k], or (x - centre) @ axes - means[k], or (x - means[k]) @ axes[k]. A responsibility up to
+// negligible[k], which is in proportion to the component's weight, may be dropped. Only sums read `weights`.
+template <typename T>
+struct Problem {
+  Job job;
+  int64_t rows, dims, components;
+  Matrices axes_kind, products_kind;
+  const T *x, *weights, *means, *precisions, *offsets, *negligible, *centre, *axes;
+};
+
+constexpr int kComponentsAtOnce = kRegisters / 8;
+constexpr int kAxesAtOnce = 6;
+
+// A component is *near* if its mean lies within about this many squared deviations of the mixture's. The
+// rounding of (x - middle) * scale - shift, which saves an operation, is then no more than the logit's own.
+constexpr double kNear = 1024;
+// It is *central* if it lies within so many in every column. Expanding its squares multiplies their rounding by
+// as much, which the mean over many tiles takes away again.
+template <typename T>
+constexpr T kCentral = sizeof(T) == 4 ? 16 : 256;
+constexpr int64_t kRowsToExpand = 4096;
+
+template <typename T>
+class Mixture : public Problem<T> {
+  USING_LANES;
+
+ public:
+  using Problem<T>::dims;
+
+  Mixture(const Problem<T>& p, const Workers& workers)
+      : Problem<T>(p), width(RoundUp(dims, kLanes)), stride(StrideFor<T>(dims)), wide_means(p.components * stride) {
+    for (int32_t k = 0; k < p.components; ++k)
+      if (p.offsets[k] != -L::kInfinity) live.push_back(k);
+    Widen(p.means, p.components, dims, stride, +wide_means);
+    if (p.axes_kind == kShared) PrepareSharedAxes();
+    if (p.axes_kind == kEach) PrepareOwnAxes(workers);
+    else PrepareDiagonals();
+  }
+
+  // The weighted mean over the components of value(k * dims + d), for each column d.
+  template <typename Value>
+  std::vector<double> MeanOverComponents(Value value) const {
+    std::vector<double> mean(dims);
+    double total = 0;
+    for (int32_t k : live) total += this->negligible[k];
+    for (int32_t k : live) {
+      const double share = this->negligible[k] / total;
+      for (int64_t d = 0; d < dims; ++d) mean[d] += share * value(k * dims + d);
+    }
+    return mean;
+  }
+
+  // The first panel of axes takes the remainder, where a triangle makes it cheapest.
+  int FirstPanel() const { return (dims - 1) % kAxesAtOnce + 1; }
+
+  const int64_t width, stride;
+  std::vector<int32_t> live;  // the components that have weight
+  Buffer<T> wide_means, wide_centre, wide_axes;  // in rows `stride` apart
+
+  // Without axes of their own. The terms are (scale, -shift) for each column of each component that is near,
+  // and (precision, mean) for the others.
+  std::vector<int32_t> near, far, central, outer;
+  Buffer<T> middle, terms;
+
+  // With them. A component's panels hold its axes, kAxesAtOnce at a time, each times the root of its precision.
+  Buffer<T> panels, column_precisions;
+  std::vector<char> upper;  // fitted axes are upper triangular, which halves the work
+
+ private:
+  void PrepareSharedAxes() {
+    wide_centre = Buffer<T>(stride), wide_axes = Buffer<T>(dims * stride);
+    Widen(this->centre, 1, dims, stride, +wide_centre);
+    Widen(this->axes, dims, dims, stride, +wide_axes);
+    upper = {IsUpper(this->axes)};
+  }
+
+  void PrepareDiagonals() {
+    middle = Buffer<T>(stride), terms = Buffer<T>(2 * this->components * dims);
+    Widen(MeanOverComponents([&](int64_t at) { return this->means[at]; }).data(), 1, dims, stride, +middle);
+    const bool expands = this->rows >= kRowsToExpand && this->products_kind != kEach;
+    for (int32_t k : live) {
+      const T *const mean = this->means + k * dims, *const precisions = this->precisions + k * dims;
+      T* const own = terms + 2 * k * dims;
+      T reach = 0, most = 0;
+      for (int64_t d = 0; d < dims; ++d) {
+        own[2 * d] = std::sqrt(precisions[d]);
+        own[2 * d + 1] = (middle[d] - mean[d]) * own[2 * d];
+        const T square = own[2 * d + 1] * own[2 * d + 1];
+        reach += square, most = std::max(most, square);
+      }
+      const bool is_near = reach <= kNear + dims;
+      (is_near ? near : far).push_back(k);
+      (expands && is_near && most <= kCentral<T> ? central : outer).push_back(k);
+      for (int64_t d = 0; d < dims && !is_near; ++d) own[2 * d] = precisions[d], own[2 * d + 1] = mean[d];
+    }
+  }
+
+  void PrepareOwnAxes(const Workers& workers) {
+    const bool sums = this->job == kSums;
+    panels = Buffer<T>(this->components * dims * dims);
+    wide_axes = Buffer<T>(sums * this->components * dims * stride);
+    column_precisions = Buffer<T>(this->components * dims, 0);
+    upper.resize(this->components);
+    ParallelFor(workers, workers.For(16.0 * live.size() * dims * dims), live.size(), [&](int64_t i) {
+      const int64_t k = live[i];
+      upper[k] = IsUpper(this->axes + k * dims * dims);
+      if (sums) Widen(this->axes + k * dims * dims, dims, dims, stride, wide_axes + k * dims * stride);
+      PackPanels(k);
+    });
+  }
+
+  bool IsUpper(const T* axes) const {
+    int below = 0;
+    for (int64_t d = 1; d < dims; ++d)
+      for (int64_t j = 0; j < d; ++j) below |= axes[d * dims + j] != 0;
+    return !below;
+  }
+
+  void PackPanels(int64_t k) {
+    const T* const axes = this->axes + k * dims * dims;
+    T* next = panels + k * dims * dims;
+    for (int64_t j = 0, count = FirstPanel(); j < dims; j += count, count = kAxesAtOnce) {
+      T roots[kAxesAtOnce];
+      for (int a = 0; a < count; ++a) roots[a] = std::sqrt(this->precisions[k * dims + j + a]);
+      for (int64_t d = 0; d < (upper[k] ? j + count : dims); ++d) {
+        T squares = 0;
+        for (int a = 0; a < count; ++a, ++next) *next = axes[d * dims + j + a] * roots[a], squares += *next * *next;
+        column_precisions[k * dims + d] += squares;
+      }
+    }
+  }
+};
+
+}  // namespace jaxgmm

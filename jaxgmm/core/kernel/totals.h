@@ -1,0 +1,107 @@
+// Adds the parts' sums, always in the same order, and writes them out.
+#pragma once
+
+#include "expansion.h"
+
+namespace jaxgmm {
+
+template <typename T>
+class Totals {
+ public:
+  Totals(const Mixture<T>& mixture, std::vector<Sums>& parts) : m_(mixture), parts_(parts), dims_(m_.dims), stride_(m_.stride) {}
+
+  // End to end: log2-likelihood and weight, then any counts, first, second and products.
+  void Write(const Workers& workers, T* out) {
+    double likelihood = 0, weight = 0;
+    for (const Sums& part : parts_) likelihood += part.log2_likelihood, weight += part.weight;
+    out[0] = likelihood, out[1] = weight;
+    if (!parts_[0].counts) return;
+    T *const counts = out + 2, *const first = counts + m_.components, *const second = first + m_.components * dims_;
+    T* const products = second + m_.components * dims_;
+    const double work = 8.0 * m_.components * dims_ * (parts_.size() + 1) * (m_.products_kind == kEach ? dims_ : 1);
+    ParallelFor(workers, workers.For(work), m_.components, [&](int64_t k) {
+      for (size_t part = 1; part < parts_.size(); ++part) AddToFirstPart(parts_[part], k);
+      Sums& total = parts_[0];
+      if (m_.products_kind == kEach && total.unrotated[k]) AddRotated(k);
+      if (std::binary_search(m_.central.begin(), m_.central.end(), k)) AddExpanded(k, weight);
+      counts[k] = total.counts[k];
+      std::copy_n(total.first + k * stride_, dims_, first + k * dims_);
+      std::copy_n(total.second + k * stride_, dims_, second + k * dims_);
+      if (!HasProducts(k)) return;
+      T* const own = products + k * dims_ * dims_;
+      if (total.products[k]) Mirror(+total.products[k], own, dims_);
+      else std::fill_n(own, dims_ * dims_, T(0));
+    });
+  }
+
+ private:
+  bool HasProducts(int64_t k) const { return m_.products_kind == kEach || (m_.products_kind == kShared && k == 0); }
+
+  static void Add(const double* from, int64_t count, double* to) {
+    for (int64_t i = 0; i < count; ++i) to[i] += from[i];
+  }
+
+  static void Merge(Buffer<double>& from, int64_t count, Buffer<double>& to) {
+    if (!to) std::swap(from, to);
+    else if (from) Add(from, count, to);
+  }
+
+  void AddToFirstPart(Sums& part, int64_t k) {
+    Sums& total = parts_[0];
+    total.counts[k] += part.counts[k];
+    Add(part.first + k * stride_, dims_, total.first + k * stride_);
+    Add(part.second + k * stride_, dims_, total.second + k * stride_);
+    if (!HasProducts(k)) return;
+    Merge(part.products[k], dims_ * stride_, total.products[k]);
+    Merge(part.unrotated[k], (dims_ + 1) * stride_, total.unrotated[k]);
+  }
+
+  // The whole of a symmetric matrix from its lower triangle, in blocks that stay in cache.
+  template <typename Out>
+  void Mirror(const double* lower, Out* out, int64_t out_stride) const {
+    constexpr int64_t kBlock = 8;
+    for (int64_t block = 0; block < dims_; block += kBlock)
+      for (int64_t i = block; i < dims_; ++i)
+        for (int64_t j = block; j < std::min(block + kBlock, i + 1); ++j)
+          out[i * out_stride + j] = out[j * out_stride + i] = lower[i * stride_ + j];
+  }
+
+  // Moves what was summed about the middle to the component's mean.
+  void AddExpanded(int64_t k, double weight) {
+    Sums& total = parts_[0];
+    double count = 0;
+    std::vector<double> sums(2 * dims_);
+    for (const Sums& part : parts_)
+      if (part.expanded) count += part.expanded_counts[k], Add(part.expanded + k * Expansion<T>::Width(dims_), 2 * dims_, sums.data());
+    if (count <= m_.negligible[k] * weight / m_.rows) return;  // a component that no row chose stays empty
+    total.counts[k] += count;
+    for (int64_t d = 0; d < dims_; ++d) {
+      const double mean = double(m_.means[k * dims_ + d]) - m_.middle[d], first = sums[d] - count * mean;
+      total.first[k * stride_ + d] += first;
+      total.second[k * stride_ + d] += std::max(sums[dims_ + d] - mean * (sums[d] + first), 0.0);
+    }
+  }
+
+  // Turns what was summed in the data's coordinates to the component's axes, in double precision.
+  void AddRotated(int64_t k) {
+    Sums& total = parts_[0];
+    const int64_t size = ProductsSize(dims_, stride_);
+    const Buffer<double> axes(size, 0), whole(size, 0), half(size);
+    Buffer<double> rotated(size, 0);
+    Widen(m_.axes + k * dims_ * dims_, dims_, dims_, stride_, +axes);
+    Mirror(total.unrotated[k] + stride_, +whole, stride_);
+    Rotate<double>(whole, dims_, axes, m_.upper[k], dims_, stride_, half);
+    AddProducts<double>(axes, half, dims_, dims_, stride_, rotated);
+    for (int64_t d = 0; d < dims_; ++d) {
+      total.second[k * stride_ + d] += rotated[d * stride_ + d];
+      for (int64_t j = 0; j < dims_; ++j) total.first[k * stride_ + j] += total.unrotated[k][d] * axes[d * stride_ + j];
+    }
+    Merge(rotated, dims_ * stride_, total.products[k]);
+  }
+
+  const Mixture<T>& m_;
+  std::vector<Sums>& parts_;
+  const int64_t dims_, stride_;
+};
+
+}  // namespace jaxgmm
