@@ -4,7 +4,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,47 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 import peers
-from harness import Frames, interleaved, seconds, step_timer, timer
+from estimator import Shape, predictions, product_speed, steps
+from harness import GMMX, OURS, SKLEARN, Bench, Frames, Row, interleaved, label, timer
 
 import jaxgmm
 
 SHAPES = [(8192, 12, 32), (131072, 39, 64), (131072, 60, 512)]
 ACCELERATOR_SHAPE = (1_000_000, 128, 1024)
-OURS, SKLEARN, GMMX = "jaxgmm", "scikit-learn", "gmmx"
-
-
-@dataclass
-class Row:
-    case: str
-    seconds: dict[str, float]  # by library, or by whatever else jaxgmm is compared with
-    first_call: float | None = None  # the extra time that compiling took
-    facts: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Bench:
-    frames: Frames
-    repeats: int
-    on_cpu: bool
-
-    def compare(self, case: str, ours: Callable[[], Any], **others: Callable[[], Any]) -> Row:
-        first = seconds(ours)
-        calls = {OURS: ours} | {name.replace("sklearn", SKLEARN): call for name, call in others.items()}
-        if not peers.HAS_SKLEARN:
-            calls.pop(SKLEARN, None)
-        times = interleaved({name: timer(call) for name, call in calls.items()}, self.repeats)
-        return Row(case, times, max(0.0, first - times[OURS]))
-
-    def steps(self, case: str, fits: dict[str, Callable[[int], Any]], work: float) -> Row:
-        """``work`` is rows x parameters: each side runs for roughly half a second."""
-        first = seconds(lambda: fits[OURS](1)) - seconds(lambda: fits[OURS](1))
-        counts = {name: max(2, int((2e8 if name in (SKLEARN, GMMX) else 3e9) / work)) for name in fits}
-        timers = {name: step_timer(fit, counts[name]) for name, fit in fits.items()}
-        return Row(case, interleaved(timers, self.repeats), max(0.0, first))
-
-
-def _label(rows: int, columns: int, k: int) -> str:
-    return f"{rows:,} x {columns}, {k} components"
 
 
 def _stepper(x: np.ndarray, start: jaxgmm.GMM, **options: Any) -> Callable[[int], Any]:
@@ -61,41 +26,26 @@ def _stepper(x: np.ndarray, start: jaxgmm.GMM, **options: Any) -> Callable[[int]
     )
 
 
-def steps(bench: Bench) -> Iterator[Row]:
-    """One EM step from one start, in float32."""
-    square = np.random.default_rng(0).random((2048, 2048), np.float32)
+def compiled(bench: Bench) -> Iterator[Row]:
+    """One compiled EM step in float32, beside gmmx; on an accelerator, at a larger shape too."""
     for rows, columns, k in SHAPES if bench.on_cpu else [*SHAPES, ACCELERATOR_SHAPE]:
         x = (bench.frames if rows < 1e6 else Frames()).take(rows, columns)
         start = jaxgmm.start(0, x, k)
         fits = {OURS: _stepper(x, start)}
-        if peers.HAS_SKLEARN and rows < 1e6:
-            fits[SKLEARN] = peers.sklearn_steps(x, start)
         if peers.HAS_GMMX and (x.size * k < peers.GMMX_MOST_NUMBERS or not bench.on_cpu):
             fits[GMMX] = peers.gmmx_steps(x, start)
-        row = bench.steps(f"diagonal step, {_label(rows, columns, k)}", fits, x.size * k)
-        product = partial(np.matmul, square, square)
-        if not bench.on_cpu:
-            product = partial(jax.numpy.matmul, *jax.device_put((square, square)), precision="highest")
-        peak = 2 * len(square) ** 3 / min(seconds(product) for _ in range(4))
-        row.facts["share of matrix-product speed"] = (
-            4 * rows * k * (2 * columns + 1) / row.seconds[OURS] / peak
-        )
+        row = bench.steps(f"compiled diagonal step, {label(rows, columns, k)}", fits, x.size * k)
+        speed = Shape("diag", rows, columns, k).operations() / row.seconds[OURS]
+        row.facts["share of matrix-product speed"] = speed / product_speed("float32", bench.on_cpu)
         yield row
 
 
 def families(bench: Bench) -> Iterator[Row]:
-    rows, columns, k = SHAPES[1]
-    x = bench.frames.take(rows, columns)
-    start = jaxgmm.start(0, x, k, covariance="full")
-    fits = {OURS: _stepper(x, start)} | (
-        {SKLEARN: peers.sklearn_steps(x, start)} if peers.HAS_SKLEARN else {}
-    )
-    yield bench.steps(f"full step, {_label(rows, columns, k)}", fits, x.size * k * columns)
     for rows, columns, k in SHAPES[:2]:
         x = bench.frames.take(rows, columns)
         start = jaxgmm.start(0, x, k)
         fits = {OURS: _stepper(x, start, trainer="common-axes"), "em": _stepper(x, start)}
-        yield bench.steps(f"common-axes step, {_label(rows, columns, k)}", fits, x.size * k)
+        yield bench.steps(f"common-axes step, {label(rows, columns, k)}", fits, x.size * k)
 
 
 def trainers(bench: Bench) -> Iterator[Row]:
@@ -106,7 +56,7 @@ def trainers(bench: Bench) -> Iterator[Row]:
     for name in sorted(set(jaxgmm.plugins().trainers) - {"em", "common-axes"}):
         size = jaxgmm.trainer(name).num_starts
         fits = {OURS: _stepper(x, start, trainer=name), "em": _stepper(x, start)}
-        row = bench.steps(f"{name} step, {size} x {_label(rows, columns, k)}", fits, x.size * k * size)
+        row = bench.steps(f"{name} step, {size} x {label(rows, columns, k)}", fits, x.size * k * size)
         row.seconds["em"] *= size
         yield row
 
@@ -117,15 +67,14 @@ def core(bench: Bench) -> Iterator[Row]:
     host = bench.frames.take(rows, columns)
     x, model = jax.device_put(host), jaxgmm.start(0, host, k)
     stats, population = jaxgmm.e_step(model, x, moments="scatter"), jaxgmm.stack([model] * 8)
-    peer = peers.sklearn_steps(host, model)(1) if peers.HAS_SKLEARN else None
-    label = _label(rows, columns, k)
-    yield bench.compare(f"e_step, {label}", lambda: jaxgmm.e_step(model, x))
+    peer = None
+    if peers.HAS_SKLEARN:
+        peer = peers.sklearn_mixture(**peers.estimator_options(model, host.dtype), max_iter=1).fit(host)
+    yield bench.compare(f"e_step, {label(rows, columns, k)}", lambda: jaxgmm.e_step(model, x))
     yield bench.compare("m_step", lambda: jaxgmm.m_step(stats))
     yield bench.compare("principal_axes", lambda: jaxgmm.principal_axes(stats))
     for name, ours, theirs in [
         ("log_prob", lambda: jaxgmm.log_prob(model, x), lambda: peer.score_samples(host)),
-        ("responsibilities", lambda: jaxgmm.responsibilities(model, x), lambda: peer.predict_proba(host)),
-        ("predict", lambda: jaxgmm.predict(model, x), lambda: peer.predict(host)),
         ("sample", lambda: jaxgmm.sample(0, model, rows), lambda: peer.sample(rows)),
         (
             "evaluate_population of 8",
@@ -158,7 +107,7 @@ def answers(bench: Bench) -> Iterator[Row]:
     reached = np.flatnonzero(ours.history >= target)
     cap = int(reached[0]) + 1 if len(reached) else ours.steps
     row = bench.compare(
-        f"default fit, {_label(*x.shape, k)}", lambda: jaxgmm.fit(x, k), sklearn=lambda: theirs.fit(x)
+        f"default fit, {label(*x.shape, k)}", lambda: jaxgmm.fit(x, k), sklearn=lambda: theirs.fit(x)
     )
     row.facts = {"steps": ours.steps, "log-likelihood above scikit-learn's": ours.log_likelihood - target}
     yield row
@@ -180,7 +129,7 @@ def sizes(bench: Bench) -> Iterator[Row]:
     for rows, columns, k in [(200, 4, 3), (2000, 12, 8), (20_000, 12, 32), (50_000, 39, 32)]:
         x = bench.frames.take(rows, columns)
         yield bench.compare(
-            f"default fit, {_label(rows, columns, k)}",
+            f"default fit, {label(rows, columns, k)}",
             partial(jaxgmm.fit, x, k),
             sklearn=lambda x=x, k=k: peers.sklearn_mixture(k, reg_covar=1e-2).fit(x),
         )
@@ -200,7 +149,7 @@ def many(bench: Bench) -> Iterator[Row]:
             peers.sklearn_mixture(k, max_iter=count, tol=0, reg_covar=1e-2).fit(x) for x in speakers
         ]
 
-    few = Bench(bench.frames, min(3, bench.repeats), bench.on_cpu)
+    few = Bench(bench.frames, min(3, bench.repeats), bench.platform)
     yield few.compare(
         f"fit_many, 100 speakers, {k} components, start and {count} steps", ours, sklearn=theirs
     )
@@ -237,12 +186,12 @@ def streams(bench: Bench) -> Iterator[Row]:
             return jaxgmm.fit_stream(chunks, k, start=start, max_steps=steps, tolerance=0, compiled=True)
 
         fits = {OURS: partial(streamed, small), "in memory": _stepper(np.array(small), start)}
-        yield bench.steps(f"streamed step, {_label(*small.shape, k)}", fits, 6e8)
+        yield bench.steps(f"streamed step, {label(*small.shape, k)}", fits, 6e8)
         calls = {
             OURS: timer(partial(streamed, large, 1)),
             "a tenth of the rows": timer(partial(streamed, small, 1)),
         }
-        row = Row(f"streamed fit of one step, {_label(*large.shape, k)}", interleaved(calls, 3))
+        row = Row(f"streamed fit of one step, {label(*large.shape, k)}", interleaved(calls, 3))
         if sys.platform == "linux":
             code = f"jaxgmm.fit(np.load({paths[50]!r}, mmap_mode='r'), {k}, max_steps=1)"
             row.facts["peak MB"] = _peak_megabytes(code)
@@ -255,10 +204,22 @@ def memory(bench: Bench) -> Iterator[Row]:
     rows = "np.random.default_rng(0).standard_normal((1_000_000, 39), np.float32)"
     code = f"x = {rows}; jaxgmm.fit(x, 512, max_steps=1)"
     peak = _peak_megabytes(code) - 1_000_000 * 39 * 4 / 2**20
-    yield Row(f"fit, {_label(1_000_000, 39, 512)}", {}, facts={"peak MB beyond the data": peak})
+    yield Row(f"fit, {label(1_000_000, 39, 512)}", {}, facts={"peak MB beyond the data": peak})
 
 
 GROUPS = {
     group.__name__: group
-    for group in (steps, families, trainers, core, answers, sizes, many, streams, memory)
+    for group in (
+        steps,
+        predictions,
+        compiled,
+        families,
+        trainers,
+        core,
+        answers,
+        sizes,
+        many,
+        streams,
+        memory,
+    )
 }

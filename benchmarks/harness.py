@@ -4,15 +4,19 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import peers
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+OURS, SKLEARN, GMMX = "jaxgmm", "scikit-learn", "gmmx"
+CEPSTRA = 12  # the first columns of speech frames
 
 
 def seconds(call: Callable[[], Any]) -> float:
@@ -49,7 +53,10 @@ class Frames:
     def take(self, rows: int, columns: int, offset: int = 0) -> np.ndarray:
         if self.path:
             frames = np.load(self.path, mmap_mode="r")
-            if len(frames) < rows or frames.shape[1] < columns:
+            if frames.shape[1] < columns:  # wider rows are spliced from the cepstra of neighbouring frames
+                spliced = np.lib.stride_tricks.sliding_window_view(frames[:, :CEPSTRA].reshape(-1), columns)
+                frames = spliced[::CEPSTRA]
+            if len(frames) < rows:
                 raise SystemExit(f"{self.path} is {frames.shape}, but this case needs {(rows, columns)}")
             begin = offset % (len(frames) - rows + 1)
             return np.array(frames[begin : begin + rows, :columns], np.float32)
@@ -58,6 +65,48 @@ class Frames:
         centres = random.normal(size=(1024, 8)) @ random.normal(size=(8, columns)) / 2
         noise = random.standard_normal((rows, columns), np.float32) @ mixing.astype(np.float32)
         return noise + centres.astype(np.float32)[random.integers(1024, size=rows)]
+
+
+@dataclass
+class Row:
+    case: str
+    seconds: dict[str, float]  # by library, or by whatever else jaxgmm is compared with
+    first_call: float | None = None  # the extra time that compiling took
+    facts: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Bench:
+    frames: Frames
+    repeats: int
+    platform: str
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def has_float64(self) -> bool:
+        return self.platform != "tpu"
+
+    def compare(self, case: str, ours: Callable[[], Any], **others: Callable[[], Any]) -> Row:
+        first = seconds(ours)
+        calls = {OURS: ours} | {name.replace("sklearn", SKLEARN): call for name, call in others.items()}
+        if not peers.HAS_SKLEARN:
+            calls.pop(SKLEARN, None)
+        times = interleaved({name: timer(call) for name, call in calls.items()}, self.repeats)
+        return Row(case, times, max(0.0, first - times[OURS]))
+
+    def steps(self, case: str, fits: dict[str, Callable[[int], Any]], work: float) -> Row:
+        """``work`` is rows x parameters: each side runs for roughly half a second."""
+        first = seconds(lambda: fits[OURS](1)) - seconds(lambda: fits[OURS](1))
+        counts = {name: max(2, int((2e8 if name in (SKLEARN, GMMX) else 3e9) / work)) for name in fits}
+        timers = {name: step_timer(fit, counts[name]) for name, fit in fits.items()}
+        return Row(case, interleaved(timers, self.repeats), max(0.0, first))
+
+
+def label(rows: int, columns: int, k: int) -> str:
+    return f"{rows:,} x {columns}, {k} components"
 
 
 def processor() -> str:

@@ -14,32 +14,30 @@ HAS_SKLEARN, HAS_GMMX = (find_spec(name) is not None for name in ("sklearn", "gm
 GMMX_MOST_NUMBERS = 5e8  # it holds rows x components x columns at once
 
 
-def sklearn_mixture(k: int, covariance: str = "diag", **options: Any) -> Any:
+def sklearn_mixture(n_components: int, covariance_type: str = "diag", **options: Any) -> Any:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.mixture import GaussianMixture
 
     warnings.simplefilter("ignore", ConvergenceWarning)
-    return GaussianMixture(k, covariance_type=covariance, **{"random_state": 0} | options)
+    return GaussianMixture(n_components, covariance_type=covariance_type, **{"random_state": 0} | options)
 
 
-def sklearn_steps(x: np.ndarray, start: jaxgmm.GMM) -> Callable[[int], Any]:
-    """A function that runs so many EM steps from ``start``, in ``x``'s dtype."""
-    full = start.covariance == "full"
-    weights = np.asarray(start.weights, np.float64)
-    precisions = 1 / np.asarray(start.variances)
-    if full:
+def estimator_options(start: jaxgmm.GMM, dtype: Any) -> dict[str, Any]:
+    """What makes either estimator run plain EM steps from ``start``."""
+    weights, precisions = np.asarray(start.weights, np.float64), 1 / np.asarray(start.variances)
+    if start.covariance == "full":
         precisions = np.linalg.inv(np.asarray(jaxgmm.covariances(start), np.float64))
-        precisions = ((precisions + precisions.mT) / 2).astype(x.dtype)
-    options = {
-        "weights_init": weights / weights.sum(),
-        "means_init": np.asarray(start.means),
-        "precisions_init": precisions,
+        precisions = (precisions + precisions.mT) / 2
+    return {
+        "n_components": len(weights),
+        "covariance_type": start.covariance,
+        "weights_init": (weights / weights.sum()).astype(dtype),
+        "means_init": np.asarray(start.means, dtype),
+        "precisions_init": precisions.astype(dtype),
         "init_params": "random_from_data",
-        "reg_covar": 1e-2,  # at its default, float32 fits of real speech stop with an error
+        "reg_covar": 1e-2,  # at its default, scikit-learn's float32 fits of real speech stop with an error
         "tol": 0,
     }
-    options["weights_init"] = options["weights_init"].astype(x.dtype)
-    return lambda steps: sklearn_mixture(len(weights), start.covariance, max_iter=steps, **options).fit(x)
 
 
 def gmmx_steps(x: np.ndarray, start: jaxgmm.GMM) -> Callable[[int], Any]:

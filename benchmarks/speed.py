@@ -13,10 +13,12 @@ from typing import Annotated, Any
 import jax
 import peers
 import typer
-from cases import GROUPS, OURS, SKLEARN, Bench
-from harness import Frames, print_table, processor
+from cases import GROUPS
+from harness import OURS, SKLEARN, Bench, Frames, print_table, processor
+from threadpoolctl import threadpool_info
 
 import jaxgmm
+from jaxgmm.core import kernel
 
 app = typer.Typer(add_completion=False, help=__doc__)
 
@@ -25,7 +27,7 @@ app = typer.Typer(add_completion=False, help=__doc__)
 def run(
     only: Annotated[list[str] | None, typer.Option(help=f"Groups, of {', '.join(GROUPS)}.")] = None,
     frames: Annotated[Path | None, typer.Option(help="Real rows as .npy, at least 200,000 x 60.")] = None,
-    repeats: int = 5,
+    repeats: int = 3,
     json_path: Annotated[Path | None, typer.Option("--json")] = None,
     chart: Path | None = None,
 ) -> None:
@@ -36,12 +38,18 @@ def run(
     report: dict[str, Any] = {
         "machine": processor(),
         "frames": str(Frames(frames)),
-        "cpu_kernel": jaxgmm.has_cpu_kernel(),
+        "instructions": kernel.instructions() if jaxgmm.has_cpu_kernel() else "no kernel",
+        "blas": [
+            f"{lib['internal_api']} for {lib.get('architecture')}"
+            for lib in threadpool_info()
+            if lib["user_api"] == "blas"
+        ],
         "versions": {name: version(name) for name in packages},
         "rows": [],
     }
+    typer.echo("; ".join(f"{name}: {value}" for name, value in report.items() if name != "rows"))
     for device in {d.device_kind: d for d in [*jax.devices("cpu"), *jax.devices()][::-1]}.values():
-        bench = Bench(Frames(frames), repeats, device.platform == "cpu")
+        bench = Bench(Frames(frames), repeats, device.platform)
         for name in only or GROUPS:
             with jax.default_device(device):
                 rows = [{"device": device.device_kind} | asdict(row) for row in GROUPS[name](bench)]
@@ -63,7 +71,7 @@ def compare(files: list[Path], chart: Path | None = None) -> None:
             times = row["seconds"]
             if OURS in times:
                 ratio = f" ({times[SKLEARN] / times[OURS]:.1f}x)" if SKLEARN in times else ""
-                title = f"{file.stem}: {report['machine']}, {row['device']}"
+                title = f"{file.stem}: {report['machine']}, {report.get('instructions', '')}, {row['device']}"
                 columns.setdefault(title, {})[row["case"]] = f"{times[OURS] * 1e3:,.2f}{ratio}"
     names = dict.fromkeys(case for column in columns.values() for case in column)
     rows = [[name, *(column.get(name) for column in columns.values())] for name in names]

@@ -12,6 +12,7 @@ from jaxgmm.core import backend, kernel, portable
 from jaxgmm.core.backend import matmul
 from jaxgmm.core.expectation import by_fastest_pass
 from jaxgmm.core.geometry import inverse_axes
+from jaxgmm.core.kernel import passes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.shards import map_shards
 
@@ -19,7 +20,7 @@ FEWEST_FUSED_ROWS = 8  # the kernel reads all of a model's axes before the first
 
 
 def _for_each_row(job: kernel.Job, reduce: Callable[[Array], Array], model: GMM, x: Array) -> Array:
-    fused = None if len(x) < FEWEST_FUSED_ROWS else partial(kernel.for_each_row, job)
+    fused = None if len(x) < FEWEST_FUSED_ROWS else partial(passes.for_each_row, job)
     return map_shards(partial(by_fastest_pass, fused, partial(portable.for_each_row, reduce)), model, x)
 
 

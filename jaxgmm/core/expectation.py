@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxgmm.core import kernel, portable
 from jaxgmm.core.backend import vmap
+from jaxgmm.core.kernel import passes
 from jaxgmm.core.model import GMM, check_shapes
 from jaxgmm.core.shards import add_shards
 from jaxgmm.core.statistics import Stats, Sums, resolve_moments
@@ -35,8 +36,8 @@ def by_fastest_pass(
 
 def measure(model: GMM, x: Array, weights: Array, moments: str | None, copies: int = 1) -> Sums:
     """One pass. With no ``moments`` it gives only the likelihood and the weight."""
-    passes = partial(kernel.sums, moments=moments), partial(portable.sums, moments=moments)
-    return by_fastest_pass(*passes, model, x, weights, copies=copies)
+    either = partial(passes.sums, moments=moments), partial(portable.sums, moments=moments)
+    return by_fastest_pass(*either, model, x, weights, copies=copies)
 
 
 def e_step(model: GMM, x: Array, weights: Array, moments: str | None = None) -> Stats:

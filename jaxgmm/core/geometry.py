@@ -9,7 +9,13 @@ from jax import Array
 
 from jaxgmm.core.backend import matmul
 from jaxgmm.core.compilation import jitted
-from jaxgmm.core.linalg import diagonal_matrices, inverse, positive_definite
+from jaxgmm.core.linalg import (
+    diagonal_matrices,
+    inverse,
+    log_determinant,
+    positive_definite,
+    symmetric_product,
+)
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -61,7 +67,7 @@ def log_determinants(model: GMM) -> Any:
         return 0.0
     if model.known_log_determinants is not None:
         return model.known_log_determinants
-    return model.xp.linalg.slogdet(for_each_component(model, model.axes))[1]
+    return log_determinant(for_each_component(model, model.axes))
 
 
 def column_variances(model: GMM) -> Array:
@@ -84,7 +90,7 @@ def matrix_along_axes(axes: Array | None, variances: Array) -> Array:
     if axes is None:
         return diagonal_matrices(variances)
     axes = axes if axes.ndim > variances.ndim else axes[..., None, :, :]
-    return matmul(axes.mT, variances[..., :, None] * axes)
+    return symmetric_product(axes, variances[..., :, None] * axes)
 
 
 @jitted()
@@ -93,4 +99,4 @@ def covariances(model: GMM) -> Array:
     if model.axes is None:
         return diagonal_matrices(model.variances)
     roots = model.xp.sqrt(model.variances)[..., None] * for_each_component(model, inverse_axes(model))
-    return positive_definite(matmul(roots.mT, roots))
+    return positive_definite(symmetric_product(roots, roots))

@@ -8,9 +8,60 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgmm.core.backend import ON_HOST, namespace
+from jaxgmm.core import kernel
+from jaxgmm.core.backend import ON_HOST, matmul, namespace
 
 SMALL = 32  # columns
+FUSED_COLUMNS = range(8, 1025)  # beyond these, a matrix is worth BLAS's threads by itself
+
+
+def _is_fused(*stacks: Any) -> bool:
+    """Whether the kernel serves these: square NumPy matrices of one size and dtype, with ranks alike."""
+    first = stacks[0]
+    return (
+        first.shape[-1] in FUSED_COLUMNS
+        and all(isinstance(stack, np.ndarray) for stack in stacks)
+        and first.dtype in (np.float32, np.float64)
+        and {(a.dtype, a.ndim, *a.shape[-2:]) for a in stacks}
+        == {(first.dtype, first.ndim, *first.shape[-1:] * 2)}
+        and kernel.is_built()
+    )
+
+
+@lru_cache(32)
+def _below_diagonal(dims: int) -> np.ndarray:
+    return np.tri(dims, k=-1, dtype=bool)
+
+
+def _is_upper(matrices: Any) -> bool:
+    """Whether they are NumPy's and upper triangular, as fitted axes are."""
+    return (
+        isinstance(matrices, np.ndarray) and not ((matrices != 0) & _below_diagonal(matrices.shape[-1])).any()
+    )
+
+
+def product(left: Any, right: Any) -> Any:
+    """``matmul``, for square matrices that may well be triangular."""
+    if not _is_fused(left, right):
+        return matmul(left, right)
+    return kernel.run(kernel.Job.PRODUCT, np.broadcast_shapes(left.shape, right.shape), [left, right])
+
+
+def symmetric_product(left: Any, right: Any) -> Any:
+    """``product(left.mT, right)``, where that is known to be symmetric."""
+    if not _is_fused(left, right):
+        return matmul(left.mT, right)
+    return kernel.run(
+        kernel.Job.SYMMETRIC_PRODUCT, np.broadcast_shapes(left.shape, right.shape), [left, right]
+    )
+
+
+def log_determinant(matrices: Any) -> Any:
+    """Of the determinants' magnitudes."""
+    if matrices.shape[-1] > SMALL and _is_upper(matrices):
+        with np.errstate(divide="ignore"):
+            return np.log(np.abs(diagonals(matrices))).sum(-1)
+    return namespace(matrices).linalg.slogdet(matrices)[1]
 
 
 def _or_nan(function: Callable[[Any], Any], matrices: Any) -> Any:
@@ -23,6 +74,8 @@ def _or_nan(function: Callable[[Any], Any], matrices: Any) -> Any:
 
 
 def cholesky(matrices: Any) -> Any:
+    if _is_fused(matrices):
+        return kernel.run(kernel.Job.CHOLESKY, matrices.shape, [matrices]).mT
     return (
         _or_nan(np.linalg.cholesky, matrices)
         if isinstance(matrices, ON_HOST)
@@ -33,13 +86,15 @@ def cholesky(matrices: Any) -> Any:
 def inverse(matrices: Any) -> Any:
     if not isinstance(matrices, np.ndarray):
         return jnp.linalg.inv(matrices)
-    if matrices.shape[-1] > SMALL and not np.tril(matrices, -1).any():  # as fitted axes are
-        return _inverse_lower(matrices.mT).mT
+    if matrices.shape[-1] >= FUSED_COLUMNS.start and _is_upper(matrices):
+        return inverse_upper(matrices)
     return _or_nan(np.linalg.inv, matrices)
 
 
 def _inverse_lower(lower: np.ndarray) -> np.ndarray:
     """NumPy has no triangular solver. By halves, the work is matrix products."""
+    if _is_fused(lower):
+        return kernel.run(kernel.Job.INVERSE, lower.shape, [lower.mT]).mT
     if lower.shape[-1] <= SMALL:
         # Reversed, the matrix is upper triangular: elimination then exchanges no rows, and zeros stay exact.
         return _or_nan(np.linalg.inv, lower[..., ::-1, ::-1])[..., ::-1, ::-1].copy()
@@ -58,11 +113,23 @@ def eigh(matrices: Any) -> tuple[Any, Any]:
     return tuple(namespace(matrices).linalg.eigh(matrices))
 
 
+def eigenvalues(matrices: Any) -> Any:
+    """Of symmetric matrices. NumPy finds them in half the time without the vectors."""
+    quick = isinstance(matrices, ON_HOST) and np.isfinite(matrices).all()
+    return np.linalg.eigvalsh(matrices) if quick else eigh(matrices)[0]
+
+
 def solve_lower(lower: Any, right: Any) -> Any:
     """``inverse(lower) @ right``, for lower-triangular matrices."""
     if not isinstance(lower, np.ndarray):
         return lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
-    return _inverse_lower(lower) @ right
+    return product(right.mT, inverse_upper(lower.mT)).mT
+
+
+def inverse_upper(upper: Any) -> Any:
+    if isinstance(upper, np.ndarray):
+        return _inverse_lower(upper.mT).mT
+    return solve_lower(upper.mT, diagonal_matrices(jnp.ones_like(diagonals(upper)))).mT
 
 
 @lru_cache(32)

@@ -69,7 +69,13 @@ class Stats:
     @property
     def log_likelihood(self) -> Array:
         """The mean per row."""
-        return _ratio(self.total_log_likelihood, self.total_weight)
+        total, weight = self.total_log_likelihood, self.total_weight
+        # Each step of an eager fit asks several times, and choosing a route takes longer than dividing.
+        return (
+            total / weight
+            if type(weight) is type(total) is np.ndarray and weight.all()
+            else _ratio(total, weight)
+        )
 
     @property
     def sums(self) -> Sums:

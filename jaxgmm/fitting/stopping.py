@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxgmm.core.backend import choose, matmul, namespace
 from jaxgmm.core.geometry import along_axes, inverse_axes, times_each
+from jaxgmm.core.linalg import product
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, safe_counts
 from jaxgmm.protocols import Trainer
@@ -140,7 +141,7 @@ def _movement(old: GMM, new: GMM) -> Array:
     squares += new.xp.log(new.variances / old.variances) ** 2 / 2
     if old.axes is not None and new.axes is not None:
         squares += (
-            times_each(old.variances, matmul(inverse_axes(old), new.axes - old.axes) ** 2) / new.variances
+            times_each(old.variances, product(inverse_axes(old), new.axes - old.axes) ** 2) / new.variances
         )
     return matmul(new.weights, squares.sum(1)) / 2 + 2 * ((new.weights**0.5 - old.weights**0.5) ** 2).sum()
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import choose
+from jaxgmm.core.backend import choose, cond
 from jaxgmm.core.geometry import diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
@@ -92,7 +92,7 @@ class Accelerated(Wrapper):
         assert stats.tolerance is not None
         plain = self.trainer.step(key, stats.model, stats, measured)
         streak = state.streak.astype(plain.dtype)
-        trial = choose(streak > 0, _beyond(state.plain, plain, streak / (streak + 3)), plain)
+        trial = cond(streak > 0, lambda: _beyond(state.plain, plain, streak / (streak + 3)), lambda: plain)
         longer = choose(stats.tolerance[0] > 0, state.streak + 1, state.streak)
         kept = Momentum(trial, plain, self._height(state, stats), longer)
         return choose(

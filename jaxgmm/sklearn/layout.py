@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.core.linalg import positive_definite
+from jaxgmm.core.linalg import inverse_upper, positive_definite, symmetric_product
 from jaxgmm.core.model import GMM, assemble, check_shapes
 from jaxgmm.fitting.validation import vouched_for
 
@@ -24,9 +24,9 @@ def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if np.tril(factor, -1).any():
         factor = np.linalg.qr(factor[..., ::-1, :].mT).R.mT[..., ::-1, ::-1]  # the same precisions
         factor = factor * np.sign(np.diagonal(factor, axis1=-2, axis2=-1))[..., None, :]
-    root = np.linalg.inv(factor)
+    root = inverse_upper(factor)
     covariances, precisions = (
-        positive_definite(m.astype(dtype)) for m in (root.mT @ root, factor @ factor.mT)
+        positive_definite(m.astype(dtype)) for m in (symmetric_product(root, root), factor @ factor.mT)
     )
     return covariances, precisions, factor.astype(dtype)
 

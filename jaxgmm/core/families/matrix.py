@@ -7,10 +7,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, cond, map_where, matmul, namespace, stop_gradient
+from jaxgmm.core.backend import any_in_batch, cond, map_where, namespace, stop_gradient
 from jaxgmm.core.families.axial import Family
 from jaxgmm.core.geometry import diagonal_along_axes, for_each_component, matrix_along_axes, weighted_mean
-from jaxgmm.core.linalg import cholesky, diagonal_matrices, diagonals, eigh, outer, solve_lower
+from jaxgmm.core.linalg import (
+    SMALL,
+    cholesky,
+    diagonal_matrices,
+    diagonals,
+    eigenvalues,
+    eigh,
+    inverse_upper,
+    outer,
+    product,
+    solve_lower,
+    symmetric_product,
+)
 from jaxgmm.core.statistics import Stats, safe_counts, within_scatter
 
 if TYPE_CHECKING:
@@ -18,6 +30,7 @@ if TYPE_CHECKING:
 
 # A matrix that was raised to the floor lies within rounding of it, and need not be raised again.
 NEARLY = 1 - 2.0**-10
+FAR_BELOW = 0.9  # a floor with less than this share holds nothing up, so its exact share does not matter
 
 
 class MatrixFamily(Family):
@@ -40,8 +53,7 @@ class MatrixFamily(Family):
 
     def clamp(self, model: GMM, lowest: Array) -> GMM:
         variances = model.variances if self.own_axes else model.variances[..., 0, :]
-        # Usually the floor is far below, which its trace shows without any factorisation.
-        clear = model.xp.all((diagonal_along_axes(model, self._bounds(lowest)) / model.variances).sum(-1) < 1)
+        clear = model.xp.all(self._axis_shares(model, lowest).sum(-1) < 1)
         return cond(
             any_in_batch(~clear),
             lambda: self._with(model, diagonal_matrices(variances), variances, lowest),
@@ -51,7 +63,16 @@ class MatrixFamily(Family):
     def floor_shares(self, model: GMM, lowest: Array) -> Array:
         assert model.axes is not None
         axes = for_each_component(model, model.axes) / model.xp.sqrt(model.variances)[..., None, :]
-        return eigh(matrix_along_axes(axes, self._bounds(lowest)))[0]
+        shares = self._axis_shares(model, lowest)
+        return cond(
+            any_in_batch(~model.xp.all(shares.sum(-1) < FAR_BELOW)),
+            lambda: eigenvalues(matrix_along_axes(axes, self._bounds(lowest))),
+            lambda: shares,
+        )
+
+    def _axis_shares(self, model: GMM, lowest: Array) -> Array:
+        """Their sum bounds the floor's share in any direction, and usually spares a factorisation."""
+        return diagonal_along_axes(model, self._bounds(lowest)) / model.variances
 
     def _bounds(self, lowest: Array) -> Array:
         """Components that share a matrix share the highest of their floors."""
@@ -95,7 +116,24 @@ def _raise_to(matrix: Array, bound: Array) -> Array:
         return cholesky(matrix_along_axes(vectors.mT, xp.maximum(values, 0)) + bound)
 
     root = cond(any_in_batch(xp.isnan(root).any()), without_negative_part, lambda: root)
-    whitening = solve_lower(root, diagonal_matrices(xp.ones_like(diagonals(root))))
-    shares, directions = eigh(matmul(whitening, matmul(bound, whitening.mT)))
-    halves = matmul(root, directions) * xp.sqrt(xp.maximum(shares, 1 - shares))[..., None, :]
-    return matmul(halves, halves.mT)
+    whitening = inverse_upper(root.mT)
+    larger = _larger_share(symmetric_product(whitening, product(bound, whitening)))
+    return symmetric_product(root.mT, product(larger, root.mT))
+
+
+def _larger_share(shares: Array) -> Array:
+    """The symmetric matrices with each eigenvalue s, which lies between 0 and 1, made max(s, 1 - s)."""
+    xp = namespace(shares)
+
+    def by_eigenvalues(_: Array, shares: Array) -> Array:
+        values, directions = eigh(shares)
+        return matrix_along_axes(directions.mT, xp.maximum(values, 1 - values))
+
+    if shares.shape[-1] <= SMALL:
+        return by_eigenvalues(shares, shares)
+    # With fewer rows than columns, each direction is usually far above the floor or has no spread at all.
+    # Then e = s (1 - s) is tiny, and the larger share is 1 - e - e**2 - 2 e**3 ... with no eigenvalues to find.
+    doubt = shares - symmetric_product(shares, shares)
+    series = diagonal_matrices(xp.ones_like(diagonals(shares))) - doubt - symmetric_product(doubt, doubt)
+    exact = (doubt**2).sum((-2, -1)) ** 1.5 < shares.shape[-1] * np.finfo(shares.dtype).eps
+    return map_where(~exact, by_eigenvalues, series, shares)

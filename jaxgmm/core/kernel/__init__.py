@@ -1,18 +1,16 @@
-"""The pass over the data as one fused CPU kernel, in C++.
+"""The CPU kernel, in C++: choosing its build for this processor, and calling it.
 
 On NumPy arrays it is a plain call. On JAX's it is an XLA custom call, which runs under ``jit`` and ``vmap``
 like any other operation. Other devices, and every derivative, take the portable pass. So does a build without
 the kernel, or ``JAXGMM_PORTABLE=1``.
 """
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache
 from importlib import import_module
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import jax
@@ -20,25 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxgmm.core import portable
-from jaxgmm.core.backend import any_in_batch, cond
-from jaxgmm.core.geometry import along_axes, log_peaks, weighted_mean
-from jaxgmm.core.model import GMM, in_family
-from jaxgmm.core.statistics import Sums, products_about_means
-
 T = TypeVar("T")
 
-LN2 = math.log(2)
 TARGET = "jaxgmm_pass"
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # as in CMakeLists.txt
-# A responsibility below this times the component's weight is dropped. All such rows together hold less
-# than this share of the count that the weight implies, and in practice about the dtype's rounding.
-NEGLIGIBLE = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-48}
-MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2}  # as in request.h
 
 
 class Job(IntEnum):  # as in request.h
-    SUMS, DENSITIES, LABELS, SHARES, LOG_JOINT, SEEDS = range(6)
+    SUMS, DENSITIES, LABELS, SHARES, LOG_JOINT, SEEDS, CHOLESKY, INVERSE, PRODUCT, SYMMETRIC_PRODUCT = range(
+        10
+    )
 
 
 def modules() -> dict[str, Any]:
@@ -110,7 +99,8 @@ def or_else(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: A
     return either(*arguments)
 
 
-def _run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, products: int = 0) -> Any:
+def run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, products: int = 0) -> Any:
+    """The job's result, of this shape. The kernel trusts that, and the shapes of the arrays."""
     x, dtype = arrays[0], np.int32 if job == Job.SEEDS else arrays[0].dtype
     if isinstance(x, np.ndarray):
         out: Any = np.empty(shape, dtype)
@@ -127,55 +117,5 @@ def _run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, pro
     return out + jnp.zeros_like(x, dtype, ())
 
 
-def _on_model(
-    job: Job, shape: tuple[int, ...], model: GMM, x: Array, weights: Array | None = None, moments: str | None = None
-) -> tuple[Array, Array]:
-    """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2."""
-    assert x.shape == (len(x), model.num_dimensions) and (weights is None or weights.shape == x.shape[:1])
-    members, centre, means = model.weights.shape[:-1], model.means[..., 0, :], model.means
-    if model.family.axes == "shared":
-        centre = portable.model_centre(model)
-        means = along_axes(model, means - centre[..., None, :])
-    shared = (None,) * len(members)
-    arrays = [x[shared], centre if weights is None else weights[shared], means, (0.5 / LN2) / model.variances, log_peaks(model) / LN2]
-    arrays += [NEGLIGIBLE[x.dtype] * model.weights, centre, centre if model.axes is None else model.axes]
-    return _run(job, members + shape, arrays, MATRICES[model.family.axes], MATRICES[moments]), means
-
-
 def seed_rows(draws: Array, z: Array, weights: Array) -> Array:
-    return _run(Job.SEEDS, draws.shape[:1], [z, weights, draws])
-
-
-def for_each_row(job: Job, model: GMM, x: Array) -> Array:
-    shape = (len(x), model.num_components) if job in (Job.SHARES, Job.LOG_JOINT) else (len(x),)
-    return _on_model(job, shape, model, x)[0]
-
-
-def sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:
-    if moments != "scatter":
-        return _sums(model, x, weights, moments)
-
-    def component_by_component() -> Sums:
-        sums = _sums(model, x, weights, "full")
-        return sums._replace(scatter=sums.full.sum(-3), full=None)
-
-    # The cheap scatter is a second moment about the centre, which cancels for clusters far apart.
-    centred = along_axes(model, model.means - weighted_mean(model, model.means))
-    between, within = weighted_mean(model, centred**2), weighted_mean(model, model.variances)
-    cancels = any_in_batch((between > portable.EXPANDED_REACH[x.dtype] * within).any())
-    # The kernel centres only what it rotates.
-    rotated = in_family(model, "common-axes") if model.axes is None else model
-    return cond(cancels, component_by_component, lambda: _sums(rotated, x, weights, moments))
-
-
-def _sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:
-    *members, k, dims = model.means.shape
-    shapes: list[tuple[int, ...]] = [(), (), (k,), (k, dims), (k, dims)] if moments else [(), ()]
-    shapes += [(dims, dims)] if moments == "scatter" else [(k, dims, dims)] if moments == "full" else []
-    ends = list(accumulate(map(math.prod, shapes), initial=0))
-    packed, means = _on_model(Job.SUMS, (ends[-1],), model, x, weights, moments)
-    parts = [packed[..., ends[i] : ends[i + 1]].reshape((*members, *shape)) for i, shape in enumerate(shapes)]
-    sums = Sums(parts[0] * LN2, *parts[1:5])
-    if moments == "scatter":
-        return sums._replace(scatter=products_about_means(parts[5], sums.counts, sums.first, means))
-    return sums._replace(full=parts[5]) if moments == "full" else sums
+    return run(Job.SEEDS, draws.shape[:1], [z, weights, draws])

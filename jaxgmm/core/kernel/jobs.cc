@@ -4,6 +4,7 @@
 #include "seeding.h"
 #include "sparse.h"
 #include "totals.h"
+#include "triangles.h"
 
 namespace jaxgmm {
 namespace {
@@ -23,7 +24,7 @@ class Batch {
       for (size_t axis = 0; axis < rank; ++axis)
         if (array.shape[axis] != 1) shape_[axis] = array.shape[axis];
     for (int64_t length : shape_) members *= length;
-    rows = x[rank], dims = x[rank + 1], components = r_.arrays[2].shape[rank];
+    rows = x[rank], dims = x[rank + 1], components = r_.job > kSeeds ? 0 : r_.arrays[2].shape[rank];
     for (size_t axis = rank; axis < r_.out.shape.size(); ++axis) out_size *= r_.out.shape[axis];
   }
 
@@ -43,6 +44,7 @@ class Batch {
 
   // Of one member.
   double Work() const {
+    if (r_.job > kSeeds) return double(dims) * dims * (dims / 8 + 16);
     const bool own = r_.axes == kEach || r_.products == kEach;
     return double(rows) * (components * (dims + 8) * (own ? dims / 4 + 1 : 1) + (r_.axes == kShared) * dims * dims);
   }
@@ -89,6 +91,21 @@ void Pass(const Problem<T>& problem, const Workers& workers, int64_t threads, T*
   if (problem.job == kSums) Totals<T>(mixture, sums).Write(workers, out);
 }
 
+// A job that one thread does for each member.
+template <typename T>
+void RunWhole(const Request& request, const Batch<T>& batch, int64_t member) {
+  const FlushSubnormals flush;
+  const T* const first = batch.Slice(0, member);
+  const int64_t at = member * batch.out_size;
+  if (request.job == kSeeds)  // the rows chosen, as 32-bit integers
+    return Seeding<T>(first, batch.Slice(1, member), batch.rows, batch.dims)
+        .Run(batch.Slice(2, member), batch.components, request.arrays[2].shape.back(), static_cast<int32_t*>(request.out.data) + at);
+  T* const out = static_cast<T*>(request.out.data) + at;
+  if (request.job == kCholesky) Cholesky(first, batch.dims, out);
+  else if (request.job == kInverse) InvertUpper(first, batch.dims, out);
+  else (request.job == kProduct ? Product<T> : SymmetricProduct<T>)(first, batch.Slice(1, member), batch.dims, out);
+}
+
 template <typename T>
 void RunIn(const Request& request, const Workers& workers) {
   const Batch<T> batch(request);
@@ -96,18 +113,12 @@ void RunIn(const Request& request, const Workers& workers) {
   const auto pass = [&](int64_t member, const Workers& own, int64_t threads) {
     Pass(batch[member], own, threads, static_cast<T*>(request.out.data) + member * batch.out_size, batch.out_size);
   };
-  if (request.job == kSeeds) {  // the rows chosen, as 32-bit integers
-    ParallelFor(workers, all, members, [&](int64_t member) {
-      const FlushSubnormals flush;
-      Seeding<T>(batch.Slice(0, member), batch.Slice(1, member), batch.rows, batch.dims)
-          .Run(batch.Slice(2, member), batch.components, request.arrays[2].shape.back(),
-               static_cast<int32_t*>(request.out.data) + member * batch.components);
-    });
-  } else if (members >= kPartsPerThread * all || each < std::min(all, members)) {
+  if (request.job >= kSeeds)
+    ParallelFor(workers, all, members, [&](int64_t member) { RunWhole(request, batch, member); });
+  else if (members >= kPartsPerThread * all || each < std::min(all, members))
     ParallelFor(workers, all, members, [&](int64_t member) { pass(member, {}, 1); });
-  } else {
+  else
     for (int64_t member = 0; member < members; ++member) pass(member, workers, each);
-  }
 }
 
 }  // namespace

@@ -83,7 +83,7 @@ class Mixture : public Problem<T> {
     wide_centre = Buffer<T>(stride), wide_axes = Buffer<T>(dims * stride);
     Widen(this->centre, 1, dims, stride, +wide_centre);
     Widen(this->axes, dims, dims, stride, +wide_axes);
-    upper = {IsUpper(this->axes)};
+    upper = {IsUpper(this->axes, dims)};
   }
 
   void PrepareDiagonals() {
@@ -115,17 +115,10 @@ class Mixture : public Problem<T> {
     upper.resize(this->components);
     ParallelFor(workers, workers.For(16.0 * live.size() * dims * dims), live.size(), [&](int64_t i) {
       const int64_t k = live[i];
-      upper[k] = IsUpper(this->axes + k * dims * dims);
+      upper[k] = IsUpper(this->axes + k * dims * dims, dims);
       if (sums) Widen(this->axes + k * dims * dims, dims, dims, stride, wide_axes + k * dims * stride);
       PackPanels(k);
     });
-  }
-
-  bool IsUpper(const T* axes) const {
-    int below = 0;
-    for (int64_t d = 1; d < dims; ++d)
-      for (int64_t j = 0; j < d; ++j) below |= axes[d * dims + j] != 0;
-    return !below;
   }
 
   void PackPanels(int64_t k) {

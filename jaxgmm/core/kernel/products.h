@@ -73,6 +73,28 @@ void AddProducts(const T* left, const T* right, int64_t count, int64_t dims, int
     }
 }
 
+inline void AddMultiple(double factor, const double* __restrict from, int64_t count, double* __restrict to) {
+  for (int64_t i = 0; i < count; ++i) to[i] += factor * from[i];
+}
+
+template <typename T>
+bool IsUpper(const T* matrix, int64_t dims) {
+  typename Lanes<T>::Whole below = 0;
+  for (int64_t i = 1; i < dims && !below; ++i)
+    for (int64_t j = 0; j < i; ++j) below |= matrix[i * dims + j] != 0;
+  return !below;
+}
+
+// The whole of a symmetric matrix from half[i * i_step + j * j_step] for j <= i, in blocks that stay in cache.
+template <typename From, typename To>
+void Mirror(const From* half, int64_t i_step, int64_t j_step, int64_t dims, To* out, int64_t stride) {
+  constexpr int64_t kBlock = 8;
+  for (int64_t block = 0; block < dims; block += kBlock)
+    for (int64_t i = block; i < dims; ++i)
+      for (int64_t j = block; j < std::min(block + kBlock, i + 1); ++j)
+        out[i * stride + j] = out[j * stride + i] = half[i * i_step + j * j_step];
+}
+
 // Copies `count` rows of `dims` numbers into padded ones.
 template <typename From, typename To>
 void Widen(const From* from, int64_t count, int64_t dims, int64_t stride, To* to) {

@@ -8,7 +8,11 @@
 
 namespace jaxgmm {
 
-enum Job : int32_t { kSums = 0, kDensities = 1, kLabels = 2, kShares = 3, kLogJoint = 4, kSeeds = 5 };
+enum Job : int32_t {
+  kSums, kDensities, kLabels, kShares, kLogJoint,  // of a Problem's arrays
+  kSeeds,  // of rows, their weights and the draws
+  kCholesky, kInverse, kProduct, kSymmetricProduct,  // of one square matrix, or two
+};
 
 // How many (D, D) matrices a model's axes, or its sums of products, consist of.
 enum Matrices : int32_t { kNone = 0, kShared = 1, kEach = 2 };
@@ -24,7 +28,7 @@ struct Request {
   Matrices axes, products;
   bool single;  // float, or else double
   Array out;
-  std::vector<Array> arrays;  // as in Problem; for seeds, the rows, their weights and the draws
+  std::vector<Array> arrays;
 };
 
 // Says whether memory sufficed.

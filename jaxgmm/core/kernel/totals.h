@@ -29,7 +29,7 @@ class Totals {
       std::copy_n(total.second + k * stride_, dims_, second + k * dims_);
       if (!HasProducts(k)) return;
       T* const own = products + k * dims_ * dims_;
-      if (total.products[k]) Mirror(+total.products[k], own, dims_);
+      if (total.products[k]) Mirror(+total.products[k], stride_, 1, dims_, own, dims_);
       else std::fill_n(own, dims_ * dims_, T(0));
     });
   }
@@ -37,33 +37,19 @@ class Totals {
  private:
   bool HasProducts(int64_t k) const { return m_.products_kind == kEach || (m_.products_kind == kShared && k == 0); }
 
-  static void Add(const double* from, int64_t count, double* to) {
-    for (int64_t i = 0; i < count; ++i) to[i] += from[i];
-  }
-
   static void Merge(Buffer<double>& from, int64_t count, Buffer<double>& to) {
     if (!to) std::swap(from, to);
-    else if (from) Add(from, count, to);
+    else if (from) AddMultiple(1, from, count, to);
   }
 
   void AddToFirstPart(Sums& part, int64_t k) {
     Sums& total = parts_[0];
     total.counts[k] += part.counts[k];
-    Add(part.first + k * stride_, dims_, total.first + k * stride_);
-    Add(part.second + k * stride_, dims_, total.second + k * stride_);
+    AddMultiple(1, part.first + k * stride_, dims_, total.first + k * stride_);
+    AddMultiple(1, part.second + k * stride_, dims_, total.second + k * stride_);
     if (!HasProducts(k)) return;
     Merge(part.products[k], dims_ * stride_, total.products[k]);
     Merge(part.unrotated[k], (dims_ + 1) * stride_, total.unrotated[k]);
-  }
-
-  // The whole of a symmetric matrix from its lower triangle, in blocks that stay in cache.
-  template <typename Out>
-  void Mirror(const double* lower, Out* out, int64_t out_stride) const {
-    constexpr int64_t kBlock = 8;
-    for (int64_t block = 0; block < dims_; block += kBlock)
-      for (int64_t i = block; i < dims_; ++i)
-        for (int64_t j = block; j < std::min(block + kBlock, i + 1); ++j)
-          out[i * out_stride + j] = out[j * out_stride + i] = lower[i * stride_ + j];
   }
 
   // Moves what was summed about the middle to the component's mean.
@@ -72,7 +58,7 @@ class Totals {
     double count = 0;
     std::vector<double> sums(2 * dims_);
     for (const Sums& part : parts_)
-      if (part.expanded) count += part.expanded_counts[k], Add(part.expanded + k * Expansion<T>::Width(dims_), 2 * dims_, sums.data());
+      if (part.expanded) count += part.expanded_counts[k], AddMultiple(1, part.expanded + k * Expansion<T>::Width(dims_), 2 * dims_, sums.data());
     if (count <= m_.negligible[k] * weight / m_.rows) return;  // a component that no row chose stays empty
     total.counts[k] += count;
     for (int64_t d = 0; d < dims_; ++d) {
@@ -89,12 +75,12 @@ class Totals {
     const Buffer<double> axes(size, 0), whole(size, 0), half(size);
     Buffer<double> rotated(size, 0);
     Widen(m_.axes + k * dims_ * dims_, dims_, dims_, stride_, +axes);
-    Mirror(total.unrotated[k] + stride_, +whole, stride_);
+    Mirror(total.unrotated[k] + stride_, stride_, 1, dims_, +whole, stride_);
     Rotate<double>(whole, dims_, axes, m_.upper[k], dims_, stride_, half);
     AddProducts<double>(axes, half, dims_, dims_, stride_, rotated);
     for (int64_t d = 0; d < dims_; ++d) {
       total.second[k * stride_ + d] += rotated[d * stride_ + d];
-      for (int64_t j = 0; j < dims_; ++j) total.first[k * stride_ + j] += total.unrotated[k][d] * axes[d * stride_ + j];
+      AddMultiple(total.unrotated[k][d], axes + d * stride_, dims_, total.first + k * stride_);
     }
     Merge(rotated, dims_ * stride_, total.products[k]);
   }

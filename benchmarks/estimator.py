@@ -1,0 +1,110 @@
+"""An EM step and a prediction through both libraries' estimators, in both dtypes and on each kind of rows."""
+
+import io
+import re
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import peers
+from harness import OURS, SKLEARN, Bench, Frames, Row, label, seconds
+
+import jaxgmm
+
+DTYPES = ("float32", "float64")
+TIMED_SECONDS = 0.25  # of steps in each measurement, unless two take longer
+
+
+class Shape(NamedTuple):
+    covariance: str
+    rows: int
+    columns: int
+    k: int
+
+    def operations(self) -> int:
+        """Of a step that leaves nothing out: two products, and for full covariances their triangles."""
+        features = self.columns * (self.columns + 3) // 2 if self.covariance == "full" else 2 * self.columns
+        return 4 * self.rows * self.k * (features + 1)
+
+
+SHAPES = [
+    Shape("diag", 8192, 12, 32),
+    Shape("diag", 131072, 39, 64),
+    Shape("diag", 131072, 60, 512),
+    Shape("diag", 131072, 60, 1024),
+    Shape("diag", 20000, 256, 32),
+    Shape("full", 50000, 16, 16),
+    Shape("full", 50000, 39, 32),
+    Shape("full", 10000, 128, 8),
+    Shape("full", 10000, 512, 4),
+]
+
+
+@cache
+def product_speed(dtype: str, on_cpu: bool) -> float:
+    """Operations a second in a large matrix product."""
+    square = np.random.default_rng(0).random((1536 if on_cpu else 8192,) * 2).astype(dtype)
+    with jax.enable_x64(True):
+        product = partial(np.matmul, square, square)
+        if not on_cpu:
+            product = partial(jax.numpy.matmul, *jax.device_put((square, square)), precision="highest")
+        return 2 * len(square) ** 3 / min(seconds(product) for _ in range(5))
+
+
+def _cases(bench: Bench, shape: Shape) -> Iterator[tuple[str, np.ndarray, dict[str, Any]]]:
+    """Each one's name, its rows, and the arguments that both estimators get."""
+    for frames in dict.fromkeys([Frames(), bench.frames]):
+        x = frames.take(shape.rows, shape.columns)
+        start = jaxgmm.start(0, x, shape.k, covariance=shape.covariance)
+        for dtype in DTYPES if bench.has_float64 else DTYPES[:1]:
+            name = f"{label(*shape[1:])}, {dtype}, {'speech' if frames.path else 'synthetic'}"
+            yield name, x.astype(dtype), peers.estimator_options(start, dtype)
+
+
+def _ours(x: np.ndarray, options: dict[str, Any], steps: int) -> Any:
+    from jaxgmm.sklearn import GaussianMixture
+
+    fitted = GaussianMixture(**options, max_iter=steps).fit(x)
+    assert fitted.n_iter_ == steps
+    return fitted
+
+
+def _our_step(fit: Callable[[int], Any], repeats: int) -> tuple[float, float]:
+    """From two fits of different lengths, so that starting and checking cancel; and the time to compile."""
+    first, short = seconds(partial(fit, 1)), seconds(partial(fit, 1))
+    steps = 2
+    while (long := seconds(partial(fit, 1 + steps))) - short < TIMED_SECONDS:
+        steps = min(8 * steps, 1 + int(1.5 * steps * TIMED_SECONDS / max(long - short, 1e-4)))
+    times = [(seconds(partial(fit, 1 + steps)) - seconds(partial(fit, 1))) / steps for _ in range(repeats)]
+    return statistics.median(times), max(0.0, first - short)
+
+
+def _their_step(x: np.ndarray, options: dict[str, Any], steps: int) -> float:
+    """From the times that it prints for its own steps, which spares a second fit of the slow cases."""
+    with redirect_stdout(io.StringIO()) as printed:
+        peers.sklearn_mixture(**options, max_iter=steps, verbose=2, verbose_interval=1).fit(x)
+    return statistics.median(
+        map(float, re.findall(r"Iteration \d+\s+time lapse ([\d.]+)s", printed.getvalue()))
+    )
+
+
+def steps(bench: Bench, shapes: list[Shape] = SHAPES) -> Iterator[Row]:
+    for shape in shapes if peers.HAS_SKLEARN else ():
+        for name, x, options in _cases(bench, shape):
+            theirs = _their_step(x, options, max(bench.repeats, int(1e9 / shape.operations())))
+            ours, first = _our_step(partial(_ours, x, options), bench.repeats)
+            share = shape.operations() / ours / product_speed(x.dtype.name, bench.on_cpu)
+            facts = {"share of matrix-product speed": share}
+            yield Row(f"{shape.covariance} step, {name}", {OURS: ours, SKLEARN: theirs}, first, facts)
+
+
+def predictions(bench: Bench) -> Iterator[Row]:
+    for name, x, options in _cases(bench, SHAPES[1]) if peers.HAS_SKLEARN else ():
+        ours, theirs = _ours(x, options, 1), peers.sklearn_mixture(**options, max_iter=1).fit(x)
+        for method in ("predict", "predict_proba"):
+            calls = (partial(getattr(fitted, method), x) for fitted in (ours, theirs))
+            yield bench.compare(f"{method}, {name}", next(calls), sklearn=next(calls))

@@ -1,0 +1,81 @@
+"""A model's pass over the data, put to the kernel."""
+
+import math
+from itertools import accumulate
+
+import numpy as np
+from jax import Array
+
+from jaxgmm.core import portable
+from jaxgmm.core.backend import any_in_batch, cond
+from jaxgmm.core.geometry import along_axes, log_peaks, weighted_mean
+from jaxgmm.core.kernel import Job, run
+from jaxgmm.core.model import GMM, in_family
+from jaxgmm.core.statistics import Sums, products_about_means
+
+LN2 = math.log(2)
+# A responsibility below this times the component's weight is dropped. All such rows together hold less
+# than this share of the count that the weight implies, and in practice about the dtype's rounding.
+NEGLIGIBLE = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-48}
+MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2}  # as in request.h
+
+
+def _on_model(
+    job: Job,
+    shape: tuple[int, ...],
+    model: GMM,
+    x: Array,
+    weights: Array | None = None,
+    moments: str | None = None,
+) -> tuple[Array, Array]:
+    """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2."""
+    assert x.shape == (len(x), model.num_dimensions) and (weights is None or weights.shape == x.shape[:1])
+    members, centre, means = model.weights.shape[:-1], model.means[..., 0, :], model.means
+    if model.family.axes == "shared":
+        centre = portable.model_centre(model)
+        means = along_axes(model, means - centre[..., None, :])
+    shared = (None,) * len(members)
+    arrays = [
+        x[shared],
+        centre if weights is None else weights[shared],
+        means,
+        (0.5 / LN2) / model.variances,
+        log_peaks(model) / LN2,
+    ]
+    arrays += [NEGLIGIBLE[x.dtype] * model.weights, centre, centre if model.axes is None else model.axes]
+    return run(job, members + shape, arrays, MATRICES[model.family.axes], MATRICES[moments]), means
+
+
+def for_each_row(job: Job, model: GMM, x: Array) -> Array:
+    shape = (len(x), model.num_components) if job in (Job.SHARES, Job.LOG_JOINT) else (len(x),)
+    return _on_model(job, shape, model, x)[0]
+
+
+def sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:
+    if moments != "scatter":
+        return _sums(model, x, weights, moments)
+
+    def component_by_component() -> Sums:
+        sums = _sums(model, x, weights, "full")
+        return sums._replace(scatter=sums.full.sum(-3), full=None)
+
+    # The cheap scatter is a second moment about the centre, which cancels for clusters far apart.
+    centred = along_axes(model, model.means - weighted_mean(model, model.means))
+    between, within = weighted_mean(model, centred**2), weighted_mean(model, model.variances)
+    cancels = any_in_batch((between > portable.EXPANDED_REACH[x.dtype] * within).any())
+    # The kernel centres only what it rotates.
+    rotated = in_family(model, "common-axes") if model.axes is None else model
+    return cond(cancels, component_by_component, lambda: _sums(rotated, x, weights, moments))
+
+
+def _sums(model: GMM, x: Array, weights: Array, moments: str | None) -> Sums:
+    *members, k, dims = model.means.shape
+    shapes: list[tuple[int, ...]] = [(), (), (k,), (k, dims), (k, dims)] if moments else [(), ()]
+    shapes += [(dims, dims)] if moments == "scatter" else [(k, dims, dims)] if moments == "full" else []
+    ends = list(accumulate(map(math.prod, shapes), initial=0))
+    packed, means = _on_model(Job.SUMS, (ends[-1],), model, x, weights, moments)
+    parts = [packed[..., ends[i] : ends[i + 1]].reshape((*members, *shape)) for i, shape in enumerate(shapes)]
+    sums = Sums(parts[0] * LN2, *parts[1:5])
+    if moments == "scatter":
+        return sums._replace(scatter=products_about_means(parts[5], sums.counts, sums.first, means))
+    return sums._replace(full=parts[5]) if moments == "full" else sums
