@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard jaxgmm/core/kernel/*.h jaxgmm/core/kernel/*.cc)
+KERNEL := jaxgmm/core/kernel
+KERNEL_SOURCES := $(wildcard $(KERNEL)/*.h $(KERNEL)/*.cc)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench test-neon test-wide
 
 demo: $(VENV)/installed
 	$(VENV)/bin/jaxgmm evaluate
@@ -14,6 +16,24 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# FRAMES adds real speech, from benchmarks/frames.py. ONLY names the groups to run, or is empty for all.
+ONLY ?= steps predictions
+bench: $(VENV)/installed-dev
+	mkdir -p build
+	$(VENV)/bin/python benchmarks/speed.py run --json build/bench.json $(ONLY:%=--only %) $(FRAMES:%=--frames %)
+
+# These test builds of the kernel that this Python cannot load. The first needs Debian's g++-aarch64-linux-gnu
+# and qemu-user. The second has AVX-512's width and blocks, in ordinary instructions and under the sanitisers.
+test-neon: EMULATOR := qemu-aarch64
+test-neon test-wide: test-%: build/runner-% $(VENV)/installed-dev
+	JAXGMM_KERNEL_RUNNER="$(EMULATOR) $<" $(VENV)/bin/pytest -q tests/core/test_kernel.py
+
+build/runner-neon: COMPILE := aarch64-linux-gnu-g++ -O3 -static
+build/runner-wide: COMPILE := $(CXX) -O1 -DAS_WIDE_AS_AVX512 -fsanitize=address,undefined -fno-sanitize-recover=all
+build/runner-%: tests/core/kernel_runner.cc $(KERNEL_SOURCES)
+	mkdir -p build
+	$(COMPILE) -std=c++17 -ffp-contract=fast -fno-math-errno -Wno-psabi -pthread -I$(KERNEL) $< $(KERNEL)/jobs.cc -o $@
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

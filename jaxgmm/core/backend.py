@@ -5,6 +5,7 @@ Each function follows its arguments: with NumPy arrays it is plain Python, and o
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -134,11 +135,30 @@ def set_at(array: Any, index: Any, values: Any) -> Any:
 def segment_sum(values: Any, labels: Any, count: int) -> Any:
     """The sum of the rows that have each label."""
     if not isinstance(values, ON_HOST):
-        return jax.ops.segment_sum(values, labels, count)
+        scattered = partial(jax.ops.segment_sum, num_segments=count)
+        ordered = partial(_ordered_segment_sum, count=count)
+        return lax.platform_dependent(values, labels, cpu=scattered, default=ordered)
     order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels, minlength=count)
     sums = np.zeros((count, *np.shape(values)[1:]), np.result_type(values))
     sums[sizes > 0] = np.add.reduceat(np.take(values, order, 0), (np.cumsum(sizes) - sizes)[sizes > 0])
     return sums
+
+
+def _ordered_segment_sum(values: Array, labels: Array, count: int) -> Array:
+    """A GPU scatters in no fixed order, so a start would not repeat. This sorts, and adds in pairs."""
+    if not len(labels):
+        return jnp.zeros((count, *values.shape[1:]), values.dtype)
+    order, places = jnp.argsort(labels, stable=True), jnp.arange(len(labels))
+    labels, for_rows = labels[order], (slice(None), *[None] * (values.ndim - 1))
+
+    def double_reach(level: Array, sums: Array) -> Array:
+        same = (places >= 1 << level) & (labels == jnp.roll(labels, 1 << level))
+        return sums + jnp.where(same[for_rows], jnp.roll(sums, 1 << level, 0), 0)
+
+    running = lax.fori_loop(0, (len(labels) - 1).bit_length(), double_reach, values[order])
+    wanted = jnp.arange(count, dtype=labels.dtype)
+    last = jnp.searchsorted(labels, wanted, side="right") - 1
+    return jnp.where((labels[last] == wanted)[for_rows], running[last], 0)
 
 
 def segment_max(values: Any, labels: Any, count: int) -> Any:

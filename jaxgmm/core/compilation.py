@@ -51,10 +51,14 @@ def refuse_if_forked() -> None:
         )
 
 
-def on_cpu() -> bool:
-    """Whether JAX's default device is a CPU."""
+def platform() -> str:
+    """That of JAX's default device."""
     device = jax.default_device.value
-    return (jax.default_backend() if device is None else getattr(device, "platform", device)) == "cpu"
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def on_cpu() -> bool:
+    return platform() == "cpu"
 
 
 def _as_numpy(leaf: Any) -> Any:

@@ -14,7 +14,7 @@ from jaxgmm.core.model import GMM
 from jaxgmm.fitting.data.sources import ArraySource, ChunkSource, MappedSource, Source
 from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.execution.driver import drive
-from jaxgmm.fitting.execution.routes import routed
+from jaxgmm.fitting.execution.routes import routed, warn_once_if_slow
 from jaxgmm.fitting.options import Options, checked_options
 from jaxgmm.fitting.precision import in_enough_precision
 from jaxgmm.fitting.problem import Problem
@@ -116,7 +116,9 @@ def fit_stream(
 
 def _fit(options: Options, source: Source, devices: Devices, progress: Progress) -> FitResult:
     with reporter(progress) as report:
-        return drive(routed([Problem.of(options, source, devices)], devices.mesh is not None), report)[0]
+        problems = routed([Problem.of(options, source, devices)], devices.mesh is not None)
+        warn_once_if_slow(problems, devices)
+        return drive(problems, report)[0]
 
 
 def start(

@@ -63,46 +63,48 @@ def finite(values: Any, model: GMM, name: str = "x") -> Any:
     return values
 
 
-def _per_row(function: Callable[[GMM, Array], Array], model: GMM, x: Any) -> Any:
-    host = validation.check_model(model)
-    rows = rows_for(model, x, None, may_be_empty=True)
-    compiles, ready, padded, _ = _ready(model, host, rows)
+def _per_row(
+    function: Callable[[GMM, Array], Array], model: Models, x: Any, sound: Callable[[Any], Any] | None = None
+) -> Any:
+    """Where ``sound`` tells a bad row by its answer, the rows are searched only once there is a fault."""
+    models = as_models(model)
+    host = validation.check_model(models)
+    rows = rows_for(models, x, None, may_be_empty=True, checked=sound is None)
+    compiles, ready, padded, _ = _ready(models, host, rows)
     values = call(function, compiles, ready, padded)
-    if len(padded) == len(rows.x):
-        return values
-    kept = (slice(None),) * (model.weights.ndim - 1) + (slice(len(rows.x)),)
-    return values[kept] if is_traced(values) else np.asarray(values)[kept]
+    if len(padded) != len(rows.x):
+        kept = (slice(None),) * (models.weights.ndim - 1) + (slice(len(rows.x)),)
+        values = values[kept] if is_traced(values) else np.asarray(values)[kept]
+    if is_traced(values):
+        rows_for(models, x, None, may_be_empty=True)
+    elif sound is not None and not sound(np.asarray(values)).all():
+        rows_for(models, x, None)
+        finite(np.nan, models)
+    return like(models, values)
 
 
 @keeps_float64
 def log_prob(model: Models, x: Any) -> Array:
     """(N,) each row's log-density; for a stack or a list of models, (S, N)."""
-    models = as_models(model)
-    return like(models, finite(_per_row(densities.log_prob, models, x), models))
+    return _per_row(densities.log_prob, model, x, np.isfinite)
 
 
 @keeps_float64
 def component_log_probs(model: Models, x: Any) -> Array:
     """(N, K) the log of each component's weight times its density."""
-    models = as_models(model)
-    return like(models, _per_row(densities.component_log_probs, models, x))
+    return _per_row(densities.component_log_probs, model, x)
 
 
 @keeps_float64
 def responsibilities(model: Models, x: Any) -> Array:
     """(N, K) the probability that each row came from each component."""
-    models = as_models(model)
-    return like(models, finite(_per_row(densities.responsibilities, models, x), models))
+    return _per_row(densities.responsibilities, model, x, lambda shares: np.isfinite(shares[..., 0]))
 
 
 @keeps_float64
 def predict(model: Models, x: Any) -> Array:
     """(N,) each row's likeliest component."""
-    models = as_models(model)
-    labels = _per_row(densities.predict, models, x)
-    if not is_traced(labels) and np.asarray(labels).min(initial=0) < 0:
-        finite(np.nan, models)
-    return like(models, labels)
+    return _per_row(densities.predict, model, x, lambda labels: labels >= 0)
 
 
 @keeps_float64

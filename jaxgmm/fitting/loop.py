@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgmm.core import backend
-from jaxgmm.core.backend import choose, fold_in, namespace
+from jaxgmm.core.backend import any_in_batch, choose, cond, fold_in, namespace
 from jaxgmm.core.blocks import block_rows, sum_blocks
 from jaxgmm.core.expectation import measure
 from jaxgmm.core.floors import clamp
@@ -112,7 +112,11 @@ class Loop:
         if trainer.batch_rows is None:
             state = self._step(_step_key(fit), state, stats, totals[1])
         if stated is None:
-            verdict = stopping.settling(fit.standing, outcome, (fit.state, state))
+            verdict = cond(  # with no tolerance, nothing hangs on how far the model moved
+                any_in_batch(fit.settings.tolerance > 0),
+                lambda: stopping.settling(fit.standing, outcome, (fit.state, state)),
+                lambda: stopping.Verdict(outcome.usable, *[models.xp.zeros_like(outcome.objective)] * 2),
+            )
         else:
             verdict = stopping.climbing(fit.standing, outcome, searching=len(models.weights) > 1)
         standing = stopping.judge(fit.standing, outcome, verdict, fit.settings, trainer.patience)
@@ -130,7 +134,7 @@ class Loop:
         likelihoods, objectives = xp.where(sound, likelihoods, -np.inf), xp.where(sound, objectives, -np.inf)
         at = objectives.argmax()
         by_likelihood = sound[at] & (objectives[at] == likelihoods[at]) & (stated is not None)
-        slack = choose(by_likelihood, stopping.slack_of(stats)[at], -xp.ones((), models.dtype))
+        slack = cond(by_likelihood, lambda: stopping.slack_of(stats)[at], lambda: -xp.ones((), models.dtype))
         return Outcome(
             models[at], likelihoods[at], objectives[at], sound[at] & ~rejected, ~sound[at] & ~rejected, slack
         )

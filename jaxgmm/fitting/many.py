@@ -17,7 +17,7 @@ from jaxgmm.core.compilation import on_cpu
 from jaxgmm.fitting.data.sources import ArraySource
 from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.execution.driver import drive
-from jaxgmm.fitting.execution.routes import fit_pass_seconds, routed
+from jaxgmm.fitting.execution.routes import fit_pass_seconds, routed, warn_once_if_slow
 from jaxgmm.fitting.options import checked_options
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.progress import Progress, reporter
@@ -65,6 +65,7 @@ def fit_all(problems: list[Problem], devices: Devices, progress: Progress) -> li
             members, routed([problems[m] for m in members], devices.mesh is not None), strict=True
         ):
             problems[member] = problem
+    warn_once_if_slow(problems, devices)
     results: dict[int, FitResult] = {}
     with reporter(progress, len(problems)) as report, closing(_as_fitted(problems, devices)) as fitted:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,28 +15,35 @@ from jaxgmm.fitting.data.sources import pieces
 
 if TYPE_CHECKING:
     from jaxgmm.fitting.data.summary import Summary
+    from jaxgmm.fitting.execution.devices import Devices
     from jaxgmm.fitting.options import Options
     from jaxgmm.fitting.problem import Problem
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+REMEDY = "a mesh of TPUs has no float64; centre and scale the columns, and bring the weights near 1"
 
 
-def dtype_for(summary: Summary, options: Options) -> np.dtype:
+def dtype_for(summary: Summary, options: Options, devices: Devices) -> np.dtype:
     """float64 if it is asked for, or if squares, their weighted sums or floors would not fit float32."""
     asked = (summary.wide and jax.enable_x64.value) or any(model.dtype == FLOAT64 for model in options.given)
     spreads, each = summary.variances[summary.variances > 0], summary.weight / summary.counted
-    if asked or not 1e-8 < each < 1e8 or np.abs(summary.means).max() > 1e14:
-        return FLOAT64
-    return FLOAT64 if np.any((spreads < 1e-20) | (spreads > 1e24 / max(each, 1))) else FLOAT32
+    needed = not 1e-8 < each < 1e8 or np.abs(summary.means).max() > 1e14
+    needed = needed or np.any((spreads < 1e-20) | (spreads > 1e24 / max(each, 1)))
+    if needed and not devices.can_use_float64:
+        raise ValueError(f"the rows or their weights are beyond float32's range, and {REMEDY}")
+    return FLOAT64 if (asked or needed) and devices.can_use_float64 else FLOAT32
 
 
 def in_enough_precision(problem: Problem, model: GMM) -> Problem:
     """The problem in float64 if this model of it shows the marks of float32; otherwise the very same."""
-    return (
-        replace(problem, dtype=FLOAT64)
-        if problem.dtype == FLOAT32 and _float32_shows(problem, model)
-        else problem
+    if problem.dtype == FLOAT64 or not _float32_shows(problem, model):
+        return problem
+    if problem.devices.can_use_float64:
+        return replace(problem, dtype=FLOAT64)
+    warnings.warn(
+        f"float32 blurs the model of {problem.source.name}, and {REMEDY}", RuntimeWarning, stacklevel=2
     )
+    return problem
 
 
 def _float32_shows(problem: Problem, model: GMM) -> bool:

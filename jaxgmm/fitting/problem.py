@@ -68,7 +68,7 @@ class Problem:
             source,
             devices,
             summary,
-            dtype_for(summary, options),
+            dtype_for(summary, options, devices),
             padded_length(summary.length),
             drawn,
         )
@@ -109,7 +109,7 @@ class Problem:
         length = min(self.length, options.sample_rows(self.dims)) if self.compiled_start else len(x)
         rows = *pad(x, weights / weights.mean(), length, self.dtype), self.spacing.steps.astype(self.dtype)
         start: Any = _compiled_start if self.compiled_start else _eager_start
-        with jax.enable_x64(self.dtype == FLOAT64):
+        with self.devices.computing(self.dtype), jax.enable_x64(self.dtype == FLOAT64):
             # The first start uses the key as it is, so that `start(key, x, k)` gives the same one.
             key, family = fold_in(options.key, index), options.covariance
             return start(key, *rows, care, k=options.k, method=options.method, covariance=family)

@@ -87,6 +87,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         self._check_parameters()
         resumed = self.warm_start and hasattr(self, "converged_")
         X = self._rows(X, ensure_min_samples=2, reset=not resumed)
+        read_table(X, "X").check_finite()
         weights = validation.as_weights(sample_weight, len(X), "sample_weight")
         if weights is not None and not weights.any():
             raise ValueError("sample_weight is zero for every row; at least one weight must be positive")
@@ -101,12 +102,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return self
 
     def _rows(self, X: Any, **checks: Any) -> np.ndarray:
-        """scikit-learn's checks, except that a bad cell's row and column are named."""
+        """scikit-learn's checks, but for finiteness: its message does not name the cell."""
         if hasattr(X, "columns"):
             read_table(X, "X").check_finite()
-        X = validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
-        read_table(X, "X").check_finite()
-        return X
+        return validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
 
     def _options(
         self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
@@ -210,7 +209,14 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         X = self._rows(X, reset=False)
         dtype = np.result_type(X, np.asarray(self.means_))
         model = layout.for_scoring(self.covariance_type, self.weights_, self.means_, self._factors(), dtype)
-        return np.array(function(model, X))
+        try:
+            values = np.asarray(function(model, X))
+        except ValueError as error:
+            fault = error
+        else:
+            return values if values.flags.writeable else values.copy()
+        read_table(X, "X").check_finite()  # to name a bad cell as this caller does
+        raise fault
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         return self.fit(X, sample_weight=sample_weight).predict(X)

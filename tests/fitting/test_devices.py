@@ -65,14 +65,15 @@ def test_e_step_under_the_caller_s_own_shard_map(mesh):
 
 # Gloo listens on whatever the host's name resolves to, so the processes get a network with only loopback.
 ISOLATED = """
-import fcntl, socket, struct, subprocess, sys
+import fcntl, os, socket, struct, subprocess, sys
 socket.sethostname("localhost")
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # bring loopback up
 assert [name for _, name in socket.if_nameindex() if name.startswith("e")] == []
 example, *paths = sys.argv[1:] or [None]
 command = [sys.executable, example, "127.0.0.1:7531", "2"]
 output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-runs = [subprocess.Popen([*command, str(rank), path], **output) for rank, path in enumerate(paths)]
+hosts = [os.environ | {"JAX_NUM_CPU_DEVICES": count} for count in ("1", "3")]  # they need not be alike
+runs = [subprocess.Popen([*command, str(i), path], env=hosts[i], **output) for i, path in enumerate(paths)]
 try:
     print(*(run.communicate(timeout=100)[0] for run in runs))
 finally:
@@ -88,7 +89,7 @@ def on_two_hosts(folder, first, second):
     paths = [folder / "first.npy", folder / "second.npy"]
     np.save(paths[0], first), np.save(paths[1], second)
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "0"}
+    environment |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0"}
     return subprocess.run([*command, EXAMPLE, *paths], env=environment, capture_output=True, text=True).stdout
 
 

@@ -132,7 +132,7 @@ def _larger_share(shares: Array) -> Array:
     if shares.shape[-1] <= SMALL:
         return by_eigenvalues(shares, shares)
     # With fewer rows than columns, each direction is usually far above the floor or has no spread at all.
-    # Then e = s (1 - s) is tiny, and the larger share is 1 - e - e**2 - 2 e**3 ... with no eigenvalues to find.
+    # Then e = s (1 - s) is tiny, and the larger share is 1 - e - e**2 - 2 e**3 ..., with no eigenvalues.
     doubt = shares - symmetric_product(shares, shares)
     series = diagonal_matrices(xp.ones_like(diagonals(shares))) - doubt - symmetric_product(doubt, doubt)
     exact = (doubt**2).sum((-2, -1)) ** 1.5 < shares.shape[-1] * np.finfo(shares.dtype).eps

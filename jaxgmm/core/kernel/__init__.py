@@ -30,13 +30,17 @@ class Job(IntEnum):  # as in request.h
     )
 
 
-def modules() -> dict[str, Any]:
-    """By instruction set, the builds of the kernel that this processor can run; the widest comes first."""
+def _installed() -> dict[str, Any]:
     found = {}
     for name in INSTRUCTION_SETS:
         with suppress(ImportError):
             found[name] = import_module(f"{__name__}._{name}")
-    return {name: module for name, module in found.items() if module.supported()}
+    return found
+
+
+def modules() -> dict[str, Any]:
+    """By instruction set, the builds of the kernel that this processor can run; the widest comes first."""
+    return {name: module for name, module in _installed().items() if module.supported()}
 
 
 def _is_turned_off() -> bool:
@@ -77,6 +81,17 @@ def available() -> bool:
     except RuntimeError:  # built for another XLA interface, or JAX has no CPU
         return False
     return True
+
+
+def why_missing(compiled: bool) -> str | None:
+    """With the remedy. None if the kernel serves that route, or is turned off on purpose."""
+    if _is_turned_off() or (available() if compiled else is_built()):
+        return None
+    if is_built():
+        return "this jaxlib does not accept it; reinstall jaxgmm to rebuild it"
+    if _installed():
+        return "this processor has no AVX2"
+    return "it is not built; on Linux or macOS, install a C++17 compiler and then reinstall jaxgmm"
 
 
 @cache

@@ -58,11 +58,17 @@ def traced_weights(x: Array, weights: Any) -> Array:
 
 
 def rows_for(
-    model: GMM, x: Any, weights: Any, names: tuple[str, str] = ("x", "weights"), may_be_empty: bool = False
+    model: GMM,
+    x: Any,
+    weights: Any,
+    names: tuple[str, str] = ("x", "weights"),
+    may_be_empty: bool = False,
+    checked: bool = True,
 ) -> Rows:
+    """Unless they are ``checked``, they may not be finite."""
     if is_traced((x, weights)):
         return Rows(*traced_rows(model, x if isinstance(x, Array) else _read(model, x, names[0]), weights))
-    x = x if _stays_on_device(model, x) else _read(model, x, names[0])
+    x = x if _stays_on_device(model, x) else _read(model, x, names[0], checked)
     rows = Rows(x, validation.as_weights(weights, len(x), names[1]))
     if not may_be_empty and not rows.total_weight:
         raise ValueError(f"{names[0]} has no rows with weight")
@@ -71,9 +77,10 @@ def rows_for(
     return rows
 
 
-def _read(model: GMM, x: Any, name: str) -> np.ndarray:
+def _read(model: GMM, x: Any, name: str, checked: bool = True) -> np.ndarray:
     table = read_table(x, name, model.num_dimensions, model.columns)
-    table.check_finite()
+    if checked:
+        table.check_finite()
     return table.rows
 
 

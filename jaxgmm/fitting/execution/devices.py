@@ -9,9 +9,15 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxgmm.core import compilation
+
 AXIS = "rows"
 # Rows arrive as (members, rows, ...): a batch of data sets, each shared out among the devices.
 ROWS = PartitionSpec(None, AXIS)
+
+
+def _unchanged(array: jax.Array) -> jax.Array:
+    return array
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,24 @@ class Devices:
         return [jax.default_device.value] if self.mesh is None else self.mesh.local_devices
 
     @property
+    def platform(self) -> str:
+        return compilation.platform() if self.mesh is None else self.mesh.local_devices[0].platform
+
+    @property
+    def can_use_float64(self) -> bool:
+        """A TPU has none. One device's work can move to the host's CPU, but a mesh's cannot."""
+        return self.mesh is None or self.platform != "tpu"
+
+    @contextmanager
+    def computing(self, dtype: np.dtype) -> Iterator[None]:
+        """JAX's settings for work in this dtype. The default device also sets the size of blocks."""
+        device = self.local[0]
+        if dtype == np.float64 and not compilation.is_forked() and self.platform == "tpu":
+            device = jax.local_devices(backend="cpu")[0]
+        with jax.enable_x64(jax.enable_x64.value or dtype == np.float64), jax.default_device(device):
+            yield
+
+    @property
     def is_shared(self) -> bool:
         """Whether other processes hold rows too."""
         return self.mesh is not None and self.mesh.is_multi_process
@@ -46,12 +70,15 @@ class Devices:
 
     def gather(self, values: np.ndarray) -> np.ndarray:
         """Every process's array, all of one shape, stacked. They go as bytes, to keep their dtype."""
-        if not self.is_shared:
+        if self.mesh is None or not self.is_shared:
             return values[None]
-        from jax.experimental.multihost_utils import process_allgather
-
-        gathered = process_allgather(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
-        return np.asarray(gathered).view(values.dtype).reshape(-1, *values.shape)
+        # JAX's own process_allgather assumes that every process has as many devices.
+        _, firsts = np.unique([device.process_index for device in self.mesh.devices], return_index=True)
+        senders = Devices(Mesh(self.mesh.devices[firsts], (AXIS,)))
+        shared = senders.place([np.ascontiguousarray(values).reshape(1, 1, -1).view(np.uint8)])
+        with jax.set_mesh(None):
+            gathered = jax.jit(_unchanged, out_shardings=NamedSharding(senders.mesh, PartitionSpec()))(shared)
+        return np.array(gathered.addressable_data(0)).view(values.dtype).reshape(-1, *values.shape)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

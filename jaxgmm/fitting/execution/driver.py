@@ -16,7 +16,7 @@ from jaxgmm.fitting.execution.bursts import Runner
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
 from jaxgmm.fitting.execution.eager import Eager
 from jaxgmm.fitting.execution.routes import routed
-from jaxgmm.fitting.precision import FLOAT64, in_enough_precision
+from jaxgmm.fitting.precision import in_enough_precision
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.results import FitInterrupted, FitResult
 from jaxgmm.fitting.stopping import Standing
@@ -117,17 +117,17 @@ def _runner(problems: list[Problem]) -> Runner:
 
 def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
     """Every restart of every problem."""
-    restarts, x64 = problems[0].options.restarts, jax.enable_x64.value or problems[0].dtype == FLOAT64
+    restarts, devices, dtype = problems[0].options.restarts, problems[0].devices, problems[0].dtype
     runs: list[Run] = []
 
     def so_far() -> FitResult:
         return _result(problems[0], max(runs[:restarts], key=lambda run: run.standing.objective))
 
-    with jax.enable_x64(x64):
+    with devices.computing(dtype):
         runner = _runner(problems)
     try:
         while not runs or any(run.standing.running for run in runs):
-            with jax.enable_x64(x64):
+            with devices.computing(dtype):
                 bursts = runner.advance()
             earlier = [run.likelihoods for run in runs] or [burst.likelihoods[:0] for burst in bursts]
             runs = [

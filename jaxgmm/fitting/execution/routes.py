@@ -1,16 +1,21 @@
 """Whether work is compiled, or runs eagerly on NumPy arrays. Its size decides, never the state of a cache."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
 from typing import TYPE_CHECKING
 
-from jaxgmm.core import kernel
+import numpy as np
+
+from jaxgmm.core import compilation, kernel
 from jaxgmm.core.compilation import is_forked, on_cpu
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.model import GMM
 from jaxgmm.protocols import name_of, runs_eagerly
 
 if TYPE_CHECKING:
+    from jaxgmm.fitting.execution.devices import Devices
     from jaxgmm.fitting.problem import Problem
 
 # Rough seconds on two cores. Only their ratios matter.
@@ -19,6 +24,9 @@ PYTHON_A_START, PYTHON_A_STEP, PYTHON_A_SCORE = 8e-3, 4e-4, 3e-5
 KERNEL_A_NUMBER, NUMPY_A_NUMBER = 5e-11, 5e-10
 # Compiling makes a pass little faster, so passes must last some times as long before it goes unnoticed.
 PASS_SHARE = 0.25
+LARGE_PASS = 2.5e-3  # in NumPy: from here on, the kernel would make a fit several times as fast
+
+_slow_fits = count()
 
 
 def pass_seconds(rows: int, k: int, dims: int, products: bool, fused: bool = True) -> float:
@@ -27,14 +35,16 @@ def pass_seconds(rows: int, k: int, dims: int, products: bool, fused: bool = Tru
     return rows * k * (dims + 8) * (dims / 4 + 1 if products else 1) * each
 
 
-def fit_pass_seconds(problem: "Problem") -> float:
+def fit_pass_seconds(problem: "Problem", fused: bool = True) -> float:
     options = problem.options
     products = "full" in (FAMILIES[options.covariance].moments, options.trainer.moments)
-    return pass_seconds(problem.summary.length, options.num_starts * options.k, problem.dims, products)
+    return pass_seconds(problem.summary.length, options.num_starts * options.k, problem.dims, products, fused)
 
 
 def compiles_scoring(models: GMM, rows: int, calls: int = 1, fused: bool = True) -> bool:
     """For ``calls`` calls with so many rows in all."""
+    if models.dtype == np.float64 and not is_forked() and compilation.platform() == "tpu":  # which has none
+        return False
     seconds = pass_seconds(rows, models.weights.size, models.num_dimensions, models.family.own_axes, fused)
     python = PYTHON_A_SCORE * calls * (models.weights.size // models.num_components)
     return _compiles(python + PASS_SHARE * seconds > COMPILING_A_PASS)
@@ -56,6 +66,20 @@ def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["
             raise ValueError(f"compiled=False is not possible here: {cause}")
         loop = start = options.compiled
     return [replace(problem, compiled_loop=loop, compiled_start=start) for problem in problems]
+
+
+def warn_once_if_slow(problems: Sequence["Problem"], devices: "Devices") -> None:
+    """At the first large fit on a CPU without the kernel: an installer does not say that it left it out."""
+    if sum(fit_pass_seconds(problem, fused=False) for problem in problems) < LARGE_PASS:
+        return
+    if not is_forked() and devices.platform != "cpu":
+        return
+    reason = kernel.why_missing(compiled=any(problem.compiled_loop for problem in problems))
+    if reason and not next(_slow_fits):
+        message = f"jaxgmm is fitting without its CPU kernel, several times more slowly: {reason}"
+        warnings.warn(
+            f"{message}. JAXGMM_PORTABLE=1 accepts that, without this warning.", RuntimeWarning, stacklevel=4
+        )
 
 
 def _compiles(large: bool) -> bool:
