@@ -16,7 +16,8 @@ from harness import OURS, SKLEARN, Bench, Frames, Row, label, seconds
 import jaxgmm
 
 DTYPES = ("float32", "float64")
-TIMED_SECONDS = 0.25  # of steps in each measurement, unless two take longer
+TIMED_SECONDS = 0.2  # of steps in each measurement, at least
+SLOW_SECONDS = 1.0  # a fit that takes longer is not repeated
 
 
 class Shape(NamedTuple):
@@ -76,11 +77,13 @@ def _ours(x: np.ndarray, options: dict[str, Any], steps: int) -> Any:
 def _our_step(fit: Callable[[int], Any], repeats: int) -> tuple[float, float]:
     """From two fits of different lengths, so that starting and checking cancel; and the time to compile."""
     first, short = seconds(partial(fit, 1)), seconds(partial(fit, 1))
-    steps = 2
+    steps = 3
     while (long := seconds(partial(fit, 1 + steps))) - short < TIMED_SECONDS:
         steps = min(8 * steps, 1 + int(1.5 * steps * TIMED_SECONDS / max(long - short, 1e-4)))
-    times = [(seconds(partial(fit, 1 + steps)) - seconds(partial(fit, 1))) / steps for _ in range(repeats)]
-    return statistics.median(times), max(0.0, first - short)
+    gaps = [long - short]
+    if long < SLOW_SECONDS:
+        gaps += [seconds(partial(fit, 1 + steps)) - seconds(partial(fit, 1)) for _ in range(repeats - 1)]
+    return statistics.median(gaps) / steps, max(0.0, first - short)
 
 
 def _their_step(x: np.ndarray, options: dict[str, Any], steps: int) -> float:
@@ -92,10 +95,10 @@ def _their_step(x: np.ndarray, options: dict[str, Any], steps: int) -> float:
     )
 
 
-def steps(bench: Bench, shapes: list[Shape] = SHAPES) -> Iterator[Row]:
-    for shape in shapes if peers.HAS_SKLEARN else ():
+def steps(bench: Bench) -> Iterator[Row]:
+    for shape in SHAPES if peers.HAS_SKLEARN else ():
         for name, x, options in _cases(bench, shape):
-            theirs = _their_step(x, options, max(bench.repeats, int(1e9 / shape.operations())))
+            theirs = _their_step(x, options, 2 + int(2e9 / shape.operations()))
             ours, first = _our_step(partial(_ours, x, options), bench.repeats)
             share = shape.operations() / ours / product_speed(x.dtype.name, bench.on_cpu)
             facts = {"share of matrix-product speed": share}

@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from jaxgmm.core.kernel import cores
+
 OURS, SKLEARN, GMMX = "jaxgmm", "scikit-learn", "gmmx"
 CEPSTRA = 12  # the first columns of speech frames
 
@@ -112,7 +114,7 @@ def label(rows: int, columns: int, k: int) -> str:
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    return f"{names[0].split(':')[1].strip()}, {len(names)} cores" if names else platform.machine()
+    return f"{names[0].split(':')[1].strip() if names else platform.machine()}, {cores()} cores"
 
 
 def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:

@@ -51,12 +51,13 @@ def run(
     for device in {d.device_kind: d for d in [*jax.devices("cpu"), *jax.devices()][::-1]}.values():
         bench = Bench(Frames(frames), repeats, device.platform)
         for name in only or GROUPS:
+            before = len(report["rows"])
             with jax.default_device(device):
-                rows = [{"device": device.device_kind} | asdict(row) for row in GROUPS[name](bench)]
-            _print_rows(f"{name} on {device.device_kind}", rows)
-            report["rows"] += rows
-            if json_path:
-                json_path.write_text(json.dumps(report, indent=1) + "\n")
+                for row in GROUPS[name](bench):
+                    report["rows"].append({"device": device.device_kind} | asdict(row))
+                    if json_path:  # a run that is cut short keeps what it has measured
+                        json_path.write_text(json.dumps(report, indent=1) + "\n")
+            _print_rows(f"{name} on {device.device_kind}", report["rows"][before:])
     if chart:
         _draw([report], chart)
 

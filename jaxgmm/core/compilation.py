@@ -54,7 +54,7 @@ def refuse_if_forked() -> None:
 def platform() -> str:
     """That of JAX's default device."""
     device = jax.default_device.value
-    return jax.default_backend() if device is None else getattr(device, "platform", device)
+    return jax.default_backend() if device is None else str(getattr(device, "platform", device))
 
 
 def on_cpu() -> bool:

@@ -27,9 +27,11 @@ static jaxgmm::Array Allocate(int64_t& bytes) {
 int main() {
   using namespace jaxgmm;
   while (true) {
-    const int64_t job = Number(), axes = Number(), products = Number(), threads = Number(), item = Number(), count = Number();
+    const int64_t job = Number(), axes = Number(), products = Number(), threads = Number(), item = Number(),
+                  count = Number();
     int64_t out_bytes, bytes;
-    Request request{Job(job), Matrices(axes), Matrices(products), item == sizeof(float), Allocate(out_bytes), {}};
+    Request request{Job(job), Matrices(axes), Matrices(products), item == sizeof(float), Allocate(out_bytes),
+                    {}};
     for (int64_t i = 0; i < count; ++i) {
       request.arrays.push_back(Allocate(bytes));
       Read(request.arrays.back().data, bytes);

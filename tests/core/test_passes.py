@@ -1,7 +1,6 @@
 """Every route through the data gives the float64 sums."""
 
 import os
-import platform
 import sys
 from functools import partial
 
@@ -32,7 +31,7 @@ def uneven_weights(rows):
 
 
 @pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64") or "CI" not in os.environ,
+    sys.platform == "win32" or "CI" not in os.environ,
     reason="only CI is sure to have a compiler",
 )
 def test_the_cpu_kernel_is_built():

@@ -52,6 +52,19 @@ def test_axes_need_a_scatter_and_must_be_orthogonal():
         jaxgmm.rotate(random_model("diag"), 2 * np.eye(3))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("floor", [1e-9, 0.3], ids=["by the series", "by eigenvalues"])
+def test_the_floor_of_fewer_rows_than_columns(floor, compiled):
+    x = clusters(rows=25, columns=40, dtype=np.float64)
+    values, vectors = np.linalg.eigh(np.cov(x.T, bias=True))
+    with jax.enable_x64(True):
+        stats = jaxgmm.e_step(random_model("full", k=1, columns=40), x)
+        model = (jax.jit(jaxgmm.m_step) if compiled else jaxgmm.m_step)(stats, floor)
+    whitening = np.asarray(model.axes)[0] / np.sqrt(np.asarray(model.variances)[0])
+    roots = (vectors * np.maximum(values, floor) ** 0.5).T @ whitening
+    np.testing.assert_allclose(roots.T @ roots, np.eye(40), atol=2e-3)
+
+
 def test_the_floor_of_a_full_covariance_holds_in_every_direction():
     model, x = random_model("full"), clusters()
     _, _, full = reference.em_step(model, x)

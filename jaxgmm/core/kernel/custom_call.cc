@@ -15,7 +15,8 @@ ffi::Error CustomCall(ffi::ThreadPool pool, int32_t job, int32_t axes, int32_t p
                       ffi::Result<ffi::AnyBuffer> out, ffi::RemainingArgs arguments) {
   const bool single = arguments.get<ffi::AnyBuffer>(0)->element_type() == ffi::F32;
   Request request{Job(job), Matrices(axes), Matrices(products), single, FromXla(*out), {}};
-  for (size_t i = 0; i < arguments.size(); ++i) request.arrays.push_back(FromXla(*arguments.get<ffi::AnyBuffer>(i)));
+  for (size_t i = 0; i < arguments.size(); ++i)
+    request.arrays.push_back(FromXla(*arguments.get<ffi::AnyBuffer>(i)));
   const auto start = [&pool](std::function<void()> work) { pool.Schedule([work] { work(); }); };
   const bool allocated = Run(request, {pool.num_threads(), start});
   return allocated ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");

@@ -33,9 +33,10 @@ class DenseTile {
   explicit DenseTile(const Mixture<T>& mixture)
       : m_(mixture), room_(std::min(Room(m_), RoundUp(m_.rows, kStrip))),
         stride_(room_ > kStrip ? room_ + kLineBytes / sizeof(T) : room_), rows_(m_, room_),
-        columns_((m_.axes_kind == kEach ? room_ : kStrip) * m_.width), gaps_(m_.axes_kind == kEach ? kStrip * m_.dims : 0),
-        shares_(RoundUp(m_.components, kPadding) * stride_), densities_(room_), normalisers_(room_), listed_(room_ + 8),
-        expansion_(m_, room_) {
+        columns_((m_.axes_kind == kEach ? room_ : kStrip) * m_.width),
+        gaps_(m_.axes_kind == kEach ? kStrip * m_.dims : 0),
+        shares_(RoundUp(m_.components, kPadding) * stride_), densities_(room_), normalisers_(room_),
+        listed_(room_ + 8), expansion_(m_, room_) {
     // Components without weight are never measured, nor is the padding.
     for (int64_t k = 0; k < RoundUp(m_.components, kPadding); ++k)
       if (k >= m_.components || m_.offsets[k] == -L::kInfinity)
@@ -49,7 +50,7 @@ class DenseTile {
       Measure();
       if (m_.job == kSums) AddSums(summer);
       else if (m_.job == kShares || m_.job == kLogJoint) WriteComponents(out + begin * m_.components);
-      else for (int64_t row = 0; row < rows_.count; ++row) out[begin + row] = densities_[row] * T(m_.job == kLabels ? 1 : kLn2);
+      else WriteRows(out + begin);
     }
   }
 
@@ -71,13 +72,14 @@ class DenseTile {
 
   void MeasureStrip(int64_t row) {
     ReadColumns(row, columns_);
-    Prefetcher ahead(rows_.Address(row + kStrip), rows_.Address(row + 2 * kStrip), CeilDivide(m_.live.size(), kComponentsAtOnce));
+    Prefetcher ahead(rows_.Address(row + kStrip), rows_.Address(row + 2 * kStrip),
+                     CeilDivide(m_.live.size(), kComponentsAtOnce));
     DiagonalLogits<false, T>(m_, columns_, shares_ + row, stride_, ahead);
     if (m_.near.empty()) return;
     for (int64_t d = 0; d < m_.dims; ++d) {
       const Vec middle = L::Splat(m_.middle[d]);
       T* const column = columns_ + d * kStrip;
-      UNROLLED for (int v = 0; v < kStrip; v += kLanes) L::Store(column + v, L::Load(column + v) - middle);
+    UNROLLED for (int v = 0; v < kStrip; v += kLanes) L::Store(column + v, L::Load(column + v) - middle);
     }
     DiagonalLogits<true, T>(m_, columns_, shares_ + row, stride_, ahead);
   }
@@ -120,6 +122,11 @@ class DenseTile {
       const int64_t at = row + v * kLanes;
       Normalise<T>(top[v], total[v], rows_.weights + at, densities_ + at, normalisers_ + at);
     }
+  }
+
+  void WriteRows(T* to) const {
+    const T factor = m_.job == kLabels ? 1 : kLn2;
+    for (int64_t row = 0; row < rows_.count; ++row) to[row] = densities_[row] * factor;
   }
 
   // Rows of responsibilities, which are NaN for a row that has no finite density; or of log(weight * density).

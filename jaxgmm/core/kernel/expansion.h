@@ -26,19 +26,20 @@ class Expansion {
   void Add(const Rows<T>& rows, const T* powers, int64_t stride, const T* normalisers, Sums& sums) {
     if (!features_) {
       features_ = Buffer<T>(room_ * width_ + 2 * kLanes, 0), factors_ = Buffer<T>(room_);
-      sums.expanded = Buffer<double>(ProductsSize(m_.components, width_), 0), sums.expanded_counts = Buffer<double>(m_.components, 0);
+      sums.expanded = Buffer<double>(ProductsSize(m_.components, width_), 0);
+      sums.expanded_counts = Buffer<double>(m_.components, 0);
     }
-    for (int64_t row = 0; row < rows.padded; row += kLanes) L::Store(factors_ + row, L::Load(normalisers + row) * L::Load(rows.weights + row));
+    for (int64_t row = 0; row < rows.padded; row += kLanes)
+      L::Store(factors_ + row, L::Load(normalisers + row) * L::Load(rows.weights + row));
     MakeFeatures(rows);
     InGroups<kProductVectors>(width_ / kLanes, [&](auto vectors, int64_t first) {
       for (int64_t k = 0; k < m_.components; k += kProductRows)
-        MultiplyBlock<vectors(), true>(powers + k * stride, stride, 1, features_ + first * kLanes, width_, rows.count,
-                                       sums.expanded + k * width_ + first * kLanes);
+        MultiplyBlock<vectors(), true>(powers + k * stride, stride, 1, features_ + first * kLanes, width_,
+                                       rows.count, sums.expanded + k * width_ + first * kLanes);
     });
     for (int64_t k : m_.central) {
       Vec total[4] = {};
-      for (int64_t row = 0; row < rows.padded; row += kStrip)
-        UNROLLED for (int v = 0; v < 4; ++v)
+      for (int64_t row = 0; row < rows.padded; row += kStrip) UNROLLED for (int v = 0; v < 4; ++v)
           total[v] = Fma(L::Load(powers + k * stride + row + v * kLanes), L::Load(factors_ + row + v * kLanes), total[v]);
       sums.expanded_counts[k] += L::SumOfLanes((total[0] + total[1]) + (total[2] + total[3]));
     }

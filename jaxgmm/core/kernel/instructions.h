@@ -22,11 +22,11 @@ typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef double Doubles __attribute__((vector_size(kVectorBytes)));
 typedef int32_t Ints __attribute__((vector_size(kVectorBytes)));
 
-// Fma(a, b, c) is a * b + c.
-// Max(a, b) is b where either is NaN.
-// Exceeds(a, b) has a bit for each lane, set unless a <= b.
-// AddPairProducts(total, a, b) takes each lane of a and b as two 16-bit integers, and adds their dot product.
-// HasPairProducts() says whether that may be called, and is quicker than two Fma.
+// - Fma(a, b, c) is a * b + c.
+// - Max(a, b) is b where either is NaN.
+// - Exceeds(a, b) has a bit for each lane, set unless a <= b.
+// - AddPairProducts(total, a, b) adds the dot product of each lane of a and b, as two 16-bit integers.
+// - HasPairProducts() says whether that may be called, and is quicker than two Fma.
 
 #if defined(__AVX512F__)
 
@@ -38,7 +38,8 @@ inline uint64_t Exceeds(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _C
 inline uint64_t Exceeds(Doubles a, Doubles b) { return _mm512_cmp_pd_mask(a, b, _CMP_NLE_UQ); }
 inline bool HasPairProducts() { return __builtin_cpu_supports("avx512vnni"); }
 inline Ints AddPairProducts(Ints total, Ints a, Ints b) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));  // a flag would let the compiler use VNNI anywhere
+  // Not every AVX-512 has it, and a flag would let the compiler use it anywhere.
+  asm("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
   return total;
 }
 
@@ -51,14 +52,20 @@ inline Doubles Max(Doubles a, Doubles b) { return _mm256_max_pd(a, b); }
 inline uint64_t Exceeds(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ)); }
 inline uint64_t Exceeds(Doubles a, Doubles b) { return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_NLE_UQ)); }
 inline bool HasPairProducts() { return true; }
-inline Ints AddPairProducts(Ints total, Ints a, Ints b) { return total + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+inline Ints AddPairProducts(Ints total, Ints a, Ints b) {
+  return total + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
 
 #else  // NEON needs no intrinsics: the compiler fuses the product
 
 template <typename Vec>
-Vec Fma(Vec a, Vec b, Vec c) { return a * b + c; }
+Vec Fma(Vec a, Vec b, Vec c) {
+  return a * b + c;
+}
 template <typename Vec>
-Vec Max(Vec a, Vec b) { return a > b ? a : b; }
+Vec Max(Vec a, Vec b) {
+  return a > b ? a : b;
+}
 template <typename Vec>
 uint64_t Exceeds(Vec a, Vec b) {
   const auto exceeds = ~(a <= b);
@@ -66,7 +73,8 @@ uint64_t Exceeds(Vec a, Vec b) {
   for (unsigned lane = 0; lane < sizeof a / sizeof a[0]; ++lane) bits |= exceeds[lane] & 1 << lane;
   return bits;
 }
-inline bool HasPairProducts() { return kVectorBytes == 64; }  // only so that the layout's test takes in the screen
+// Only so that the test of AVX-512's layout takes in the screen.
+inline bool HasPairProducts() { return kVectorBytes == 64; }
 inline Ints AddPairProducts(Ints total, Ints a, Ints b) {
   const auto low = [](Ints pairs) { return ((pairs & 0xffff) ^ 0x8000) - 0x8000; };
   return total + low(a) * low(b) + (a >> 16) * (b >> 16);

@@ -30,7 +30,8 @@ class Batch {
 
   Problem<T> operator[](int64_t member) const {
     const auto at = [&](int array) { return Slice(array, member); };
-    return {r_.job, rows, dims, components, r_.axes, r_.products, at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+    return {r_.job, rows,  dims,  components, r_.axes, r_.products, at(0),
+            at(1),  at(2), at(3), at(4),      at(5),   at(6),       at(7)};
   }
 
   const T* Slice(int array, int64_t member) const {
@@ -46,7 +47,8 @@ class Batch {
   double Work() const {
     if (r_.job > kSeeds) return double(dims) * dims * (dims / 8 + 16);
     const bool own = r_.axes == kEach || r_.products == kEach;
-    return double(rows) * (components * (dims + 8) * (own ? dims / 4 + 1 : 1) + (r_.axes == kShared) * dims * dims);
+    return double(rows) *
+           (components * (dims + 8) * (own ? dims / 4 + 1 : 1) + (r_.axes == kShared) * dims * dims);
   }
 
   int64_t members = 1, rows, dims, components, out_size = 1;
@@ -61,7 +63,8 @@ int64_t CountParts(const Problem<T>& p, int64_t threads) {
   if (threads == 1) return 1;
   const int64_t matrices = p.products_kind == kEach ? p.components : p.products_kind == kShared;
   const int64_t bytes = (2 * p.components + matrices * p.dims) * p.dims * sizeof(double);
-  return std::clamp<int64_t>(kMostPartsBytes / bytes, 1, bytes <= kCheapPartBytes ? kPartsPerThread * threads : threads);
+  return std::clamp<int64_t>(kMostPartsBytes / bytes, 1,
+                             bytes <= kCheapPartBytes ? kPartsPerThread * threads : threads);
 }
 
 // One member's pass. Sums of length 2 are the likelihood and the weight alone.
@@ -74,8 +77,10 @@ void Pass(const Problem<T>& problem, const Workers& workers, int64_t threads, T*
   if (Screen<T>::Serves(problem)) screen.emplace(mixture);
   // Parts take blocks by turns, since any padding is at the end. All get about as many rows.
   const int64_t parts = CountParts(problem, threads);
-  const int64_t most = screen ? SparseTile<T>::Room(problem) : std::max<int64_t>(DenseTile<T>::Room(problem), 512);
-  const int64_t block = std::min(most, RoundUp(CeilDivide(problem.rows, RoundUp(CeilDivide(problem.rows, most), parts)), kScreenStrip));
+  const int64_t most =
+      screen ? SparseTile<T>::Room(problem) : std::max<int64_t>(DenseTile<T>::Room(problem), 512);
+  const int64_t blocks = RoundUp(CeilDivide(problem.rows, most), parts);
+  const int64_t block = std::min(most, RoundUp(CeilDivide(problem.rows, blocks), kScreenStrip));
   std::vector<Sums> sums(std::min(parts, CeilDivide(problem.rows, block)));
   ParallelFor(workers, threads, sums.size(), [&](int64_t part) {
     const FlushSubnormals flush;
@@ -99,19 +104,24 @@ void RunWhole(const Request& request, const Batch<T>& batch, int64_t member) {
   const int64_t at = member * batch.out_size;
   if (request.job == kSeeds)  // the rows chosen, as 32-bit integers
     return Seeding<T>(first, batch.Slice(1, member), batch.rows, batch.dims)
-        .Run(batch.Slice(2, member), batch.components, request.arrays[2].shape.back(), static_cast<int32_t*>(request.out.data) + at);
+        .Run(batch.Slice(2, member), batch.components, request.arrays[2].shape.back(),
+             static_cast<int32_t*>(request.out.data) + at);
   T* const out = static_cast<T*>(request.out.data) + at;
   if (request.job == kCholesky) Cholesky(first, batch.dims, out);
   else if (request.job == kInverse) InvertUpper(first, batch.dims, out);
-  else (request.job == kProduct ? Product<T> : SymmetricProduct<T>)(first, batch.Slice(1, member), batch.dims, out);
+  else
+    (request.job == kProduct ? Product<T> : SymmetricProduct<T>)(first, batch.Slice(1, member), batch.dims,
+                                                                 out);
 }
 
 template <typename T>
 void RunIn(const Request& request, const Workers& workers) {
   const Batch<T> batch(request);
-  const int64_t members = batch.members, each = workers.For(batch.Work()), all = workers.For(members * batch.Work());
+  const int64_t members = batch.members, each = workers.For(batch.Work()),
+                all = workers.For(members * batch.Work());
   const auto pass = [&](int64_t member, const Workers& own, int64_t threads) {
-    Pass(batch[member], own, threads, static_cast<T*>(request.out.data) + member * batch.out_size, batch.out_size);
+    Pass(batch[member], own, threads, static_cast<T*>(request.out.data) + member * batch.out_size,
+         batch.out_size);
   };
   if (request.job >= kSeeds)
     ParallelFor(workers, all, members, [&](int64_t member) { RunWhole(request, batch, member); });

@@ -33,7 +33,7 @@ void DiagonalLogits(const Mixture<T>& m, const T* columns, T* logits, int64_t st
     int64_t k[kComponentsAtOnce];
     const T* terms[kComponentsAtOnce];
     Vec distance[kComponentsAtOnce][4];
-    UNROLLED for (int c = 0; c < kComponentsAtOnce; ++c) {
+  UNROLLED for (int c = 0; c < kComponentsAtOnce; ++c) {
       k[c] = chosen[std::min(i + c, count - 1)], terms[c] = m.terms + 2 * k[c] * dims;
       UNROLLED for (int v = 0; v < 4; ++v) distance[c][v] = Vec{};
     }

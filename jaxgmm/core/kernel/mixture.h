@@ -26,8 +26,8 @@ constexpr int kAxesAtOnce = 6;
 // A component is *near* if its mean lies within about this many squared deviations of the mixture's. The
 // rounding of (x - middle) * scale - shift, which saves an operation, is then no more than the logit's own.
 constexpr double kNear = 1024;
-// It is *central* if it lies within so many in every column. Expanding its squares multiplies their rounding by
-// as much, which the mean over many tiles takes away again.
+// It is *central* if it lies within so many in every column. Expanding its squares multiplies their rounding
+// by as much, which the mean over many tiles takes away again.
 template <typename T>
 constexpr T kCentral = sizeof(T) == 4 ? 16 : 256;
 constexpr int64_t kRowsToExpand = 4096;
@@ -40,7 +40,8 @@ class Mixture : public Problem<T> {
   using Problem<T>::dims;
 
   Mixture(const Problem<T>& p, const Workers& workers)
-      : Problem<T>(p), width(RoundUp(dims, kLanes)), stride(StrideFor<T>(dims)), wide_means(p.components * stride) {
+      : Problem<T>(p), width(RoundUp(dims, kLanes)), stride(StrideFor<T>(dims)),
+        wide_means(p.components * stride) {
     for (int32_t k = 0; k < p.components; ++k)
       if (p.offsets[k] != -L::kInfinity) live.push_back(k);
     Widen(p.means, p.components, dims, stride, +wide_means);
@@ -66,15 +67,17 @@ class Mixture : public Problem<T> {
   int FirstPanel() const { return (dims - 1) % kAxesAtOnce + 1; }
 
   const int64_t width, stride;
-  std::vector<int32_t> live;  // the components that have weight
+  std::vector<int32_t> live;                     // the components that have weight
   Buffer<T> wide_means, wide_centre, wide_axes;  // in rows `stride` apart
 
   // Without axes of their own. The terms are (scale, -shift) for each column of each component that is near,
   // and (precision, mean) for the others.
-  std::vector<int32_t> near, far, central, outer;
+  std::vector<int32_t> near, far;
+  std::vector<int32_t> central, outer;
   Buffer<T> middle, terms;
 
-  // With them. A component's panels hold its axes, kAxesAtOnce at a time, each times the root of its precision.
+  // With them. A component's panels hold its axes, kAxesAtOnce at a time, each times the root of its
+  // precision.
   Buffer<T> panels, column_precisions;
   std::vector<char> upper;  // fitted axes are upper triangular, which halves the work
 
@@ -129,7 +132,8 @@ class Mixture : public Problem<T> {
       for (int a = 0; a < count; ++a) roots[a] = std::sqrt(this->precisions[k * dims + j + a]);
       for (int64_t d = 0; d < (upper[k] ? j + count : dims); ++d) {
         T squares = 0;
-        for (int a = 0; a < count; ++a, ++next) *next = axes[d * dims + j + a] * roots[a], squares += *next * *next;
+        for (int a = 0; a < count; ++a, ++next)
+          *next = axes[d * dims + j + a] * roots[a], squares += *next * *next;
         column_precisions[k * dims + d] += squares;
       }
     }

@@ -54,12 +54,15 @@ PyObject* RunOnArrays(PyObject*, PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "iiiiOO!", &job, &axes, &products, &threads, &out, &PyList_Type, &arrays))
     return nullptr;
   Views views;
-  Request request{Job(job), Matrices(axes), Matrices(products), true, {}, std::vector<Array>(PyList_Size(arrays))};
+  Request request{
+      Job(job), Matrices(axes), Matrices(products), true, {}, std::vector<Array>(PyList_Size(arrays))};
   if (!views.Take(out, PyBUF_WRITABLE, request.out)) return nullptr;
   for (size_t i = 0; i < request.arrays.size(); ++i)
     if (!views.Take(PyList_GetItem(arrays, i), 0, request.arrays[i])) return nullptr;
   request.single = views.LastIsSingle();
-  const auto start = [threads](std::function<void()> work) { Pool::OfThisProcess().Start(std::move(work), threads - 1); };
+  const auto start = [threads](std::function<void()> work) {
+    Pool::OfThisProcess().Start(std::move(work), threads - 1);
+  };
   bool allocated;
   Py_BEGIN_ALLOW_THREADS;
   allocated = Run(request, {threads, start});
@@ -68,11 +71,12 @@ PyObject* RunOnArrays(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef methods[] = {
-    {"supported", Supported, METH_NOARGS, "Whether this processor has the instructions. If not, call nothing else."},
-    {"handler", Handler, METH_NOARGS, "The XLA custom call."},
-    {"run", RunOnArrays, METH_VARARGS, "run(job, axes, products, threads, out, arrays). It trusts their shapes."},
-    {}};
+PyMethodDef methods[] = {{"supported", Supported, METH_NOARGS,
+                          "Whether this processor has the instructions. If not, call nothing else."},
+                         {"handler", Handler, METH_NOARGS, "The XLA custom call."},
+                         {"run", RunOnArrays, METH_VARARGS,
+                          "run(job, axes, products, threads, out, arrays). It trusts their shapes."},
+                         {}};
 PyModuleDef_Slot slots[] = {
 #ifdef Py_GIL_DISABLED
     {Py_mod_gil, Py_MOD_GIL_NOT_USED},

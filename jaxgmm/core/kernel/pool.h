@@ -41,7 +41,8 @@ class Pool {
     std::unique_lock lock(mutex_);
     while (true) {
       ++idle_;
-      const bool wanted = arrived_.wait_for(lock, std::chrono::seconds(1), [this] { return !queue_.empty(); });
+      const bool wanted =
+          arrived_.wait_for(lock, std::chrono::seconds(1), [this] { return !queue_.empty(); });
       --idle_;
       if (!wanted) break;
       const std::function<void()> work = std::move(queue_.front());

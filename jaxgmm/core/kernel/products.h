@@ -5,7 +5,8 @@
 
 namespace jaxgmm {
 
-constexpr int kProductRows = 4, kProductVectors = kRegisters == 16 ? 3 : 5;  // a block that stays in registers
+constexpr int kProductRows = 4,
+              kProductVectors = kRegisters == 16 ? 3 : 5;  // a block that stays in registers
 constexpr int kSlabBytes = 384;  // of each row of the right-hand matrix: so much of it stays in cache
 
 // The distance between padded rows. Long ones that lay a power of two apart would crowd a few cache sets.
@@ -15,7 +16,8 @@ int64_t StrideFor(int64_t dims) {
   return width * sizeof(T) % (8 * kLineBytes) == 0 ? width + kLineBytes / sizeof(T) : width;
 }
 
-// Calls body(constant, first) for groups of at most kMost of so many vectors. None has just one, if it can help it.
+// Calls body(constant, first) for groups of at most kMost of so many vectors. None has just one, if it can
+// help it.
 template <int kMost, typename Body>
 INLINE void InGroups(int64_t vectors, Body body) {
   for (int64_t first = 0, count; first < vectors; first += count) {
@@ -27,7 +29,8 @@ INLINE void InGroups(int64_t vectors, Body body) {
 
 // Row i of the block is the sum over j < depth of a[i * i_step + j * j_step] * b[j]. With kAdd, it is added.
 template <int kVectors, bool kAdd, typename T, typename Out>
-void MultiplyBlock(const T* a, int64_t i_step, int64_t j_step, const T* b, int64_t stride, int64_t depth, Out* out) {
+void MultiplyBlock(const T* a, int64_t i_step, int64_t j_step, const T* b, int64_t stride, int64_t depth,
+                   Out* out) {
   USING_LANES;
   Vec total[kProductRows][kVectors];
   UNROLLED for (int i = 0; i < kProductRows; ++i)

@@ -9,9 +9,16 @@
 namespace jaxgmm {
 
 enum Job : int32_t {
-  kSums, kDensities, kLabels, kShares, kLogJoint,  // of a Problem's arrays
-  kSeeds,  // of rows, their weights and the draws
-  kCholesky, kInverse, kProduct, kSymmetricProduct,  // of one square matrix, or two
+  kSums,
+  kDensities,
+  kLabels,
+  kShares,
+  kLogJoint,  // of a Problem's arrays
+  kSeeds,     // of rows, their weights and the draws
+  kCholesky,
+  kInverse,
+  kProduct,
+  kSymmetricProduct,  // of one square matrix, or two
 };
 
 // How many (D, D) matrices a model's axes, or its sums of products, consist of.

@@ -45,13 +45,17 @@ class Rows {
         for (int64_t d = 0; d < last; d += kLanes) L::Store(to + d, L::Load(x + d));
         L::Store(to + last, L::Keep(within, L::Load(x + last)));
       }
-      for (int64_t d = 0; rotates && d <= last; d += kLanes) L::Store(to + d, L::Load(to + d) - L::Load(m_.wide_centre + d));
+      for (int64_t d = 0; rotates && d <= last; d += kLanes)
+        L::Store(to + d, L::Load(to + d) - L::Load(m_.wide_centre + d));
     }
-    if (rotates) Rotate<T>(unrotated_, kStrip, m_.wide_axes, m_.upper[0], dims, stride, values + row * stride);
+    if (rotates)
+      Rotate<T>(unrotated_, kStrip, m_.wide_axes, m_.upper[0], dims, stride, values + row * stride);
   }
 
   // Where the caller's rows lie, for fetching them ahead. Beyond the end there is no harm in that.
-  uintptr_t Address(int64_t row) const { return reinterpret_cast<uintptr_t>(m_.x) + (begin + row) * m_.dims * sizeof(T); }
+  uintptr_t Address(int64_t row) const {
+    return reinterpret_cast<uintptr_t>(m_.x) + (begin + row) * m_.dims * sizeof(T);
+  }
 
   int64_t begin = 0, count = 0, padded = 0;
   const Buffer<T> values, weights;

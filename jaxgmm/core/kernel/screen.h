@@ -11,7 +11,7 @@
 
 namespace jaxgmm {
 
-constexpr int kScreenStrip = 64;  // rows, with a bit each in a mask
+constexpr int kScreenStrip = 64;                                       // rows, with a bit each in a mask
 constexpr int kScreenComponents = 4, kScreenVectors = kRegisters / 8;  // a block that stays in registers
 constexpr double kScreenLength = 32000;
 // Beyond this length the bounds might overflow. They are then NaN, which rules nothing out.
@@ -21,9 +21,9 @@ template <typename T>
 class Screen {
  public:
   struct Component {
-    float length;  // of the coefficients, over kScreenLength
+    float length;           // of the coefficients, over kScreenLength
     float constant, slack;  // the constant is raised by half of the slack, which allows for float's rounding
-    float cut;  // a logit this far above the best one (so below it) is negligible
+    float cut;              // a logit this far above the best one (so below it) is negligible
   };
 
   static bool Serves(const Problem<T>& p) {
@@ -35,10 +35,12 @@ class Screen {
 
   explicit Screen(const Mixture<T>& m)
       // Rounding moves each vector by at most half of the root of its 2 D entries.
-      : error(std::ceil(kScreenLength * std::sqrt(2.0 * m.dims) * 1.1)), scales(m.dims), precisions(m.components * m.stride),
+      : error(std::ceil(kScreenLength * std::sqrt(2.0 * m.dims) * 1.1)), scales(m.dims),
+        precisions(m.components * m.stride),
         coefficients(RoundUp(m.live.size(), kScreenComponents) * m.dims, 0) {
     Widen(m.precisions, m.components, m.dims, m.stride, +precisions);
-    const std::vector<double> variances = m.MeanOverComponents([&](int64_t at) { return 1 / m.precisions[at]; });
+    const std::vector<double> variances =
+        m.MeanOverComponents([&](int64_t at) { return 1 / m.precisions[at]; });
     for (int64_t d = 0; d < m.dims; ++d) scales[d] = 1 / std::sqrt(variances[d]);
     for (size_t i = 0; i < m.live.size(); ++i) Add(m, i);
     components.resize(RoundUp(m.live.size(), kScreenComponents), {0, -Lanes<float>::kInfinity, 0, 0});
@@ -46,7 +48,7 @@ class Screen {
 
   const int32_t error;  // the most that a product of integers can be off by
   std::vector<T> scales;
-  const Buffer<T> precisions;  // in rows that are the mixture's `stride` apart
+  const Buffer<T> precisions;          // in rows that are the mixture's `stride` apart
   const Buffer<int32_t> coefficients;  // pairs, by (block of live components, column, component)
   std::vector<Component> components;
 
@@ -60,13 +62,18 @@ class Screen {
       quadratic[d] = -m.precisions[k * dims + d] / (scale * scale), linear[d] = -2 * quadratic[d] * mean;
       squares += linear[d] * linear[d] + quadratic[d] * quadratic[d], reach += linear[d] * mean / 2;
     }
-    const double length = std::sqrt(squares), size = std::abs(m.offsets[k]) + reach, slack = 0x1p-18 * size + 0.01;
+    const double length = std::sqrt(squares), size = std::abs(m.offsets[k]) + reach,
+                 slack = 0x1p-18 * size + 0.01;
     const bool usable = length > 0 && length < kLongestScreened && size < kLongestScreened;
     const float cut = m.job == kLabels ? 0 : std::log2(m.negligible[k]);
-    components.push_back({float(length / kScreenLength), usable ? float(m.offsets[k] - reach + slack / 2) : NAN, float(slack), cut});
+    components.push_back({float(length / kScreenLength),
+                          usable ? float(m.offsets[k] - reach + slack / 2) : NAN, float(slack), cut});
     int32_t* const own = coefficients + (i - i % kScreenComponents) * dims + i % kScreenComponents;
-    const auto rounded = [factor = kScreenLength / length](double value) { return int32_t(std::rint(value * factor)); };
-    for (int64_t d = 0; d < dims && usable; ++d) own[d * kScreenComponents] = rounded(quadratic[d]) * 65536 + (rounded(linear[d]) & 0xffff);
+    const auto rounded = [factor = kScreenLength / length](double value) {
+      return int32_t(std::rint(value * factor));
+    };
+    for (int64_t d = 0; d < dims && usable; ++d)
+      own[d * kScreenComponents] = rounded(quadratic[d]) * 65536 + (rounded(linear[d]) & 0xffff);
   }
 };
 
@@ -81,11 +88,12 @@ class Screener {
       : m_(mixture), screen_(screen), width_(RoundUp(m_.dims, kLanes)), scaled_(kScreenStrip * width_, 0),
         features_(kScreenStrip * width_), highest_(screen.components.size() * kScreenStrip) {}
 
-  // Writes to masks[i * step] a bit for each row of the strip that may matter to live component i. Returns how
-  // many bits are set.
+  // Writes to masks[i * step] a bit for each row of the strip that may matter to live component i. Returns
+  // how many bits are set.
   int64_t Mark(const Rows<T>& rows, int64_t row, uint64_t* masks, int64_t step) {
     MakeFeatures(rows.values + row * m_.stride);
-    Prefetcher ahead(rows.Address(row + kScreenStrip), rows.Address(row + 2 * kScreenStrip), screen_.components.size() / kScreenComponents);
+    Prefetcher ahead(rows.Address(row + kScreenStrip), rows.Address(row + 2 * kScreenStrip),
+                     screen_.components.size() / kScreenComponents);
     std::fill_n(lowest_best_, kScreenStrip, -F::kInfinity);
     for (size_t i = 0; i < screen_.components.size(); i += kScreenComponents) {
       ahead.Turn();
@@ -97,7 +105,7 @@ class Screener {
     for (int64_t i = 0, live = m_.live.size(); i < live; ++i) {
       const Floats cut = F::Splat(screen_.components[i].cut);
       uint64_t mask = 0;
-      UNROLLED for (int v = 0; v < kScreenStrip; v += kLanes)
+    UNROLLED for (int v = 0; v < kScreenStrip; v += kLanes)
         mask |= Exceeds(F::Load(highest_ + i * kScreenStrip + v) - F::Load(lowest_best_ + v), cut) << v;
       marked += __builtin_popcountll(masks[i * step] = mask & counted);
     }

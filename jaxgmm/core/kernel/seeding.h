@@ -12,8 +12,7 @@ class Seeding {
   USING_LANES;
 
  public:
-  Seeding(const T* z, const T* weights, int64_t rows, int64_t dims)
-      : z_(z), rows_(rows), dims_(dims) {
+  Seeding(const T* z, const T* weights, int64_t rows, int64_t dims) : z_(z), rows_(rows), dims_(dims) {
     while (rows_ > 1 && weights[rows_ - 1] == 0) --rows_;
     padded_ = RoundUp(rows_, kStrip);
     weights_.assign(weights, weights + rows_);
@@ -50,7 +49,8 @@ class Seeding {
     double total = 0;
     for (size_t strip = 0; strip < ends.size(); ++strip) {
       const T* const at = &masses[strip * kStrip];
-      ends[strip] = total += L::SumOfLanes(L::Load(at) + L::Load(at + kLanes) + L::Load(at + 2 * kLanes) + L::Load(at + 3 * kLanes));
+      ends[strip] = total += L::SumOfLanes(L::Load(at) + L::Load(at + kLanes) + L::Load(at + 2 * kLanes) +
+                                           L::Load(at + 3 * kLanes));
     }
     if (!(total > 0)) return false;
     for (int64_t i = 0; i < count; ++i) {
@@ -58,13 +58,15 @@ class Seeding {
       const int64_t strip = std::upper_bound(ends.begin(), ends.end() - 1, target) - ends.begin();
       double before = strip ? ends[strip - 1] : 0;
       picks[i] = strip * kStrip;
-      for (int64_t row = strip * kStrip; row < (strip + 1) * kStrip && before <= target; before += masses[row++])
+      for (int64_t row = strip * kStrip; row < (strip + 1) * kStrip && before <= target;
+           before += masses[row++])
         if (masses[row] > 0) picks[i] = row;
     }
     return true;
   }
 
-  // Writes the distances to the nearest seed that each pick would leave, and returns the best pick's position.
+  // Writes the distances to the nearest seed that each pick would leave, and returns the best pick's
+  // position.
   int64_t TryEach(const int64_t* picks, int64_t count, const T* nearest, T* tried) const {
     std::vector<double> potentials(count);
     for (int64_t row = 0; row < padded_; row += kStrip)
@@ -72,7 +74,8 @@ class Seeding {
         Vec distance[4] = {}, potential = L::Splat(0);
         for (int64_t d = 0; d < dims_; ++d)
           for (int v = 0; v < 4; ++v) {
-            const Vec gap = L::Load(&strips_[row * dims_ + d * kStrip + v * kLanes]) - L::Splat(z_[picks[i] * dims_ + d]);
+            const Vec gap =
+                L::Load(&strips_[row * dims_ + d * kStrip + v * kLanes]) - L::Splat(z_[picks[i] * dims_ + d]);
             distance[v] = Fma(gap, gap, distance[v]);
           }
         for (int v = 0; v < 4; ++v) {

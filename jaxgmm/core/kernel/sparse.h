@@ -12,7 +12,8 @@ class SparseTile {
   // If more of the pairs than this pass, measuring them all is quicker. It is then done for a few tiles.
   static constexpr double kMostPassing = L::kSingle ? 0.12 : 0.42;
   static constexpr int kTilesToRest = 8;
-  static constexpr int kSpare = 4 * kLanes + kListedAtOnce;  // entries that whole vectors reach past a list's end
+  static constexpr int kSpare =
+      4 * kLanes + kListedAtOnce;  // entries that whole vectors reach past a list's end
 
  public:
   // The rows that a tile holds: many, so that each component has several, but still in the second cache.
@@ -21,20 +22,26 @@ class SparseTile {
   }
 
   SparseTile(const Mixture<T>& mixture, const Screen<T>& screen)
-      : m_(mixture), screen_(screen), screener_(m_, screen), room_(Room(m_)), strips_(room_ / kScreenStrip), live_(m_.live.size()),
-        rows_(m_, room_), masks_(live_ * strips_), ends_(live_ + 1, 0), listed_(MostPairs(room_) + kSpare),
-        values_(MostPairs(room_) + kSpare), tops_(room_), totals_(room_), densities_(room_), normalisers_(room_), shares_(room_) {}
+      : m_(mixture), screen_(screen), screener_(m_, screen), room_(Room(m_)), strips_(room_ / kScreenStrip),
+        live_(m_.live.size()), rows_(m_, room_), masks_(live_ * strips_), ends_(live_ + 1, 0),
+        listed_(MostPairs(room_) + kSpare), values_(MostPairs(room_) + kSpare), tops_(room_), totals_(room_),
+        densities_(room_), normalisers_(room_), shares_(room_) {}
 
   // As DenseTile's, for one tile; or it does nothing and returns false.
   bool Take(int64_t begin, int64_t end, Summer<T>& summer, T* out) {
     if (!rows_.Open(begin, end - begin, kScreenStrip)) return true;
-    if (resting_ > 0) return --resting_, false;
-    if (!Mark()) return resting_ = kTilesToRest, false;
+    if (resting_ == 0 && !Mark()) resting_ = 1 + kTilesToRest;
+    if (resting_ > 0) {
+      --resting_;
+      return false;
+    }
     Measure();
-    if (m_.job == kLabels) return WriteLabels(out + begin), true;
-    Exponentiate();
+    if (m_.job != kLabels) Exponentiate();
     if (m_.job == kSums) AddSums(summer);
-    else for (int64_t row = 0; row < rows_.count; ++row) out[begin + row] = densities_[row] * T(kLn2);
+    else if (m_.job == kLabels) WriteLabels(out + begin);
+    else
+      std::transform(+densities_, densities_ + rows_.count, out + begin,
+                     [](T log2) { return log2 * T(kLn2); });
     return true;
   }
 
@@ -66,7 +73,8 @@ class SparseTile {
       T* const logits = values_ + first;
       ListedLogits<T>(rows_.values, m_.stride, m_.width, listed, count, m_.wide_means + k * m_.stride,
                       screen_.precisions + k * m_.stride, m_.offsets[k], logits);
-      for (int64_t j = 0; j < count; ++j) tops[listed[j]] = tops[listed[j]] > logits[j] ? tops[listed[j]] : logits[j];
+      for (int64_t j = 0; j < count; ++j)
+        tops[listed[j]] = tops[listed[j]] > logits[j] ? tops[listed[j]] : logits[j];
       ends_[i + 1] = first + count;
     }
   }
@@ -88,7 +96,7 @@ class SparseTile {
     std::fill_n(values + pairs, kSpare, T(0));
     for (int64_t j = 0; j < pairs; j += kStrip) {
       Vec powers[4];
-      UNROLLED for (int v = 0; v < 4; ++v) powers[v] = L::Load(values + j + v * kLanes) - L::Gather(tops_, listed + j + v * kLanes);
+    UNROLLED for (int v = 0; v < 4; ++v) powers[v] = L::Load(values + j + v * kLanes) - L::Gather(tops_, listed + j + v * kLanes);
       L::template Exp2<4>(powers);
       UNROLLED for (int v = 0; v < 4; ++v) L::Store(values + j + v * kLanes, powers[v]);
     }

@@ -35,11 +35,14 @@ void AddMomentsPart(const T* rows, int64_t stride, const T* shares, const Positi
     const T* const row = rows + listed[i] * stride;
     const Vec share = L::Splat(shares[listed[i]]);
     UNROLLED for (int v = 0; v < kVectors; ++v) {
-      // Only the second operand of a subtraction can come straight from memory, so the sign may be wrong.
+      // Only a subtraction's second operand can come straight from memory, so unkept gaps are negated.
       const Vec x = L::Load(row + v * kLanes), gap = kKeep ? x - centre[v] : centre[v] - x, weighted = gap * share;
       sums[c][v] = kKeep ? sums[c][v] + weighted : sums[c][v] - weighted;
       squares[c][v] = Fma(weighted, gap, squares[c][v]);
-      if constexpr (kKeep) L::Store(gaps + i * stride + v * kLanes, gap), L::Store(weighted_gaps + i * stride + v * kLanes, weighted);
+      if constexpr (kKeep) {
+L::Store(gaps + i * stride + v * kLanes, gap);
+L::Store(weighted_gaps + i * stride + v * kLanes, weighted);
+}
     }
   };
   int64_t i = 0;

@@ -17,12 +17,13 @@ struct Workers {
   std::function<void(std::function<void()>)> start;
 
   // `work` counts row-component-columns. Below so many, waking one more thread costs more than it saves.
-  int64_t For(double work) const { return std::max<int64_t>(1, std::min<double>(most, work / 4e5)); }
+  int64_t For(double work) const { return std::max<int64_t>(1, std::min<double>(most, work / 1e6)); }
 };
 
 // Runs body(0) ... body(tasks - 1). The caller works too, and then sleeps only for tasks that have begun, so
 // a pool whose threads are all busy (or all in here) cannot deadlock.
-inline void ParallelFor(const Workers& workers, int64_t threads, int64_t tasks, std::function<void(int64_t)> body) {
+inline void ParallelFor(const Workers& workers, int64_t threads, int64_t tasks,
+                        std::function<void(int64_t)> body) {
   struct Shared {
     std::function<void(int64_t)> body;
     std::atomic<int64_t> next{0}, finished{0};

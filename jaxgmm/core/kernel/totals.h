@@ -8,7 +8,8 @@ namespace jaxgmm {
 template <typename T>
 class Totals {
  public:
-  Totals(const Mixture<T>& mixture, std::vector<Sums>& parts) : m_(mixture), parts_(parts), dims_(m_.dims), stride_(m_.stride) {}
+  Totals(const Mixture<T>& mixture, std::vector<Sums>& parts)
+      : m_(mixture), parts_(parts), dims_(m_.dims), stride_(m_.stride) {}
 
   // End to end: log2-likelihood and weight, then any counts, first, second and products.
   void Write(const Workers& workers, T* out) {
@@ -16,9 +17,11 @@ class Totals {
     for (const Sums& part : parts_) likelihood += part.log2_likelihood, weight += part.weight;
     out[0] = likelihood, out[1] = weight;
     if (!parts_[0].counts) return;
-    T *const counts = out + 2, *const first = counts + m_.components, *const second = first + m_.components * dims_;
+    T *const counts = out + 2, *const first = counts + m_.components,
+             *const second = first + m_.components * dims_;
     T* const products = second + m_.components * dims_;
-    const double work = 8.0 * m_.components * dims_ * (parts_.size() + 1) * (m_.products_kind == kEach ? dims_ : 1);
+    const double work =
+        8.0 * m_.components * dims_ * (parts_.size() + 1) * (m_.products_kind == kEach ? dims_ : 1);
     ParallelFor(workers, workers.For(work), m_.components, [&](int64_t k) {
       for (size_t part = 1; part < parts_.size(); ++part) AddToFirstPart(parts_[part], k);
       Sums& total = parts_[0];
@@ -35,7 +38,9 @@ class Totals {
   }
 
  private:
-  bool HasProducts(int64_t k) const { return m_.products_kind == kEach || (m_.products_kind == kShared && k == 0); }
+  bool HasProducts(int64_t k) const {
+    return m_.products_kind == kEach || (m_.products_kind == kShared && k == 0);
+  }
 
   static void Merge(Buffer<double>& from, int64_t count, Buffer<double>& to) {
     if (!to) std::swap(from, to);
@@ -57,8 +62,11 @@ class Totals {
     Sums& total = parts_[0];
     double count = 0;
     std::vector<double> sums(2 * dims_);
-    for (const Sums& part : parts_)
-      if (part.expanded) count += part.expanded_counts[k], AddMultiple(1, part.expanded + k * Expansion<T>::Width(dims_), 2 * dims_, sums.data());
+    for (const Sums& part : parts_) {
+      if (!part.expanded) continue;
+      count += part.expanded_counts[k];
+      AddMultiple(1, part.expanded + k * Expansion<T>::Width(dims_), 2 * dims_, sums.data());
+    }
     if (count <= m_.negligible[k] * weight / m_.rows) return;  // a component that no row chose stays empty
     total.counts[k] += count;
     for (int64_t d = 0; d < dims_; ++d) {

@@ -11,9 +11,12 @@ namespace jaxgmm {
 // A copy of a square matrix, with zeros to fill whole blocks.
 template <typename T>
 struct Square {
-  Square(int64_t dims, int64_t stride) : values(ProductsSize(dims, stride) + kProductRows, 0), dims(dims), stride(stride) {}
+  Square(int64_t dims, int64_t stride)
+      : values(ProductsSize(dims, stride) + kProductRows, 0), dims(dims), stride(stride) {}
   template <typename From>
-  Square(const From* from, int64_t dims) : Square(dims, StrideFor<T>(dims)) { Widen(from, dims, dims, stride, +values); }
+  Square(const From* from, int64_t dims) : Square(dims, StrideFor<T>(dims)) {
+    Widen(from, dims, dims, stride, +values);
+  }
 
   T* operator[](int64_t row) const { return values + row * stride; }
 
@@ -26,8 +29,9 @@ struct Square {
   template <typename Body>
   void InGroupsFrom(int64_t begin, Body body) const {
     constexpr int kLanes = Lanes<T>::kLanes;
-    InGroups<kProductVectors>(CeilDivide(dims, kLanes) - begin / kLanes,
-                              [&](auto vectors, int64_t first) { body(vectors, (begin / kLanes + first) * kLanes); });
+    InGroups<kProductVectors>(CeilDivide(dims, kLanes) - begin / kLanes, [&](auto vectors, int64_t first) {
+      body(vectors, (begin / kLanes + first) * kLanes);
+    });
   }
 
   const Buffer<T> values;
@@ -65,7 +69,8 @@ void InvertUpper(const T* matrix, int64_t dims, T* out) {
     if (end < dims)
       u.InGroupsFrom(end, [&](auto vectors, int64_t d) {
         const int64_t depth = std::min(dims, d + vectors * Lanes<double>::kLanes) - end;
-        MultiplyBlock<vectors(), false>(u[block] + end, u.stride, 1, inverse[end] + d, u.stride, depth, inverse[block] + d);
+        MultiplyBlock<vectors(), false>(u[block] + end, u.stride, 1, inverse[end] + d, u.stride, depth,
+                                        inverse[block] + d);
       });
     for (int64_t last = std::min(end, dims) - 1, i = last; i >= block; --i) {
       for (int64_t j = i + 1; j <= last; ++j) AddMultiple(u[i][j], inverse[j] + j, dims - j, inverse[i] + j);
@@ -85,7 +90,8 @@ void Product(const T* left, const T* right, int64_t dims, T* out) {
     const int64_t end = b_upper ? std::min(dims, d + vectors * Lanes<T>::kLanes) : dims;
     for (int64_t i = 0; i < (a_upper ? end : dims); i += kProductRows) {
       const int64_t begin = a_upper ? i : 0;
-      MultiplyBlock<vectors(), false>(a[i] + begin, a.stride, 1, b[begin] + d, a.stride, end - begin, product[i] + d);
+      MultiplyBlock<vectors(), false>(a[i] + begin, a.stride, 1, b[begin] + d, a.stride, end - begin,
+                                      product[i] + d);
     }
   });
   product.Write(out);

@@ -74,10 +74,10 @@ class Devices:
             return values[None]
         # JAX's own process_allgather assumes that every process has as many devices.
         _, firsts = np.unique([device.process_index for device in self.mesh.devices], return_index=True)
-        senders = Devices(Mesh(self.mesh.devices[firsts], (AXIS,)))
-        shared = senders.place([np.ascontiguousarray(values).reshape(1, 1, -1).view(np.uint8)])
+        senders = Mesh(self.mesh.devices[firsts], (AXIS,))
+        shared = Devices(senders).place([np.ascontiguousarray(values).reshape(1, 1, -1).view(np.uint8)])
         with jax.set_mesh(None):
-            gathered = jax.jit(_unchanged, out_shardings=NamedSharding(senders.mesh, PartitionSpec()))(shared)
+            gathered = jax.jit(_unchanged, out_shardings=NamedSharding(senders, PartitionSpec()))(shared)
         return np.array(gathered.addressable_data(0)).view(values.dtype).reshape(-1, *values.shape)
 
     @contextmanager
