@@ -79,7 +79,7 @@ class DenseTile {
     for (int64_t d = 0; d < m_.dims; ++d) {
       const Vec middle = L::Splat(m_.middle[d]);
       T* const column = columns_ + d * kStrip;
-    UNROLLED for (int v = 0; v < kStrip; v += kLanes) L::Store(column + v, L::Load(column + v) - middle);
+      UNROLLED for (int v = 0; v < kStrip; v += kLanes) L::Store(column + v, L::Load(column + v) - middle);
     }
     DiagonalLogits<true, T>(m_, columns_, shares_ + row, stride_, ahead);
   }
@@ -88,7 +88,8 @@ class DenseTile {
   void MeasureAlongOwnAxes() {
     for (int64_t row = 0; row < rows_.padded; row += kStrip) ReadColumns(row, columns_ + row * m_.width);
     for (int64_t k : m_.live)
-      (m_.upper[k] ? FullLogits<true, T> : FullLogits<false, T>)(m_, k, columns_, rows_.padded, gaps_, shares_ + k * stride_);
+      (m_.upper[k] ? FullLogits<true, T> : FullLogits<false, T>)(m_, k, columns_, rows_.padded, gaps_,
+                                                                 shares_ + k * stride_);
   }
 
   // Leaves each row's likeliest component in place of its density: -1 if none gives it a finite one.
@@ -116,7 +117,8 @@ class DenseTile {
       Vec powers[4];
       UNROLLED for (int v = 0; v < 4; ++v) powers[v] = L::Load(strip + k * stride + v * kLanes) - top[v];
       L::template Exp2<4>(powers);
-      UNROLLED for (int v = 0; v < 4; ++v) L::Store(strip + k * stride + v * kLanes, powers[v]), total[v] += powers[v];
+      UNROLLED for (int v = 0; v < 4; ++v)
+        L::Store(strip + k * stride + v * kLanes, powers[v]), total[v] += powers[v];
     }
     UNROLLED for (int v = 0; v < 4; ++v) {
       const int64_t at = row + v * kLanes;
@@ -129,15 +131,18 @@ class DenseTile {
     for (int64_t row = 0; row < rows_.count; ++row) to[row] = densities_[row] * factor;
   }
 
-  // Rows of responsibilities, which are NaN for a row that has no finite density; or of log(weight * density).
+  // Rows of responsibilities, which are NaN for a row that has no finite density; or of log(weight *
+  // density).
   void WriteComponents(T* to) const {
     const int64_t components = m_.components, count = rows_.count;
     for (int64_t row = 0; row < count; row += kLanes) {
-      const Vec factor = m_.job == kShares ? L::Load(normalisers_ + row) + 0 * L::Load(densities_ + row) : L::Splat(kLn2);
+      const Vec factor =
+          m_.job == kShares ? L::Load(normalisers_ + row) + 0 * L::Load(densities_ + row) : L::Splat(kLn2);
       // Backwards: the last square spills into the next rows' first entries, which are written after it.
       for (int64_t k = RoundUp(components, kLanes) - kLanes; k >= 0; k -= kLanes) {
         Vec square[kLanes];
-        UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = L::Load(shares_ + (k + i) * stride_ + row) * factor;
+        UNROLLED for (int i = 0; i < kLanes; ++i)
+          square[i] = L::Load(shares_ + (k + i) * stride_ + row) * factor;
         L::Transpose(square);
         UNROLLED for (int i = 0; i < kLanes; ++i) {
           const int64_t at = (row + i) * components + k;
@@ -152,7 +157,8 @@ class DenseTile {
   double ShareThatMatters() const {
     int64_t pairs = 0;
     for (int64_t k : m_.central)
-      pairs += __builtin_popcountll(Exceeds(L::Load(shares_ + k * stride_) * L::Load(normalisers_), L::Splat(m_.negligible[k])));
+      pairs += __builtin_popcountll(
+          Exceeds(L::Load(shares_ + k * stride_) * L::Load(normalisers_), L::Splat(m_.negligible[k])));
     return double(pairs) / (m_.central.size() * kLanes);
   }
 

@@ -39,8 +39,10 @@ class Expansion {
     });
     for (int64_t k : m_.central) {
       Vec total[4] = {};
-      for (int64_t row = 0; row < rows.padded; row += kStrip) UNROLLED for (int v = 0; v < 4; ++v)
-          total[v] = Fma(L::Load(powers + k * stride + row + v * kLanes), L::Load(factors_ + row + v * kLanes), total[v]);
+      for (int64_t row = 0; row < rows.padded; row += kStrip)
+        UNROLLED for (int v = 0; v < 4; ++v)
+          total[v] = Fma(L::Load(powers + k * stride + row + v * kLanes),
+                         L::Load(factors_ + row + v * kLanes), total[v]);
       sums.expanded_counts[k] += L::SumOfLanes((total[0] + total[1]) + (total[2] + total[3]));
     }
   }
@@ -54,7 +56,8 @@ class Expansion {
       const T* const x = rows.values + row * stride;
       T* const to = features_ + row * width;
       const Vec factor = L::Splat(factors_[row]);
-      for (int64_t d = 0; d < dims; d += kLanes) L::Store(to + d, (L::Load(x + d) - L::Load(middle + d)) * factor);
+      for (int64_t d = 0; d < dims; d += kLanes)
+        L::Store(to + d, (L::Load(x + d) - L::Load(middle + d)) * factor);
       for (int64_t d = 0; d < dims; d += kLanes) {
         const Vec u = L::Load(x + d) - L::Load(middle + d);
         L::Store(to + dims + d, u * factor * u);

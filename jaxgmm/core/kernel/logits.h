@@ -33,7 +33,7 @@ void DiagonalLogits(const Mixture<T>& m, const T* columns, T* logits, int64_t st
     int64_t k[kComponentsAtOnce];
     const T* terms[kComponentsAtOnce];
     Vec distance[kComponentsAtOnce][4];
-  UNROLLED for (int c = 0; c < kComponentsAtOnce; ++c) {
+    UNROLLED for (int c = 0; c < kComponentsAtOnce; ++c) {
       k[c] = chosen[std::min(i + c, count - 1)], terms[c] = m.terms + 2 * k[c] * dims;
       UNROLLED for (int v = 0; v < 4; ++v) distance[c][v] = Vec{};
     }
@@ -42,14 +42,16 @@ void DiagonalLogits(const Mixture<T>& m, const T* columns, T* logits, int64_t st
       UNROLLED for (int c = 0; c < kComponentsAtOnce; ++c) {
         const Vec factor = L::Splat(terms[c][2 * d]), shift = L::Splat(terms[c][2 * d + 1]);
         UNROLLED for (int v = 0; v < 4; ++v) {
-          const Vec x = L::Load(columns + d * kStrip + v * kLanes), y = kAreNear ? Fma(x, factor, shift) : x - shift;
+          const Vec x = L::Load(columns + d * kStrip + v * kLanes),
+                    y = kAreNear ? Fma(x, factor, shift) : x - shift;
           distance[c][v] = Fma(kAreNear ? y : y * factor, y, distance[c][v]);
         }
       }
     } while (++d < dims);
     UNROLLED for (int c = 0; c < kComponentsAtOnce; ++c) {
       const Vec offset = L::Splat(m.offsets[k[c]]);
-      UNROLLED for (int v = 0; v < 4; ++v) L::Store(logits + k[c] * stride + v * kLanes, offset - distance[c][v]);
+      UNROLLED for (int v = 0; v < 4; ++v)
+        L::Store(logits + k[c] * stride + v * kLanes, offset - distance[c][v]);
     }
   }
 }
@@ -72,7 +74,8 @@ INLINE const T* AddPanel(const T* panel, const T* gaps, int64_t depth, typename 
   };
   add_column(0, true);
   while (--depth) add_column(0, false);
-  if constexpr (kUpper) UNROLLED for (int a = 1; a < kAxes; ++a) add_column(a, false);
+  if constexpr (kUpper)
+    UNROLLED for (int a = 1; a < kAxes; ++a) add_column(a, false);
   UNROLLED for (int v = 0; v < kFullVectors; ++v) {
     Vec squares = y[0][v] * y[0][v];
     UNROLLED for (int a = 1; a < kAxes; ++a) squares = Fma(y[a][v], y[a][v], squares);
@@ -92,7 +95,8 @@ void FullLogits(const Mixture<T>& m, int64_t k, const T* strips, int64_t rows, T
     const T* const columns = strips + row / kStrip * kStrip * m.width + row % kStrip;
     for (int64_t d = 0; d < dims; ++d) {
       const Vec own = L::Splat(mean[d]);
-      UNROLLED for (int v = 0; v < kRows; v += kLanes) L::Store(gaps + d * kRows + v, L::Load(columns + d * kStrip + v) - own);
+      UNROLLED for (int v = 0; v < kRows; v += kLanes)
+        L::Store(gaps + d * kRows + v, L::Load(columns + d * kStrip + v) - own);
     }
     Vec distance[kFullVectors] = {};
     const T* panel = m.panels + k * dims * dims;
@@ -101,7 +105,8 @@ void FullLogits(const Mixture<T>& m, int64_t k, const T* strips, int64_t rows, T
     });
     for (int64_t j = first; j < dims; j += kAxesAtOnce)
       panel = AddPanel<kAxesAtOnce, kUpper>(panel, gaps, kUpper ? j + 1 : dims, distance);
-    UNROLLED for (int v = 0; v < kFullVectors; ++v) L::Store(logits + row + v * kLanes, m.offsets[k] - distance[v]);
+    UNROLLED for (int v = 0; v < kFullVectors; ++v)
+      L::Store(logits + row + v * kLanes, m.offsets[k] - distance[v]);
   }
 }
 
@@ -109,15 +114,16 @@ constexpr int kListedAtOnce = 8;
 
 // Of the listed rows, for one component without axes of its own. It reads and writes whole groups of them.
 template <typename T>
-void ListedLogits(const T* rows, int64_t stride, int64_t width, const Position* listed, int64_t count, const T* mean,
-                  const T* precisions, T offset, T* logits) {
+void ListedLogits(const T* rows, int64_t stride, int64_t width, const Position* listed, int64_t count,
+                  const T* mean, const T* precisions, T offset, T* logits) {
   USING_LANES;
   constexpr int kGroup = std::max(kLanes, kListedAtOnce);
   for (int64_t i = 0; i < count; i += kGroup) {
     Vec distance[kGroup];
     UNROLLED for (int first = 0; first < kGroup; first += kListedAtOnce) {
       const T* own[kListedAtOnce];
-      UNROLLED for (int r = 0; r < kListedAtOnce; ++r) own[r] = rows + listed[i + first + r] * stride, distance[first + r] = Vec{};
+      UNROLLED for (int r = 0; r < kListedAtOnce; ++r)
+        own[r] = rows + listed[i + first + r] * stride, distance[first + r] = Vec{};
       int64_t d = 0;
       do {
         const Vec centre = L::Load(mean + d), precision = L::Load(precisions + d);
@@ -127,7 +133,8 @@ void ListedLogits(const T* rows, int64_t stride, int64_t width, const Position* 
         }
       } while ((d += kLanes) < width);
     }
-    UNROLLED for (int r = 0; r < kGroup; r += kLanes) L::Store(logits + i + r, offset - L::SumOfEach(distance + r));
+    UNROLLED for (int r = 0; r < kGroup; r += kLanes)
+      L::Store(logits + i + r, offset - L::SumOfEach(distance + r));
   }
 }
 

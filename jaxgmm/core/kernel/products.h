@@ -37,7 +37,8 @@ void MultiplyBlock(const T* a, int64_t i_step, int64_t j_step, const T* b, int64
     UNROLLED for (int v = 0; v < kVectors; ++v) total[i][v] = Vec{};
   do {
     UNROLLED for (int i = 0; i < kProductRows; ++i)
-      UNROLLED for (int v = 0; v < kVectors; ++v) total[i][v] = Fma(L::Splat(a[i * i_step]), L::Load(b + v * kLanes), total[i][v]);
+      UNROLLED for (int v = 0; v < kVectors; ++v)
+        total[i][v] = Fma(L::Splat(a[i * i_step]), L::Load(b + v * kLanes), total[i][v]);
     a += j_step, b += stride;
   } while (--depth);
   UNROLLED for (int i = 0; i < kProductRows; ++i)
@@ -54,7 +55,8 @@ void Rotate(const T* rows, int64_t count, const T* matrix, bool upper, int64_t d
   InGroups<kProductVectors>(CeilDivide(dims, kLanes), [&](auto vectors, int64_t first) {
     const int64_t d = first * kLanes, depth = upper ? std::min(dims, d + vectors * kLanes) : dims;
     for (int64_t i = 0; i < count; i += kProductRows)
-      MultiplyBlock<vectors(), false>(rows + i * stride, stride, 1, matrix + d, stride, depth, out + i * stride + d);
+      MultiplyBlock<vectors(), false>(rows + i * stride, stride, 1, matrix + d, stride, depth,
+                                      out + i * stride + d);
   });
 }
 
@@ -71,7 +73,8 @@ void AddProducts(const T* left, const T* right, int64_t count, int64_t dims, int
       const int64_t columns = std::min({i + kProductRows, dims, slab + kSlab}) - slab;
       InGroups<kProductVectors>(CeilDivide(columns, kLanes), [&](auto vectors, int64_t first) {
         const int64_t d = slab + first * kLanes;
-        MultiplyBlock<vectors(), true>(left + i, 1, stride, right + d, stride, count, totals + i * stride + d);
+        MultiplyBlock<vectors(), true>(left + i, 1, stride, right + d, stride, count,
+                                       totals + i * stride + d);
       });
     }
 }
@@ -88,7 +91,8 @@ bool IsUpper(const T* matrix, int64_t dims) {
   return !below;
 }
 
-// The whole of a symmetric matrix from half[i * i_step + j * j_step] for j <= i, in blocks that stay in cache.
+// The whole of a symmetric matrix from half[i * i_step + j * j_step] for j <= i, in blocks that stay in
+// cache.
 template <typename From, typename To>
 void Mirror(const From* half, int64_t i_step, int64_t j_step, int64_t dims, To* out, int64_t stride) {
   constexpr int64_t kBlock = 8;
@@ -101,7 +105,8 @@ void Mirror(const From* half, int64_t i_step, int64_t j_step, int64_t dims, To* 
 // Copies `count` rows of `dims` numbers into padded ones.
 template <typename From, typename To>
 void Widen(const From* from, int64_t count, int64_t dims, int64_t stride, To* to) {
-  for (int64_t i = 0; i < count; ++i) std::fill(std::copy_n(from + i * dims, dims, to + i * stride), to + (i + 1) * stride, 0);
+  for (int64_t i = 0; i < count; ++i)
+    std::fill(std::copy_n(from + i * dims, dims, to + i * stride), to + (i + 1) * stride, 0);
 }
 
 }  // namespace jaxgmm

@@ -23,7 +23,7 @@ class Screen {
   struct Component {
     float length;           // of the coefficients, over kScreenLength
     float constant, slack;  // the constant is raised by half of the slack, which allows for float's rounding
-    float cut;              // a logit this far above the best one (so below it) is negligible
+    float cut;              // the logit, relative to the row's best, up to which a pair is negligible
   };
 
   static bool Serves(const Problem<T>& p) {
@@ -105,7 +105,7 @@ class Screener {
     for (int64_t i = 0, live = m_.live.size(); i < live; ++i) {
       const Floats cut = F::Splat(screen_.components[i].cut);
       uint64_t mask = 0;
-    UNROLLED for (int v = 0; v < kScreenStrip; v += kLanes)
+      UNROLLED for (int v = 0; v < kScreenStrip; v += kLanes)
         mask |= Exceeds(F::Load(highest_ + i * kScreenStrip + v) - F::Load(lowest_best_ + v), cut) << v;
       marked += __builtin_popcountll(masks[i * step] = mask & counted);
     }
@@ -128,7 +128,9 @@ class Screener {
         squares += Fma(square, square, square);
       }
       for (int lane = 0; lane < kLanes; ++lane)
-        lengths_[v + lane] = squares[lane] < kLongestScreened * kLongestScreened ? std::sqrt(squares[lane]) / float(kScreenLength) : NAN;
+        lengths_[v + lane] = squares[lane] < kLongestScreened * kLongestScreened
+                                 ? std::sqrt(squares[lane]) / float(kScreenLength)
+                                 : NAN;
       const Floats factor = 1 / F::Load(lengths_ + v), rounder = F::Splat(F::kRounder);
       for (float* at = begin; at < end; at += kScreenStrip) {
         const Floats u = F::Load(at);
@@ -144,11 +146,13 @@ class Screener {
     UNROLLED for (int c = 0; c < kScreenComponents; ++c)
       UNROLLED for (int v = 0; v < kScreenVectors; ++v) products[c][v] = Ints{} + screen_.error;
     const float* features = features_ + first;
-    const int32_t *pairs = screen_.coefficients + i * m_.dims, *const end = pairs + kScreenComponents * m_.dims;
+    const int32_t *pairs = screen_.coefficients + i * m_.dims, *const end =
+                                                                   pairs + kScreenComponents * m_.dims;
     do {
       UNROLLED for (int c = 0; c < kScreenComponents; ++c)
         UNROLLED for (int v = 0; v < kScreenVectors; ++v)
-          products[c][v] = AddPairProducts(products[c][v], Ints(F::Load(features + v * kLanes)), Ints{} + pairs[c]);
+          products[c][v] =
+              AddPairProducts(products[c][v], Ints(F::Load(features + v * kLanes)), Ints{} + pairs[c]);
       features += kScreenStrip;
     } while ((pairs += kScreenComponents) < end);
     const auto* const own = &screen_.components[i];

@@ -96,13 +96,15 @@ class SparseTile {
     std::fill_n(values + pairs, kSpare, T(0));
     for (int64_t j = 0; j < pairs; j += kStrip) {
       Vec powers[4];
-    UNROLLED for (int v = 0; v < 4; ++v) powers[v] = L::Load(values + j + v * kLanes) - L::Gather(tops_, listed + j + v * kLanes);
+      UNROLLED for (int v = 0; v < 4; ++v)
+        powers[v] = L::Load(values + j + v * kLanes) - L::Gather(tops_, listed + j + v * kLanes);
       L::template Exp2<4>(powers);
       UNROLLED for (int v = 0; v < 4; ++v) L::Store(values + j + v * kLanes, powers[v]);
     }
     for (int64_t j = 0; j < pairs; ++j) totals[listed[j]] += values[j];
     for (int64_t row = 0; row < rows_.padded; row += kLanes)
-      Normalise<T>(L::Load(tops_ + row), L::Load(totals + row), rows_.weights + row, densities_ + row, normalisers_ + row);
+      Normalise<T>(L::Load(tops_ + row), L::Load(totals + row), rows_.weights + row, densities_ + row,
+                   normalisers_ + row);
   }
 
   void AddSums(Summer<T>& summer) {

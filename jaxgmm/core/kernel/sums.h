@@ -36,13 +36,14 @@ void AddMomentsPart(const T* rows, int64_t stride, const T* shares, const Positi
     const Vec share = L::Splat(shares[listed[i]]);
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       // Only a subtraction's second operand can come straight from memory, so unkept gaps are negated.
-      const Vec x = L::Load(row + v * kLanes), gap = kKeep ? x - centre[v] : centre[v] - x, weighted = gap * share;
+      const Vec x = L::Load(row + v * kLanes), gap = kKeep ? x - centre[v] : centre[v] - x,
+                weighted = gap * share;
       sums[c][v] = kKeep ? sums[c][v] + weighted : sums[c][v] - weighted;
       squares[c][v] = Fma(weighted, gap, squares[c][v]);
       if constexpr (kKeep) {
-L::Store(gaps + i * stride + v * kLanes, gap);
-L::Store(weighted_gaps + i * stride + v * kLanes, weighted);
-}
+        L::Store(gaps + i * stride + v * kLanes, gap);
+        L::Store(weighted_gaps + i * stride + v * kLanes, weighted);
+      }
     }
   };
   int64_t i = 0;
@@ -58,14 +59,16 @@ L::Store(weighted_gaps + i * stride + v * kLanes, weighted);
 template <typename T>
 class Summer {
   USING_LANES;
-  // Turning a component's products once, at the end, costs less than turning each row. But it multiplies their
-  // rounding by the rows' squared gaps in units of the columns' conditional variances, so those must be few.
+  // Turning a component's products once, at the end, costs less than turning each row. But it multiplies
+  // their rounding by the rows' squared gaps in units of the columns' conditional variances, so those must be
+  // few.
   static constexpr double kMostReach = L::kSingle ? 256 : 8192;
   static constexpr int kMomentVectors = kRegisters == 16 ? 4 : 8;
 
  public:
   Summer(const Mixture<T>& mixture, bool moments, Sums& sums)
-      : m_(mixture), sums_(sums), moments_(moments), packs_(m_.axes_kind == kEach || m_.products_kind != kNone),
+      : m_(mixture), sums_(sums), moments_(moments),
+        packs_(m_.axes_kind == kEach || m_.products_kind != kNone),
         batch_(std::clamp<int64_t>(16384 / (m_.stride * sizeof(T)) / 16 * 16, 64, 256)),
         defers_(m_.products_kind == kEach && m_.rows >= 4 * m_.dims * m_.components) {
     if (!moments) return;
@@ -74,7 +77,8 @@ class Summer {
     if (!packs_) return;
     sums.products.resize(m_.components), sums.unrotated.resize(m_.components);
     // Products read a few numbers past the last row.
-    for (auto* buffer : {&gaps_, &weighted_, &rotated_}) *buffer = Buffer<T>(batch_ * m_.stride + kProductRows, 0);
+    for (auto* buffer : {&gaps_, &weighted_, &rotated_})
+      *buffer = Buffer<T>(batch_ * m_.stride + kProductRows, 0);
     zeros_ = Buffer<T>(m_.stride, 0), shares_ = Buffer<T>(batch_), trial_ = Buffer<double>(2 * m_.stride);
     in_order_.resize(batch_);
     std::iota(in_order_.begin(), in_order_.end(), 0);
@@ -99,12 +103,14 @@ class Summer {
   }
 
   // shares[row] is a listed row's weight times its responsibility, and `total` is their sum.
-  void AddComponent(int64_t k, const T* rows, const T* shares, const Position* listed, int64_t count, double total) {
+  void AddComponent(int64_t k, const T* rows, const T* shares, const Position* listed, int64_t count,
+                    double total) {
     if (count == 0) return;
     sums_.counts[k] += total;
     const T* const mean = m_.wide_means + k * m_.stride;
     if (m_.axes_kind != kEach && m_.products_kind != kEach)
-      return AddMoments<false>(rows, shares, listed, count, mean, sums_.first + k * m_.stride, sums_.second + k * m_.stride);
+      return AddMoments<false>(rows, shares, listed, count, mean, sums_.first + k * m_.stride,
+                               sums_.second + k * m_.stride);
     const int64_t each = RoundUp(CeilDivide(count, CeilDivide(count, batch_)), kProductRows);
     for (int64_t i = 0; i < count; i += each) {
       if (m_.axes_kind == kEach) AddAlongOwnAxes(k, rows, shares, listed + i, std::min(each, count - i));
@@ -114,12 +120,13 @@ class Summer {
 
  private:
   template <bool kKeep>
-  void AddMoments(const T* rows, const T* shares, const Position* listed, int64_t count, const T* mean, double* first,
-                  double* second) const {
+  void AddMoments(const T* rows, const T* shares, const Position* listed, int64_t count, const T* mean,
+                  double* first, double* second) const {
     InGroups<kMomentVectors>(m_.width / kLanes, [&](auto vectors, int64_t at) {
       const int64_t d = at * kLanes;
-      AddMomentsPart<vectors(), kKeep>(rows + d, m_.stride, shares, listed, count, mean + d, first + d, second + d,
-                                       kKeep ? gaps_ + d : nullptr, kKeep ? weighted_ + d : nullptr);
+      AddMomentsPart<vectors(), kKeep>(rows + d, m_.stride, shares, listed, count, mean + d, first + d,
+                                       second + d, kKeep ? gaps_ + d : nullptr,
+                                       kKeep ? weighted_ + d : nullptr);
     });
   }
 
@@ -133,8 +140,10 @@ class Summer {
     AddProducts<T>(weighted_, gaps_, count, m_.dims, m_.stride, products);
   }
 
-  void AddAsTheyAre(int64_t k, const T* rows, const T* shares, const Position* listed, int64_t count, const T* mean) {
-    AddMoments<true>(rows, shares, listed, count, mean, sums_.first + k * m_.stride, sums_.second + k * m_.stride);
+  void AddAsTheyAre(int64_t k, const T* rows, const T* shares, const Position* listed, int64_t count,
+                    const T* mean) {
+    AddMoments<true>(rows, shares, listed, count, mean, sums_.first + k * m_.stride,
+                     sums_.second + k * m_.stride);
     if (m_.products_kind == kEach) AddPacked(count, Made(sums_.products[k]));
   }
 

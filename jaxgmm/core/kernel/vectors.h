@@ -61,7 +61,8 @@ struct Lanes {
     const Widened widened = __builtin_convertvector(value, Widened);
     using Wide = Lanes<double>;
     UNROLLED for (int lane = 0; lane < kLanes; lane += Wide::kLanes)
-      Wide::Store(total + lane, Wide::Load(total + lane) + Wide::Load(reinterpret_cast<const double*>(&widened) + lane));
+      Wide::Store(total + lane,
+                  Wide::Load(total + lane) + Wide::Load(reinterpret_cast<const double*>(&widened) + lane));
   }
 
   // Adding this to a small number rounds it to an integer, and leaves that in the low bits.
@@ -72,11 +73,12 @@ struct Lanes {
   template <int kCount>
   INLINE static void Exp2(Vec* x) {
     // Both interpolate 2^f at Chebyshev's nodes on [-1/2, 1/2].
-    static constexpr float kSingleTerms[] = {1.5461445e-4f, 1.3400428e-3f, 9.6180567e-3f, 5.5503272e-2f, 2.4022651e-1f, 6.9314721e-1f, 1};
+    static constexpr float kSingleTerms[] = {
+        1.5461445e-4f, 1.3400428e-3f, 9.6180567e-3f, 5.5503272e-2f, 2.4022651e-1f, 6.9314721e-1f, 1};
     static constexpr double kDoubleTerms[] = {
-        4.4558179083360645e-10, 7.074194297288521e-09, 1.0178057087733941e-07, 1.3215432535912375e-06,
-        1.5252733841556773e-05, 0.00015403530463724353, 0.001333355814640647, 0.009618129107587256,
-        0.055504108664821625, 0.24022650695910158, 0.6931471805599453, 1.0};
+        4.4558179083360645e-10, 7.074194297288521e-09,  1.0178057087733941e-07, 1.3215432535912375e-06,
+        1.5252733841556773e-05, 0.00015403530463724353, 0.001333355814640647,   0.009618129107587256,
+        0.055504108664821625,   0.24022650695910158,    0.6931471805599453,     1.0};
     const auto term = [](int n) { return Splat(kSingle ? kSingleTerms[n] : kDoubleTerms[n]); };
     const Vec rounder = Splat(kRounder + (std::numeric_limits<T>::max_exponent - 1));
     Vec f[kCount], series[kCount];
@@ -143,14 +145,20 @@ struct Lanes {
   using EachLane = std::make_integer_sequence<int, kLanes>;
 
   template <typename Result, typename Value>
-  INLINE static Result ByLane(Value value) { return ByLane<Result>(value, EachLane()); }
+  INLINE static Result ByLane(Value value) {
+    return ByLane<Result>(value, EachLane());
+  }
 
   template <typename Result, typename Value, int... kLane>
-  INLINE static Result ByLane(Value value, std::integer_sequence<int, kLane...>) { return Result{value(kLane)...}; }
+  INLINE static Result ByLane(Value value, std::integer_sequence<int, kLane...>) {
+    return Result{value(kLane)...};
+  }
 
   // The even blocks of lanes, or the odd ones, of a and b by turns.
   template <int kBlock, int kOdd>
-  INLINE static Vec Alternate(Vec a, Vec b) { return Alternate<kBlock, kOdd>(a, b, EachLane()); }
+  INLINE static Vec Alternate(Vec a, Vec b) {
+    return Alternate<kBlock, kOdd>(a, b, EachLane());
+  }
 
   template <int kBlock, int kOdd, int... kLane>
   INLINE static Vec Alternate(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
@@ -180,7 +188,8 @@ template <typename T>
 class Buffer {
  public:
   explicit Buffer(int64_t size = 0) : memory_(size ? new char[size * sizeof(T) + kLineBytes] : nullptr) {
-    data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLineBytes - 1) / kLineBytes * kLineBytes);
+    data_ = reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + kLineBytes - 1) / kLineBytes *
+                                 kLineBytes);
   }
   Buffer(int64_t size, T value) : Buffer(size) { std::fill_n(data_, size, value); }
 
