@@ -18,6 +18,7 @@ from rich.text import Text
 from jaxgmm.core.kernel import cores
 
 OURS, SKLEARN, GMMX = "jaxgmm", "scikit-learn", "gmmx"
+SETTLING_SECONDS = 0.1  # BLAS's threads spin after a call, which would take a core from the next library
 CEPSTRA = 12  # the first columns of speech frames
 
 
@@ -29,7 +30,14 @@ def seconds(call: Callable[[], Any]) -> float:
 
 def interleaved(measurements: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
     """Each one's median, taken in turns so that a busy spell on the machine falls on all alike."""
-    rounds = [{name: measure() for name, measure in measurements.items()} for _ in range(repeats)]
+
+    def after_a_pause(measure: Callable[[], float]) -> float:
+        time.sleep(SETTLING_SECONDS)
+        return measure()
+
+    rounds = [
+        {name: after_a_pause(measure) for name, measure in measurements.items()} for _ in range(repeats)
+    ]
     return {name: statistics.median(taken[name] for taken in rounds) for name in measurements}
 
 

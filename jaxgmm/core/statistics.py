@@ -99,7 +99,9 @@ class Stats:
 
     def widened(self, variances: ArrayLike) -> Stats:
         """As if each row had independent noise of these variances, (D,) or (K, D), in its columns."""
-        added = self.counts[..., None] * self.model.xp.broadcast_to(variances, self.first.shape)
+        if np.shape(variances) != self.first.shape:
+            variances = self.model.xp.broadcast_to(variances, self.first.shape)
+        added = self.counts[..., None] * variances
         axes = self.model.axes
         return self.replace(
             second=self.second + diagonal_along_axes(self.model, added),

@@ -19,7 +19,8 @@ class Eager:
     """One problem's restarts, which share each pass over its rows."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.loop = problem, Loop(problem.options.run_as)
+        options = problem.options  # a tolerance of 0 turns momentum off, and then its bookkeeping can go too
+        self.problem, self.loop = problem, Loop(options.trainer if options.tolerance == 0 else options.run_as)
         keys, starts = problem.restarts
         with np.errstate(all="ignore"):
             self.fits = [self.loop.begin(key, starts[at], problem.settings) for at, key in enumerate(keys)]
