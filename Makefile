@@ -18,7 +18,7 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/mypy
 
 # FRAMES adds real speech, from benchmarks/frames.py. ONLY names the groups to run, or is empty for all.
-ONLY ?= steps predictions
+ONLY ?= steps predictions compiled
 bench: $(VENV)/installed-dev
 	mkdir -p build
 	$(VENV)/bin/python benchmarks/speed.py run --json build/bench.json $(ONLY:%=--only %) $(FRAMES:%=--frames %)

@@ -57,7 +57,8 @@ def mixture(random, family, k, columns, spread, upper=False):
         noise = random.normal(size=FAMILIES[family].axes_shape((k, columns)))
         axes = np.eye(columns) + 0.4 * (np.triu(noise) if upper else noise) / columns**0.5
     weights, means = random.dirichlet(np.full(k, 5.0)), spread * random.normal(size=(k, columns))
-    return assemble(weights, means, random.uniform(0.5, 2, (k, columns)), axes, family)
+    variances = np.ones((k, 1)) * random.uniform(0.5, 2, (1 if family == "tied" else k, columns))
+    return assemble(weights, means, variances, axes, family)
 
 
 def drawn(random, model, rows):
@@ -148,9 +149,7 @@ def test_odd_shapes(family, moments, dtype):
 
 
 @both_dtypes
-@pytest.mark.parametrize(
-    ("family", "k", "columns"), [("diag", 13, 3), ("diag", 30, 21), ("semi-tied", 22, 12)]
-)
+@pytest.mark.parametrize(("family", "k", "columns"), [("diag", 13, 3), ("diag", 30, 21), ("tied", 22, 12)])
 def test_overlapping_clusters_far_from_the_origin_beside_tight_ones(family, k, columns, dtype):
     random = np.random.default_rng(k)
     model = mixture(random, family, k, columns, 1 / columns**0.5)
@@ -178,9 +177,7 @@ def test_a_central_component_that_no_row_chose_stays_empty(dtype):
 def test_leaving_out_components_changes_nothing(family, k, columns, dtype):
     random = np.random.default_rng(k)
     model = mixture(random, family, k, columns, 14 / columns**0.5)
-    model.means[:8] = (
-        model.means[0] + random.normal(size=(8, columns)) / columns**0.5
-    )  # these share their rows
+    model.means[:8] = model.means[0] + random.normal(size=(8, columns)) / columns**0.5  # these overlap
     if family == "diag":
         model.variances[9] *= 1e-6
         model.variances[10, 3] *= 1e-8

@@ -25,9 +25,8 @@ INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # as in CMakeLists.txt
 
 
 class Job(IntEnum):  # as in request.h
-    SUMS, DENSITIES, LABELS, SHARES, LOG_JOINT, SEEDS, CHOLESKY, INVERSE, PRODUCT, SYMMETRIC_PRODUCT = range(
-        10
-    )
+    SUMS, DENSITIES, LABELS, SHARES, LOG_JOINT, SEEDS = range(6)
+    CHOLESKY, INVERSE, PRODUCT, SYMMETRIC_PRODUCT = range(6, 10)
 
 
 def _installed() -> dict[str, Any]:
