@@ -122,7 +122,7 @@ def label(rows: int, columns: int, k: int) -> str:
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    return f"{names[0].split(':')[1].strip() if names else platform.machine()}, {cores()} cores"
+    return f"{names[0].split(':')[1].strip() if names else platform.machine()}, cores: {cores()}"
 
 
 def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
