@@ -69,7 +69,13 @@ class Stats:
     @property
     def log_likelihood(self) -> Array:
         """The mean per row."""
-        return _ratio(self.total_log_likelihood, self.total_weight)
+        total, weight = self.total_log_likelihood, self.total_weight
+        # Each step of an eager fit asks several times, and choosing a route takes longer than dividing.
+        return (
+            total / weight
+            if type(weight) is type(total) is np.ndarray and weight.all()
+            else _ratio(total, weight)
+        )
 
     @property
     def sums(self) -> Sums:
@@ -93,7 +99,9 @@ class Stats:
 
     def widened(self, variances: ArrayLike) -> Stats:
         """As if each row had independent noise of these variances, (D,) or (K, D), in its columns."""
-        added = self.counts[..., None] * self.model.xp.broadcast_to(variances, self.first.shape)
+        if np.shape(variances) != self.first.shape:
+            variances = self.model.xp.broadcast_to(variances, self.first.shape)
+        added = self.counts[..., None] * variances
         axes = self.model.axes
         return self.replace(
             second=self.second + diagonal_along_axes(self.model, added),
