@@ -1,77 +1,118 @@
-"""The adapted recipe on a corpus: each half of the speakers apart, rosters with strangers, and a filter.
+"""Rosters on a corpus, with clips and enrolments in several conditions, and on sounds that are not speech.
 
-python benchmarks/speakers_accuracy.py CORPUS [--telephone]
+python benchmarks/speakers_accuracy.py CORPUS SOUNDS [--half odd|even|all] [--quick]
+
+Errors are of that half's clips, with everyone enrolled. Households are drawn from that half, and the rest of it
+are their strangers. A score does not depend on the roster, so each clip is measured only once.
 """
 
-import argparse
+from pathlib import Path
 
+import conditions
 import numpy as np
+import typer
 
-from jaxgmm.speakers import Evaluation, Roster, audio
+from jaxgmm.speakers import audio
+from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.audio.corpus import find_corpus
-from jaxgmm.speakers.listening import listen
+from jaxgmm.speakers.evaluation.metrics import equal_error_rate, least_detection_cost
+from jaxgmm.speakers.gallery import Gallery, Person
+from jaxgmm.speakers.listening import Listener, shortfall
+from jaxgmm.speakers.model.background import packaged_background
+from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.model.scoring import DEFAULT_SCORER
+from jaxgmm.speakers.model.speech import Speech
 from jaxgmm.speakers.work import quiet, require_each
 
-ROSTER_SIZES, DRAWS = (1, 3, 10, 20), 20
+HALVES = {"odd": slice(0, None, 2), "even": slice(1, None, 2), "all": slice(None)}
+SIZES, SHUFFLES = (1, 5, 20), 4
+MACHINES = ("chainsaw", "helicopter", "rain", "clock-tick")
 
 
-def hear_all(roster, sources):
-    return require_each(lambda source: listen(roster.band, source), sources, "Listening", quiet)
+def hear(listener, clips, condition, seed):
+    def one(index):
+        return listener.hear([condition(clips[index], np.random.default_rng([seed, index]))])
+
+    return require_each(one, range(len(clips)), "Listening", quiet)
 
 
-def filtered(path):
-    samples = audio.read(path, 16_000)
-    return audio.Samples(samples[1:] - 0.7 * samples[:-1], 16_000, str(path))
+def enrolled(train, condition):
+    listener = Listener(packaged_background())
+    people = {
+        n: Person(sum(hear(listener, own, condition, i + 1), Speech()))
+        for i, (n, own) in enumerate(train.items())
+    }
+    return Gallery(listener.background, DEFAULT_SCORER, people)
 
 
-def report(title, roster, truth, clips, chosen=slice(None)):
-    answers = [roster.judge(clip) for clip in clips[chosen]]
-    scores = np.array([[found.scores.get(name, -np.inf) for name in roster.names] for found in answers])
-    named = np.array([found.speaker is not None for found in answers])
-    result = Evaluation("adapted", "", 0, None, None, roster.names, truth[chosen], scores, named=named)
+def measured(gallery, clips, condition):
+    """Each clip's speech, and its row of measures; None if it has too little."""
+    heard = hear(gallery.listener, clips, condition, 0)
+    rows = iter(gallery.measure([speech for speech in heard if not shortfall(speech.seconds)]))
+    return [(speech, None if shortfall(speech.seconds) else next(rows)) for speech in heard]
+
+
+def households(gallery, names, size):
+    """Each shuffle puts everyone, but a remainder, in one household."""
+    for seed in range(SHUFFLES if size > 1 else 1):
+        order = np.random.default_rng(seed).permutation(names).tolist()
+        for begin in range(0, len(order) - size + 1, size):
+            yield gallery.holding({name: gallery.people[name] for name in order[begin : begin + size]})
+
+
+def naming(gallery, names, size, clips, owners):
+    """The percentages of own clips that get the right name, and of other clips that get any."""
+    own, others = [], []
+    for house in households(gallery, names, size):
+        columns = [list(gallery.people).index(name) for name in house.people]
+        for (speech, row), owner in zip(clips, owners, strict=True):
+            name = None if row is None else house.answer(speech, row[columns], FALSE_ACCEPT).speaker
+            own.append(name == owner) if owner in house.people else others.append(name is not None)
+    return 100 * np.mean(own or np.nan), 100 * np.mean(others)
+
+
+def report(title, gallery, names, clips, owners):
+    scores = np.array(
+        [np.full(len(gallery.people), -np.inf) if row is None else row[:, 0] for _, row in clips]
+    )
+    own = np.array(owners)[:, None] == np.array(list(gallery.people))
+    error = 100 * np.mean(~own[np.arange(len(own)), scores.argmax(1)] | np.isinf(scores).all(1))
+    trials, speech = (scores[own], scores[~own]), 100 * np.mean([row is not None for _, row in clips])
+    named = " | ".join(
+        "{:.0f} / {:.1f}".format(*naming(gallery, names, size, clips, owners)) for size in SIZES
+    )
+    figures = f"{speech:.1f} | {error:.1f} | {100 * equal_error_rate(*trials):.1f} | {least_detection_cost(*trials):.2f}"
+    print(f"| {title} | {figures} | {named} |", flush=True)
+
+
+def report_sounds(title, gallery, names, sounds):
+    clips = measured(gallery, sounds, conditions.clean)
+    named = ", ".join(f"{naming(gallery, names, size, clips, [None] * len(clips))[1]:.2f}%" for size in SIZES)
     print(
-        f"{title}: {len(answers)} clips, error {result.error_percent:.1f}%, EER {result.eer_percent:.1f}%, "
-        f"named {result.enrolled_named_percent:.1f}%"
+        f"Sounds, {title}: speech found in {100 * np.mean([row is not None for _, row in clips]):.1f}%; named {named}"
     )
 
 
-def open_set(roster, truth, clips, size):
-    """The mean shares of strangers' clips that get a name, and of enrolled clips that get the right one."""
-    owners, shares = np.array(roster.names)[truth], []
-    for seed in range(DRAWS):
-        members = np.random.default_rng(seed).choice(roster.names, size, replace=False)
-        small = roster.select(members.tolist())
-        answers, enrolled = (
-            np.array([small.judge(clip).speaker or "" for clip in clips]),
-            np.isin(owners, members),
-        )
-        shares.append([np.mean(answers[~enrolled] != ""), np.mean(answers[enrolled] == owners[enrolled])])
-    return 100 * np.mean(shares, axis=0)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus")
-    parser.add_argument("--telephone", action="store_true")
-    options = parser.parse_args()
-    corpus, roster = find_corpus(options.corpus), Roster(telephone=options.telephone or None)
-    roster.enroll_many(corpus.train)
-    files = [file for own in corpus.test.values() for file in own]
-    truth = np.array([roster.names.index(name) for name, own in corpus.test.items() for _ in own])
-    clips = np.array(hear_all(roster, files))
-    report("All", roster, truth, clips)
-    report("Speakers 1, 3, 5, ...", roster, truth, clips, truth % 2 == 0)
-    report("Speakers 2, 4, 6, ...", roster, truth, clips, truth % 2 == 1)
-    report("Through (1, -0.7)", roster, truth, hear_all(roster, [filtered(file) for file in files]))
-    if strangers := hear_all(roster, [file for own in corpus.strangers.values() for file in own]):
-        accepted = 100 * np.mean([bool(roster.judge(clip).speaker) for clip in strangers])
-        print(f"Strangers accepted: {accepted:.1f}%")
-    for size in (size for size in ROSTER_SIZES if size < len(roster)):
-        accepted, named = open_set(roster, truth, clips, size)
-        print(
-            f"Rosters of {size}: strangers accepted {accepted:.1f}%, enrolled named {named:.1f}%", flush=True
-        )
+def main(folder: Path, sounds: Path, half: str = "even", quick: bool = False) -> None:
+    corpus, noises = find_corpus(folder), conditions.read_all(sounds)
+    names, noisy = list(corpus.train)[HALVES[half]], conditions.noisy(noises)
+    train = {name: [audio.read(file, RATE) for file in own] for name, own in corpus.train.items()}
+    owners, clips = zip(
+        *[(name, audio.read(file, RATE)) for name in names for file in corpus.test[name]], strict=True
+    )
+    print(f"| Clips | Speech found | Error | EER | minDCF | Own / strangers named among {SIZES} |")
+    gallery = enrolled(train, conditions.clean)
+    tests = {"Clean": conditions.clean, "Noise": noisy, "Echo": conditions.echo, "Line": conditions.line}
+    tests |= {"Opus": conditions.opus, "1.5 s": conditions.loudest(1.5), "0.5 s": conditions.loudest(0.5)}
+    for title, condition in list(tests.items())[: 1 if quick else None]:
+        report(title, gallery, names, measured(gallery, clips, condition), owners)
+    report_sounds("enrolled in quiet", gallery, names, noises)
+    machines = {kind: conditions.noisy(conditions.read_all(sounds / kind)[:1]) for kind in MACHINES}
+    for title, condition in {} if quick else ({"any noise": noisy} | machines).items():
+        gallery = enrolled({name: train[name] for name in names}, condition)
+        report(f"Both in {title}", gallery, names, measured(gallery, clips, condition), owners)
+        report_sounds(f"enrolled in {title}", gallery, names, noises)
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

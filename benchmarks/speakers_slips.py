@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxgmm.speakers import BadRecordings, Roster, audio
 from jaxgmm.speakers.audio.corpus import find_corpus
-from jaxgmm.speakers.listening import listen
+from jaxgmm.speakers.listening import Listener
 
 RATE, CLIPS = 16_000, 4
 HALVES = {"odd": slice(0, None, 2), "even": slice(1, None, 2), "all": slice(None)}
@@ -23,8 +23,8 @@ def samples(file):
 
 
 @cache
-def heard(band, file):
-    return listen(band, file)
+def heard(background, file):
+    return Listener(background, keeps_pauses=True).listen(file)
 
 
 def slips(corpus, name, stranger):
@@ -43,8 +43,10 @@ def slips(corpus, name, stranger):
 
 
 def named(roster, corpus, names):
-    clips = [(name, heard(roster.band, file)) for name in names for file in corpus.test[name]]
-    return np.mean([roster.judge(clip).speaker == name for name, clip in clips])
+    owners, clips = zip(
+        *[(name, heard(roster.background, file)) for name in names for file in corpus.test[name]], strict=True
+    )
+    return np.mean([found.speaker == name for found, name in zip(roster.judge(clips), owners, strict=True)])
 
 
 def refused(roster, name, files):
@@ -72,7 +74,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus")
     parser.add_argument("--half", choices=HALVES, default="all")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 5, 20])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[5])
     options = parser.parse_args()
     corpus, everyone, random = find_corpus(options.corpus), Roster(), np.random.default_rng(0)
     everyone.enroll_many({name: corpus.train[name] for name in list(corpus.train)[HALVES[options.half]]})
@@ -81,7 +83,6 @@ def main():
         for name in everyone.names:
             rest = random.permutation([other for other in everyone.names if other != name]).tolist()
             roster = everyone.select([name, *rest[: size - 1]])
-            roster.calibrate()
             trials.append(trial(roster, corpus, name, rest[: size - 1], rest[-3:]))
         print(f"Rosters of {size}, {len(trials)} draws:")
         for title in trials[0]:

@@ -78,13 +78,18 @@ def scale(options, scratch):
         clips = cycle(
             (audio.read(each, 16_000).clip(-1, 1) * 32767).astype("<i2").tobytes() for each in files
         )
-        while file.getnframes() < 2 * 3600 * 16_000:
+        while file.getnframes() < 3600 * 16_000:
             file.writeframes(next(clips))
-    print(
-        "two hours, every 3 s: {:.1f} s, {:.2f} GB".format(
-            *run([*JAXGMM, "identify", path, long, "--every", 3])
+    for words in (
+        ["identify", path, long, "--every", 3],
+        ["diarize", long],
+        ["diarize", long, "--roster", path],
+    ):
+        print(
+            "An hour, {} {}: {:.1f} s, {:.2f} GB".format(
+                words[0], " ".join(str(w) for w in words if "--" in str(w)), *run([*JAXGMM, *words])
+            )
         )
-    )
 
     crowd, times = Roster(), []
     crowd.enroll_many({str(index): file for index, file in zip(range(1000), cycle(files))}, skip_bad=True)

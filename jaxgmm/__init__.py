@@ -30,7 +30,7 @@ from jaxgmm.fitting.results import FitInterrupted, FitResult
 from jaxgmm.fitting.run import run
 from jaxgmm.fitting.scoring import score, score_many
 from jaxgmm.fitting.select import Selection, select
-from jaxgmm.protocols import Scorer, Trainer
+from jaxgmm.protocols import LinearScorer, Scorer, Trainer
 from jaxgmm.registry import Register, hookimpl, plugins, register_scorer, register_trainer, scorer, trainer
 from jaxgmm.storage import load, save
 
@@ -38,6 +38,7 @@ __all__ = [
     "GMM",
     "FitInterrupted",
     "FitResult",
+    "LinearScorer",
     "Register",
     "Scorer",
     "Selection",

@@ -10,11 +10,25 @@ from jaxgmm.core import backend
 from jaxgmm.core.collapse import fitness
 from jaxgmm.core.compilation import to_host
 from jaxgmm.core.components import reseed
+from jaxgmm.core.expectation import e_step
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.statistics import Stats, own_statistics
 
-METHODS = frozenset(["update", "init", "models", "measure", "objective", "rejects", "step", "score"])
+METHODS = frozenset(
+    [
+        "update",
+        "init",
+        "models",
+        "measure",
+        "objective",
+        "rejects",
+        "step",
+        "score",
+        "model_vectors",
+        "stats_vector",
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -133,6 +147,29 @@ class Scorer:
     def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
         """(S,) a score for each of a stack of models; higher is likelier. Rows of zero weight are padding."""
         raise NotImplementedError(f"{type(self).__name__} must define score")
+
+
+@dataclass(frozen=True)
+class LinearScorer(Scorer):
+    """A scorer that needs only the frames' counts and sums under the background, and so no frames.
+
+    A score is the dot product of two vectors. A roster works out its people's once, and not for each clip.
+    """
+
+    def model_vectors(self, models: GMM, background: GMM) -> Array:
+        """(S, E) for a stack of models that were adapted from the background."""
+        raise NotImplementedError(f"{type(self).__name__} must define model_vectors")
+
+    def stats_vector(self, stats: Stats) -> Array:
+        """(E,) from ``counts``, ``first`` and ``total_weight``; ``stats.model`` is the background."""
+        raise NotImplementedError(f"{type(self).__name__} must define stats_vector")
+
+    def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
+        if background is None or background.num_components != models.num_components:
+            name = type(self).__name__.lower()
+            raise ValueError(f"the {name} scorer needs the background that the models were adapted from")
+        vector = self.stats_vector(e_step(background, x, weights, "diagonal"))
+        return backend.matmul(self.model_vectors(models, background), vector[:, None])[:, 0]
 
 
 def runs_eagerly(plugin: Trainer | Scorer) -> bool:

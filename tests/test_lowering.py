@@ -58,7 +58,7 @@ def test_trainers(name, options, family):
     assert_portable(lambda starts, x: jaxgmm.run(0, trainer, starts, x), starts, X)
 
 
-@pytest.mark.parametrize("name", ["likelihood", "vote", "ratio", "cohort"])
+@pytest.mark.parametrize("name", ["likelihood", "vote", "ratio", "cohort", "cosine"])
 def test_scorers(name):
     model = random_model("common-axes", k=32, columns=8)
     assert_portable(lambda model, x: jaxgmm.score([model] * 5, x, name, background=model), model, X)

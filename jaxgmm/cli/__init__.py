@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from jaxgmm.cli import experiments, people
+from jaxgmm.cli import experiments, people, turns
 from jaxgmm.cli.cache import cache_folder, use_cache
 from jaxgmm.cli.output import reporting_errors
 
@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "enroll": people.enroll,
     "identify": people.identify,
     "verify": people.verify,
+    "diarize": turns.diarize,
     "list": people.list_people,
     "remove": people.remove,
     "evaluate": experiments.evaluate,

@@ -12,8 +12,9 @@ import typer
 import jaxgmm
 from jaxgmm import speakers
 from jaxgmm.cli import options
-from jaxgmm.cli.output import Json, UsageError, emit, progress_bar, say, table, warn
+from jaxgmm.cli.output import Json, emit, progress_bar, say, table, warn
 from jaxgmm.speakers import Evaluation
+from jaxgmm.speakers.evaluation.trials import SETTINGS
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.model.training import COMPONENTS, TRAINER
 
@@ -26,6 +27,7 @@ COLUMNS = {
     "Clips": ("clips", "{}"),
     "Error %": ("error_percent", "{:.1f}"),
     "EER %": ("eer_percent", "{:.1f}"),
+    "minDCF": ("min_dcf", "{:.3f}"),
     "Log-likelihood": ("train_log_likelihood", "{:.3f}"),
     "Named %": ("enrolled_named_percent", "{:.1f}"),
     "Strangers %": ("strangers_accepted_percent", "{:.1f}"),
@@ -70,10 +72,16 @@ def evaluate(
     plot: Annotated[
         Path | None, typer.Option(help="Draw DET curves and a confusion matrix to this file.")
     ] = None,
+    scores: Annotated[
+        Path | None, typer.Option(metavar="OUT.csv", help="Write every trial to this file.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Train on a corpus, identify its test clips, and compare configurations."""
-    draw = plot and _drawer(plot)
+    if plot:
+        options.check_picture(plot)
+    if scores:
+        options.check_output(scores, "--scores", ",".join(SETTINGS))
     with progress_bar() as progress:
         results = speakers.evaluate(
             corpus,
@@ -98,22 +106,13 @@ def evaluate(
             emit(result.summary())
     else:
         _print_results(str(corpus or "Japanese Vowels (Kudo, Toyama and Shimbo, 1999)"), results)
-    if draw:
-        draw(results)
-
-
-def _drawer(path: Path) -> Callable[[list[Evaluation]], None]:
-    """Checks all that it can before the long work begins."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-
+    if scores:
+        with scores.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            speakers.write_trials(results, file)
+    if plot:
         from jaxgmm.speakers.evaluation.charts import plot_evaluations
-    except ImportError:
-        raise UsageError("--plot needs matplotlib, which jaxgmm's `plots` extra installs") from None
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise UsageError(f"--plot must name a picture, such as a .png, .svg or .pdf file; got {path}")
-    path.parent.stat()
-    return lambda results: plot_evaluations(results).savefig(path)
+
+        plot_evaluations(results).savefig(plot)
 
 
 def _print_results(corpus: str, results: list[Evaluation]) -> None:
@@ -132,7 +131,7 @@ def _print_results(corpus: str, results: list[Evaluation]) -> None:
             + ", ".join(f"{own} taken for {other} ({n})" for own, other, n in confused)
         )
     if unscored := max(row["unscored_clips"] for row in rows):
-        say(f"{unscored} clips had too little speech or bandwidth to score, and count as errors.")
+        say(f"{unscored} clips had too little speech to score, and count as errors.")
     if skipped := {error.name for result in results for error in result.skipped}:
         say(f"Left out of these figures, for holding too little speech: {len(skipped)} of the recordings.")
 
@@ -142,6 +141,9 @@ def background(
     folder: Annotated[Path, typer.Argument(help="Many people's speech: a sub-folder or a file for each.")],
     trainer: Annotated[str, typer.Option(metavar=SPEC)] = TRAINER,
     components: Annotated[int, typer.Option(min=1)] = COMPONENTS,
+    noise: Annotated[
+        Path | None, typer.Option(help="A folder of other sounds, to mix into the speech.")
+    ] = None,
     seed: options.Seed = 0,
     as_json: Json = False,
 ) -> None:
@@ -151,9 +153,11 @@ def background(
     if out.exists():
         speakers.Background.load(out)  # nothing but another background may be replaced
     with progress_bar() as progress:
-        model = speakers.train_background(folder, chosen, components, seed=seed, progress=progress)
+        model = speakers.train_background(
+            folder, chosen, components, noise=noise, seed=seed, progress=progress
+        )
     model.save(out)
-    rates = [band.front_end.bandwidth_rate for band in (model.telephone, model.wide) if band]
+    rates = [band.mixtures.front_end.bandwidth_rate for band in model.bands.values()]
     if as_json:
         emit({"file": str(out), "trainer": trainer, "components": components, "rates": rates})
     else:

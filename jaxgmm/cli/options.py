@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -26,6 +27,30 @@ def plugin(create: Callable[..., Any], text: str) -> Any:
         raise UsageError(str(error)) from None
 
 
+def check_picture(path: Path) -> None:
+    """All that can be checked before the long work begins."""
+    try:
+        from matplotlib.backend_bases import FigureCanvasBase
+    except ImportError:
+        raise UsageError("--plot needs matplotlib, which jaxgmm's `plots` extra installs") from None
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise UsageError(f"--plot must name a picture, such as a .png, .svg or .pdf file; got {path}")
+    path.parent.stat()
+
+
+def check_output(path: Path, option: str, opening: str) -> None:
+    """A slip in the order of the arguments must not cost a recording, or a roster."""
+    path.parent.stat()
+    if path.is_dir():
+        raise UsageError(f"{option} must name a file; {path} is a folder")
+    if path.is_file():
+        with path.open("rb") as file:
+            if (head := file.read(len(opening))) and head != opening.encode():
+                raise UsageError(
+                    f"{option} would replace {path}, which is another kind of file; choose a new name"
+                )
+
+
 def _value(text: str) -> Any:
     for number in (int, float):
         with suppress(ValueError):
@@ -48,3 +73,6 @@ FalseAccept = Annotated[
 ]
 Scorer = Annotated[str | None, typer.Option(metavar="NAME[:option=value,...]", help="See `jaxgmm plugins`.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
+Channel = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Use only this channel; 1 is the left.")
+]

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxgmm.speakers import BadRecordings
+from jaxgmm.speakers import BadRecording, BadRecordings
 from jaxgmm.speakers.work import Progress, quiet
 
 FAILED, WRONG_USAGE, REJECTED = 1, 2, 3
@@ -36,6 +36,17 @@ def warn(text: object, kind: str = "error") -> None:
 
 def emit(record: Mapping[str, Any]) -> None:
     print(json.dumps(record, allow_nan=False), flush=True)
+
+
+def report_bad(error: BadRecording, as_json: bool) -> None:
+    if as_json:
+        emit({"file": error.name, "error": error.reason})
+    warn(error)
+
+
+def clock(seconds: float) -> str:
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"
 
 
 def table(columns: Mapping[str, Sequence[Any]], left: Sequence[str] = ()) -> None:

@@ -11,7 +11,19 @@ import typer
 
 import jaxgmm
 from jaxgmm.cli import options
-from jaxgmm.cli.output import FAILED, REJECTED, Json, UsageError, emit, progress_bar, say, table, warn
+from jaxgmm.cli.output import (
+    FAILED,
+    REJECTED,
+    Json,
+    UsageError,
+    clock,
+    emit,
+    progress_bar,
+    report_bad,
+    say,
+    table,
+    warn,
+)
 from jaxgmm.speakers import (
     Background,
     BadRecording,
@@ -21,6 +33,7 @@ from jaxgmm.speakers import (
     Roster,
     Verification,
 )
+from jaxgmm.speakers.audio import Source
 from jaxgmm.speakers.audio.corpus import canonical, files_in, folder_name, recordings_of
 from jaxgmm.speakers.enrolment import advice
 from jaxgmm.speakers.mixups import OVERRIDE
@@ -41,11 +54,12 @@ def enroll(
     background: Annotated[Path | None, typer.Option(help="A new roster's background model.")] = None,
     scorer: options.Scorer = None,
     telephone: Annotated[
-        bool, typer.Option("--telephone", help="Make a new roster take 8 kHz speech.")
+        bool, typer.Option("--telephone", help="Make a new roster use only the band below 4 kHz.")
     ] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Forget these people's earlier speech.")] = False,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out bad files, and go on.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Enrol speech that seems another's.")] = False,
+    channel: options.Channel = None,
     as_json: Json = False,
 ) -> None:
     """Add people, or more of their speech. Each folder is one person, named after it."""
@@ -54,9 +68,9 @@ def enroll(
     people = {name: paths} if name is not None else _by_folder(path, paths)
     chosen = scorer and options.plugin(jaxgmm.scorer, scorer)
     new = Roster(background, telephone=telephone or None)
-    with progress_bar() as progress, Roster.editing(path, new, progress) as roster:
-        if (background and not roster.band.is_from(Background.load(background))) or (
-            telephone and roster.band.front_end.bandwidth_rate > new.band.front_end.bandwidth_rate
+    with progress_bar() as progress, Roster.editing(path, new) as roster:
+        if (background and not roster.background.is_part_of(Background.load(background))) or (
+            telephone and roster.background.wide
         ):
             raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
         if chosen:
@@ -66,12 +80,11 @@ def enroll(
                 _check_one_person(roster, path, folder)
         with _naming_flags():
             enrolments = roster.enroll_many(
-                people, replace=replace, skip_bad=skip_bad, force=force, progress=progress
+                people, replace=replace, skip_bad=skip_bad, force=force, channel=channel, progress=progress
             )
         skipped = [error for each in enrolments for error in each.skipped]
         if not any(each.added_seconds or each.repeated for each in enrolments):
             raise BadRecordings(skipped)
-        roster.calibrate(progress)
         resembles = {each.name: roster.resembles(each.name) for each in enrolments if each.name in roster}
     for error in skipped:
         warn(error, "skipped")
@@ -128,7 +141,7 @@ def _check_one_person(roster: Roster, path: Path, folder: Path) -> None:
 def _one_voice(roster: Roster, folders: list[Path]) -> bool:
     trial = roster.select([])
     trial.enroll_many({str(n): folder for n, folder in enumerate(folders)}, skip_bad=True, force=True)
-    return len(trial) == len(folders) and len(set(trial.calibrate().voices)) == 1
+    return len(trial) == len(folders) and len(trial.resembles("0")) == len(folders) - 1
 
 
 def _report_enrolments(
@@ -150,7 +163,7 @@ def _report_enrolments(
     table(columns, left=["Speaker", "Advice"])
     for pair in sorted({tuple(sorted([name, other])) for name in resembles for other in resembles[name]}):
         say(f"Hard to tell apart: {' and '.join(pair)}")
-    say(f"{len(roster)} enrolled, for speech at {roster.band.front_end.bandwidth_rate} Hz or more.")
+    say(f"{len(roster)} enrolled.")
 
 
 def identify(
@@ -161,15 +174,16 @@ def identify(
         float | None,
         typer.Option(min=SHORTEST_STRETCH, metavar="SECONDS", help="Label stretches of this length."),
     ] = None,
+    channel: options.Channel = None,
     as_json: Json = False,
 ) -> None:
     """Say who is speaking in each recording, or that it is nobody enrolled."""
     roster, failed = Roster.load(path), False
     with progress_bar() as progress:
-        for file, found in _answers(roster, paths, false_accept, every, progress):
+        for file, found in _answers(roster, paths, false_accept, every, channel, progress):
             if isinstance(found, BadRecording):
                 failed = True
-                _report_bad(found, as_json)
+                report_bad(found, as_json)
             elif as_json:
                 keys = ["speaker", "best", "score", "threshold", "speech_seconds"]
                 keys += [key for key in ("reason", "start", "end") if getattr(found, key) is not None]
@@ -179,41 +193,45 @@ def identify(
     raise typer.Exit(FAILED if failed else 0)
 
 
-def _answers(
-    roster: Roster, paths: list[Path], false_accept: float, every: float | None, progress: Progress
-) -> Answers:
-    files = []
+def files_of(paths: list[Path]) -> tuple[list[Source], list[BadRecording]]:
+    """The recordings, and the folders that gave none."""
+    files, errors = [], []
     for path in paths:
         try:
             files += recordings_of(path)
         except (ValueError, OSError) as error:
             reason = f"cannot be read ({error})" if isinstance(error, OSError) else "holds no recordings"
-            yield str(path), BadRecording(str(path), reason)
+            errors.append(BadRecording(str(path), reason))
+    return files, errors
+
+
+def _answers(
+    roster: Roster,
+    paths: list[Path],
+    false_accept: float,
+    every: float | None,
+    channel: int | None,
+    progress: Progress,
+) -> Answers:
+    files, errors = files_of(paths)
+    yield from ((error.name, error) for error in errors)
     if every is None:
         yield from zip(
-            map(str, files), roster.identify_many(files, None, false_accept, progress), strict=True
+            map(str, files),
+            roster.identify_many(files, None, false_accept, progress, channel=channel),
+            strict=True,
         )
         return
     for done, file in enumerate(files):
         try:
-            for found in roster.identify_every(file, every, None, false_accept):
+            for found in roster.identify_every(file, every, None, false_accept, channel=channel):
                 progress(f"Identifying{_times(found)}", done, len(files))
                 yield str(file), found
         except BadRecording as error:
             yield str(file), error
 
 
-def _report_bad(error: BadRecording, as_json: bool) -> None:
-    if as_json:
-        emit({"file": error.name, "error": error.reason})
-    warn(error)
-
-
 def _times(found: Identification) -> str:
-    def clock(seconds: float) -> str:
-        minutes, tenths = divmod(round(seconds * 10), 600)
-        return f"{minutes // 60}:{minutes % 60:02}:{tenths / 10:04.1f}"
-
     return "" if found.start is None or found.end is None else f" {clock(found.start)}-{clock(found.end)}"
 
 
@@ -232,6 +250,7 @@ def verify(
     name: Name,
     paths: Paths,
     false_accept: options.FalseAccept = FALSE_ACCEPT,
+    channel: options.Channel = None,
     as_json: Json = False,
 ) -> None:
     """Check that each recording is NAME, or exit with 3. A replayed or cloned voice may pass."""
@@ -239,10 +258,10 @@ def verify(
     if name not in roster:
         raise ValueError(f"nobody named {name!r} is enrolled in {path}")
     with progress_bar() as progress:
-        for file, found in _answers(roster, paths, false_accept, None, progress):
+        for file, found in _answers(roster, paths, false_accept, None, channel, progress):
             if isinstance(found, BadRecording):
                 statuses.add(FAILED)
-                _report_bad(found, as_json)
+                report_bad(found, as_json)
                 continue
             result = Verification.of(canonical(name), found)
             statuses |= set() if result else {REJECTED}
@@ -277,7 +296,7 @@ def list_people(path: RosterFile, as_json: Json = False) -> None:
 
 def remove(path: RosterFile, name: Name, as_json: Json = False) -> None:
     """Erase all that the roster holds of one person."""
-    with progress_bar() as progress, Roster.editing(path, progress=progress) as roster:
+    with Roster.editing(path) as roster:
         roster.remove(name)
     if as_json:
         emit({"removed": name, "enrolled": len(roster)})

@@ -1,6 +1,7 @@
 """What a roster reports."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxgmm.speakers.audio import BadRecording
 
@@ -14,7 +15,7 @@ class Identification:
         best: the closest enrolled name; None, like the score and the threshold, with too little speech.
         score: that of ``best``, who is named if it reaches ``threshold``.
         reason: why there is no name.
-        scores: everyone's score.
+        scores: everyone's score, which by default does not depend on who else is enrolled.
         start, end: the time in seconds, for one stretch of a long recording.
     """
 
@@ -66,3 +67,11 @@ class Enrolment:
     added_seconds: float
     repeated: list[str]
     skipped: list[BadRecording]
+
+
+class Turn(NamedTuple):
+    """One person's speech from ``start`` to ``end``, in seconds."""
+
+    start: float
+    end: float
+    speaker: str

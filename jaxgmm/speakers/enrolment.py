@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,12 @@ import numpy as np
 
 from jaxgmm.speakers import mixups
 from jaxgmm.speakers.answers import Enrolment
-from jaxgmm.speakers.audio import BadRecording, Source, Stream, name_of
+from jaxgmm.speakers.audio import RATE, BadRecording, Source, Stream, name_of
 from jaxgmm.speakers.audio.corpus import recordings_of
 from jaxgmm.speakers.gallery import Gallery, Person
-from jaxgmm.speakers.listening import Narrowband, Speech, hear, shortfall, silence
-from jaxgmm.speakers.model.background import Band
+from jaxgmm.speakers.listening import Listener, shortfall
+from jaxgmm.speakers.model.background import Background
+from jaxgmm.speakers.model.speech import Speech
 from jaxgmm.speakers.takes import Contour
 from jaxgmm.speakers.work import Progress, attempt_each
 
@@ -58,12 +58,13 @@ def _size(source: Source) -> int:
 class Intake:
     """One person's new speech, as their recordings are heard. Findings are kept by place in the offer."""
 
-    def __init__(self, name: str, band: Band, offer: Offer, known: Person | None, force: bool) -> None:
-        self.name, self.band, self.offer, self.known, self.force = name, band, offer, known, force
-        self.added = Person(silence(band))
+    def __init__(
+        self, name: str, background: Background, offer: Offer, known: Person | None, force: bool
+    ) -> None:
+        self.name, self.background, self.offer, self.known, self.force = name, background, offer, known, force
+        self.added = Person()
         self.repeats: set[str] = set()  # their hashes
         self._recordings, self._takes = (known or self.added).speech.recordings, (known or self.added).takes
-        self._kept: list[Source] = []
         self._repeated: dict[int, str] = {}
         self._bad: dict[int, BadRecording] = {}
         self._strays: dict[int, BadRecording] = {}
@@ -71,7 +72,7 @@ class Intake:
 
     @property
     def added_seconds(self) -> float:
-        return self.band.seconds(self.added.speech.sums)
+        return self.added.speech.seconds
 
     @property
     def bad(self) -> list[BadRecording]:
@@ -81,16 +82,12 @@ class Intake:
         repeated = [self._repeated[index] for index in sorted(self._repeated)]
         return Enrolment(self.name, speech_seconds, round(self.added_seconds, 2), repeated, self.bad)
 
-    def listen(self, source: Source, fewest: int) -> Heard:
-        stream, contour = Stream(source, self.band.front_end.rate), Contour()
-        return hear(self.band, stream, contour.follow(stream, stream.rate), fewest), contour
-
     def add(self, index: int, heard: Heard | BadRecording) -> None:
         if isinstance(heard, BadRecording):
             self._bad[index] = heard
             return
         source, (speech, contour) = self.offer.sources[index], heard
-        seconds = self.band.seconds(speech.sums)
+        seconds = speech.seconds
         if reason := shortfall(seconds):
             self._bad[index] = BadRecording(name_of(source), reason)
         elif speech.recordings <= self._recordings or contour.repeats(self._takes, seconds):
@@ -100,53 +97,56 @@ class Intake:
             take = contour.take(seconds)
             self.added += Person(speech, take)
             self._recordings, self._takes = self._recordings | speech.recordings, self._takes + take
-            self._kept.append(source)
             self._watch(index, speech)
 
     def finish(self) -> None:
         """Drops a new person who has too little speech in all."""
-        if self.known or not self._kept:
-            return
-        if reason := shortfall(self.added_seconds, LEAST_ENROLMENT_SECONDS):
+        if (
+            not self.known
+            and self.added_seconds
+            and (reason := shortfall(self.added_seconds, LEAST_ENROLMENT_SECONDS))
+        ):
             self._bad[len(self.offer.sources)] = BadRecording(self.name, reason + " to enrol someone")
-            self.added, self.repeats = Person(silence(self.band)), set()
-        elif len(self.added.speech.probes) < 2:  # the other recordings were copies, or bad
-            self.added = Person(self.listen(self._kept[0], fewest=2)[0], self.added.takes)
-
-    @cached_property
-    def _voice(self) -> mixups.Voice | None:
-        return mixups.Voice(self.band, self.known.speech) if self.known and not self.force else None
+            self.added, self.repeats = Person(), set()
 
     def _watch(self, index: int, speech: Speech) -> None:
         source = self.offer.sources[index]
-        if self._voice:
-            if self._voice.plainly_differs(speech.sums):
+        if self.force:
+            return
+        if self.known:
+            if mixups.plainly_differs(self.background, self.known.speech, speech):
                 self._strays[index] = mixups.refusal(name_of(source), f"does not sound like {self.name}")
-        elif not self.force and (place := self.offer.place(source)):
+        elif place := self.offer.place(source):
             parts, part = self._parts.setdefault(place[0], {}), place[1]
             parts[part] = parts[part] + speech if part in parts else speech
 
     def mixups(self, gallery: Gallery) -> list[BadRecording]:
         """Signs that the speech is not all this person's."""
-        if not self._kept:
+        if self.force or not self.added_seconds:
             return []
-        if self._voice and (error := mixups.wrong_person(gallery, self.name, self._voice, self.added.speech)):
+        if self.known and (error := mixups.wrong_person(gallery, self.name, self.added.speech)):
             return [error]
-        mixed = [mixups.several_people(self.band, folder, parts) for folder, parts in self._parts.items()]
+        mixed = [
+            mixups.several_people(self.background, folder, parts) for folder, parts in self._parts.items()
+        ]
         return [self._strays[index] for index in sorted(self._strays)] + [error for error in mixed if error]
 
 
 def take_in(
-    band: Band, offers: Mapping[str, Offer], known: Mapping[str, Person], force: bool, progress: Progress
+    background: Background,
+    offers: Mapping[str, Offer],
+    known: Mapping[str, Person],
+    force: bool,
+    channel: int | None,
+    progress: Progress,
 ) -> list[Intake]:
     """What each person's recordings add to what is ``known`` of them."""
-    intakes = [Intake(name, band, offer, known.get(name), force) for name, offer in offers.items()]
+    intakes = [Intake(name, background, offer, known.get(name), force) for name, offer in offers.items()]
     jobs = [(intake, index) for intake in intakes for index in intake.offer.fullest_first()]
 
     def listen_to(job: tuple[Intake, int]) -> Heard:
-        intake, sources = job[0], job[0].offer.sources
-        # Calibration holds one stretch out, so it needs two even from a person's only recording.
-        return intake.listen(sources[job[1]], fewest=2 if not intake.known and len(sources) == 1 else 1)
+        stream, contour = Stream(job[0].offer.sources[job[1]], RATE, channel), Contour()
+        return Listener(background).hear(contour.follow(stream, RATE)), contour
 
     for (intake, index), heard in zip(
         jobs, attempt_each(listen_to, jobs, "Enrolling", progress), strict=True
@@ -155,11 +155,6 @@ def take_in(
     for intake in intakes:
         intake.finish()
     return intakes
-
-
-def mostly_narrowband(intakes: Sequence[Intake]) -> bool:
-    narrow = sum(isinstance(error, Narrowband) for intake in intakes for error in intake.bad)
-    return narrow > sum(len(intake.offer.sources) - len(intake.bad) for intake in intakes)
 
 
 def advice(enrolment: Enrolment, recordings: int, resembles: Sequence[str]) -> str | None:

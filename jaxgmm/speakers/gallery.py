@@ -1,81 +1,137 @@
 """One unchanging set of people, and how speech scores against them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
+from typing import cast
 
 import numpy as np
 
+import jaxgmm
 from jaxgmm.speakers.answers import Identification
-from jaxgmm.speakers.listening import Speech, shortfall
-from jaxgmm.speakers.model.background import Band
-from jaxgmm.speakers.model.calibration import Calibration, calibrate
-from jaxgmm.speakers.model.scoring import Matcher, ScorerChoice
+from jaxgmm.speakers.listening import Listener, shortfall
+from jaxgmm.speakers.model.background import Background
+from jaxgmm.speakers.model.calibration import Evidence, clip_clarity, threshold, traits
+from jaxgmm.speakers.model.likeness import voices_of
+from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, LinearPanel, ScorerChoice, panel
+from jaxgmm.speakers.model.speech import Speech, shared_band
+from jaxgmm.speakers.model.statistics import seconds_in
 from jaxgmm.speakers.takes import Takes
-from jaxgmm.speakers.work import Progress, quiet
+from jaxgmm.speakers.work import one_blas_thread
+
+NOT_CLOSE = "is not close enough to anyone enrolled"
+NO_BAND = (
+    "has nothing above 4000 Hz, and people enrolled by jaxgmm 0.1.0 at 16000 Hz have no model of such speech; "
+    "enrol more of their speech, or the same again in place of it"
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Person:
     """All that a roster keeps of someone."""
 
-    speech: Speech
+    speech: Speech = field(default_factory=Speech)
     takes: Takes = field(default_factory=Takes)
 
     def __add__(self, other: "Person") -> "Person":
         return Person(self.speech + other.speech, self.takes + other.takes)
 
 
+class Bench:
+    """The people who can be compared in one band."""
+
+    def __init__(
+        self, name: str, background: Background, scorer: ScorerChoice, speech: Sequence[Speech]
+    ) -> None:
+        self.name, self.members = name, [index for index, own in enumerate(speech) if name in own.sums]
+        band, sums = background.bands[name], [speech[index].sums[name] for index in self.members]
+        self._standard = LinearPanel(name, band, cast(jaxgmm.LinearScorer, DEFAULT_SCORER.create()), sums)
+        self._chosen = None if scorer == DEFAULT_SCORER else panel(name, band, scorer.create(), sums)
+        self._traits = traits(band, name, [speech[index] for index in self.members])
+
+    def measure(self, clips: Sequence[Speech]) -> np.ndarray:
+        """(clips, members, 6) the chosen scorer's score, and then the ``Evidence``."""
+        parts = [clip.sums[self.name] for clip in clips] + [
+            clip.pauses.get(self.name, 0 * clip.sums[self.name]) for clip in clips
+        ]
+        scores, pause_scores = np.split(self._standard.scores_of_sums(parts), 2)
+        chosen = self._chosen.scores(clips) if self._chosen else scores
+        clarity = np.outer(
+            clip_clarity(np.array([seconds_in(clip.sums[self.name]) for clip in clips])), self._traits[0]
+        )
+        return np.stack(
+            np.broadcast_arrays(chosen, scores, pause_scores, clarity, *self._traits[1:]), axis=-1
+        )
+
+
 class Gallery:
     """A roster changes by swapping this whole, so its threshold is always that of its people."""
 
-    def __init__(
-        self,
-        band: Band,
-        scorer: ScorerChoice,
-        people: Mapping[str, Person],
-        calibration: Calibration | None = None,
-    ) -> None:
-        self.band, self.scorer, self.people, self._calibration = band, scorer, dict(people), calibration
+    def __init__(self, background: Background, scorer: ScorerChoice, people: Mapping[str, Person]) -> None:
+        self.background, self.scorer, self.people = background, scorer, dict(people)
+        self._speech = [person.speech for person in self.people.values()]
+        self._benches: dict[str, Bench] = {}
 
-    def holding(self, people: Mapping[str, Person], band: Band | None = None) -> "Gallery":
-        return Gallery(band or self.band, self.scorer, dict(sorted(people.items())))
-
-    def calibrate(self, progress: Progress = quiet) -> Calibration:
-        if not self.people:
-            raise ValueError("nobody is enrolled")
-        if self._calibration is None:
-            speech = [person.speech for person in self.people.values()]
-            self._calibration = calibrate(self.band, self.scorer.create(), speech, progress)
-        return self._calibration
+    def holding(self, people: Mapping[str, Person]) -> "Gallery":
+        return Gallery(self.background, self.scorer, dict(sorted(people.items())))
 
     @cached_property
-    def _matchers(self) -> list[tuple[list[int], Matcher]]:
-        """Each has one name for every voice, so that a second name changes nobody else's score.
+    def listener(self) -> Listener:
+        every_band = any(speech.bands[0] != "wide" for speech in self._speech)
+        takes_frames = not isinstance(self.scorer.create(), jaxgmm.LinearScorer)
+        return Listener(self.background, every_band, keeps_pauses=True, keeps_frames=takes_frames)
 
-        The first has the names that stand for the voices, and the rest take turns in their places.
-        """
-        voices = self.calibrate().voices
-        names = {voice: [voice] for voice in sorted(set(voices))}
-        for index, voice in enumerate(voices):
-            if index != voice:
-                names[voice].append(index)
-        turns = [
-            [own[turn % len(own)] for own in names.values()] for turn in range(max(map(len, names.values())))
+    @cached_property
+    def by_default(self) -> "Gallery":
+        """The same people with the default scorer."""
+        return (
+            self if self.scorer == DEFAULT_SCORER else Gallery(self.background, DEFAULT_SCORER, self.people)
+        )
+
+    @cached_property
+    def voices(self) -> np.ndarray:
+        """Names that share a voice count once, so that a second name changes nobody's threshold."""
+        return voices_of(self.background, self._speech)
+
+    def measure(self, clips: Sequence[Speech]) -> np.ndarray:
+        """(clips, people, 6) as ``Bench.measure``, each pair in its own band; NaN if it shares none."""
+        bands = np.array([[shared_band(clip, own) for own in self._speech] for clip in clips], object)
+        measured = np.full((len(clips), len(self._speech), 6), np.nan)
+        for name in self.background.bands:
+            if not (pairs := bands == name).any():
+                continue
+            if name not in self._benches:
+                self._benches[name] = Bench(name, self.background, self.scorer, self._speech)
+            bench, rows = self._benches[name], np.flatnonzero(pairs.any(1)).tolist()
+            cells, found = np.ix_(rows, bench.members), bench.measure([clips[row] for row in rows])
+            measured[cells] = np.where(pairs[cells][..., None], found, measured[cells])
+        return measured
+
+    def judge(self, clips: Sequence[Speech], false_accept: float) -> list[Identification]:
+        with one_blas_thread():
+            measured = iter(self.measure([clip for clip in clips if not shortfall(clip.seconds)]))
+        return [
+            Identification(None, None, None, None, clip.seconds, reason)
+            if (reason := shortfall(clip.seconds))
+            else self.answer(clip, next(measured), false_accept)
+            for clip in clips
         ]
-        means = [self.band.adapted_means(person.speech.sums) for person in self.people.values()]
-        return [(turn, Matcher(self.band, self.scorer.create(), [means[i] for i in turn])) for turn in turns]
 
-    def judge(self, speech: Speech, false_accept: float, clips: int = 1) -> Identification:
-        """``clips`` is how many the job judges in all."""
-        calibration, seconds = self.calibrate(), self.band.seconds(speech.sums)
-        if reason := shortfall(seconds):
-            return Identification(None, None, None, None, seconds, reason)
-        values = np.empty(len(self.people))
-        for members, matcher in reversed(self._matchers):
-            values[members] = matcher.scores(speech.sums, clips * len(self._matchers))
-        scores = dict(zip(self.people, values.tolist(), strict=True))
-        best, score = list(scores)[values.argmax()], float(values.max())
-        threshold = calibration.threshold(false_accept, seconds)
-        reason = None if score >= threshold else "is not close enough to anyone enrolled"
-        return Identification(None if reason else best, best, score, threshold, seconds, reason, scores)
+    def answer(self, clip: Speech, measured: np.ndarray, false_accept: float) -> Identification:
+        """The roster's scorer says who is closest. Whether that is close enough is the default one's to say."""
+        if not (scored := ~np.isnan(measured[:, 0])).any():
+            return Identification(None, None, None, None, clip.seconds, NO_BAND)
+        names, closest = list(self.people), int(np.nanargmax(measured[:, 0]))
+        others = np.flatnonzero(
+            scored & (self.voices == np.arange(len(names))) & (self.voices != self.voices[closest])
+        )
+        score, standard = measured[closest, :2].tolist()
+        needed = float(threshold(Evidence(*measured[[closest, *others], 1:].T), false_accept)) + (
+            score - standard
+        )
+        reason = None if score >= needed else NOT_CLOSE if scored.all() else NO_BAND
+        scores = dict(compress(zip(names, measured[:, 0].tolist(), strict=True), scored))
+        return Identification(
+            None if reason else names[closest], names[closest], score, needed, clip.seconds, reason, scores
+        )

@@ -1,101 +1,79 @@
 """From a recording to its sums, a block at a time, so that memory does not grow with its length."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.audio import BadRecording, Source
-from jaxgmm.speakers.frontend.views import TELEPHONE, FrontEnd
-from jaxgmm.speakers.model.background import Band
+from jaxgmm.speakers.audio import RATE, Source
+from jaxgmm.speakers.frontend.bandwidth import has_treble
+from jaxgmm.speakers.frontend.detector import find_speech
+from jaxgmm.speakers.frontend.pauses import noise_db, pauses_in
+from jaxgmm.speakers.frontend.spectra import spectra_of
+from jaxgmm.speakers.frontend.views import stretches_of
+from jaxgmm.speakers.model.background import Background
+from jaxgmm.speakers.model.speech import Sample, Speech
 from jaxgmm.speakers.work import one_blas_thread
 
 LEAST_SECONDS = 0.1
-TREBLE_SECONDS = 0.5  # less may be one vowel, which has little treble at any rate
-PROBES = 4
 
 
-class Narrowband(BadRecording):
-    """Telephone speech, given to a model of 16 kHz speech."""
-
-
-@dataclass(frozen=True, eq=False)
-class Speech:
-    """What is kept of some speech: a fixed amount, however long it was.
-
-    Attributes:
-        sums: the sums of all of it.
-        probes: the sums of a few single stretches, to calibrate with, under random keys. Adding keeps the
-            lowest keys, so they are a fair sample of everything added, in whatever order.
-        recordings: a short hash of each recording's samples.
+@dataclass(frozen=True)
+class Listener:
+    """Attributes:
+    every_band: whether wide speech is wanted in the telephone band too.
+    keeps_pauses, keeps_frames: what is wanted besides sums, to judge a clip by.
     """
 
-    sums: np.ndarray
-    probes: dict[str, np.ndarray] = field(default_factory=dict)
-    recordings: frozenset[str] = frozenset()
+    background: Background
+    every_band: bool = True
+    keeps_pauses: bool = False
+    keeps_frames: bool = False
 
-    def __add__(self, other: "Speech") -> "Speech":
-        probes = self.probes | other.probes
-        kept = {key: probes[key] for key in sorted(probes)[:PROBES]}
-        return Speech(self.sums + other.sums, kept, self.recordings | other.recordings)
+    def listen(self, source: Source, channel: int | None = None) -> Speech:
+        return self.hear(audio.Stream(source, RATE, channel))
 
+    def hear(self, chunks: Iterable[np.ndarray]) -> Speech:
+        speech, digest = Speech(), hashlib.sha256()
+        for samples in audio.blocks(chunks):
+            digest.update(samples.tobytes())
+            with one_blas_thread():
+                spectra = spectra_of(samples)
+                speech += self.speech_in(spectra, stretches_of(find_speech(spectra)))
+        return replace(speech, recordings=frozenset([digest.hexdigest()[:16]]))
 
-def silence(band: Band) -> Speech:
-    return Speech(np.zeros(band.sums_shape, np.float32))
+    def speech_in(self, spectra: np.ndarray, stretches: list[np.ndarray]) -> Speech:
+        wide = [bool(self.background.wide) and has_treble(spectra[rows]) for rows in stretches]
+        members = {"wide": wide, "telephone": [self.every_band or not is_wide for is_wide in wide]}
+        pairs = [(rows, pauses_in(spectra, rows)) for rows in stretches]
+        speech = sum((Speech(len(pair[0]), noise_db=noise_db(spectra, *pair)) for pair in pairs), Speech())
+        for name, chosen in members.items():
+            if any(chosen):
+                speech += self.in_band(name, spectra, list(compress(pairs, chosen)))
+        return speech
 
-
-def blocks(front_end: FrontEnd, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    size = front_end.block_seconds * front_end.rate
-    return audio.regroup(chunks, size, size // 2)
-
-
-def hear(band: Band, stream: audio.Stream, chunks: Iterable[np.ndarray], fewest: int = 1) -> Speech:
-    """The speech in these chunks of the stream, cut into at least ``fewest`` stretches."""
-    front_end, speech, digest = band.front_end, silence(band), hashlib.sha256()
-    spectrum = np.zeros((1, front_end.size // 2 + 1))
-    for samples in blocks(front_end, chunks):
-        _check_rate(front_end, stream)
-        digest.update(samples.tobytes())
-        with one_blas_thread():
-            spectra = front_end.spectra(samples)
-            if len(rows := front_end.find_speech(spectra)):
-                spectrum += spectra[rows].sum(0)
-                sums = band.sums(list(front_end.stretches(spectra, rows, fewest)))
-                speech += Speech(sums.sum(0), _sample(sums, digest.digest()))
-    if band.seconds(speech.sums) >= TREBLE_SECONDS:
-        _check_treble(front_end, stream, spectrum)
-    return Speech(speech.sums, speech.probes, frozenset([digest.hexdigest()[:16]]))
-
-
-def listen(band: Band, source: Source, fewest: int = 1) -> Speech:
-    stream = audio.Stream(source, band.front_end.rate)
-    return hear(band, stream, stream, fewest)
+    def in_band(
+        self, name: str, spectra: np.ndarray, stretches: list[tuple[np.ndarray, np.ndarray]]
+    ) -> Speech:
+        """What this band makes of each stretch's speech and pauses, whether or not they have the band."""
+        mixtures, parts = self.background.bands[name].mixtures, []
+        for rows, quiet in stretches:
+            wanted = np.concatenate([rows, quiet]) if self.keeps_pauses else rows
+            parts.append(
+                np.split(
+                    mixtures.front_end.frames(spectra, rows, wanted) @ mixtures.axes, [len(rows)], axis=1
+                )
+            )
+        frames, pauses = (np.hstack(part) for part in zip(*parts, strict=True))
+        return Speech(
+            sums={name: mixtures.sums(frames)},
+            pauses={name: mixtures.sums(pauses)} if self.keeps_pauses else {},
+            samples={name: Sample(frames, np.ones(frames.shape[1], np.float32))} if self.keeps_frames else {},
+        )
 
 
 def shortfall(seconds: float, least: float = LEAST_SECONDS) -> str | None:
     return f"has {seconds:.2f} s of speech, and at least {least:g} s is needed" if seconds < least else None
-
-
-def _sample(sums: np.ndarray, seed: bytes) -> dict[str, np.ndarray]:
-    keys = {hashlib.sha256(b"%b %d" % (seed, index)).hexdigest()[:16]: index for index in range(len(sums))}
-    return {key: sums[keys[key]].astype(np.float16) for key in sorted(keys)[:PROBES]}
-
-
-def _check_rate(front_end: FrontEnd, stream: audio.Stream) -> None:
-    if stream.source_rate < front_end.bandwidth_rate:
-        raise _narrowband(front_end, stream, f"is sampled at {stream.source_rate} Hz")
-
-
-def _check_treble(front_end: FrontEnd, stream: audio.Stream, spectrum: np.ndarray) -> None:
-    if front_end.bandwidth_rate > TELEPHONE.bandwidth_rate and front_end.lacks_treble(spectrum):
-        raise _narrowband(front_end, stream, "has nothing above 4000 Hz, as if once sampled at 8000 Hz")
-
-
-def _narrowband(front_end: FrontEnd, stream: audio.Stream, finding: str) -> Narrowband:
-    return Narrowband(
-        stream.name,
-        f"{finding}, but the roster is for speech at {front_end.bandwidth_rate} Hz or more; "
-        "a roster enrolled with --telephone takes both",
-    )

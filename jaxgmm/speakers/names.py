@@ -29,6 +29,10 @@ def known_name(name: str, enrolled: Collection[str]) -> str:
     raise ValueError(f"nobody named {name!r} is enrolled{''.join(hints)}")
 
 
+def passes_for(name: str, enrolled: Collection[str]) -> bool:
+    return _plain(name) in map(_plain, enrolled)
+
+
 def _plain(name: str) -> str:
     folded = unicodedata.normalize("NFKD", name).casefold()
     return "".join(c for c in folded if not c.isspace() and unicodedata.category(c) != "Cf")

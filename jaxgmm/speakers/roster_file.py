@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,46 +11,61 @@ import filelock
 import numpy as np
 
 from jaxgmm import storage
+from jaxgmm.speakers.frontend.spectra import FRAME_RATE
+from jaxgmm.speakers.frontend.views import TELEPHONE
 from jaxgmm.speakers.gallery import Gallery, Person
-from jaxgmm.speakers.listening import Speech
-from jaxgmm.speakers.model.background import Band
-from jaxgmm.speakers.model.calibration import Calibration
-from jaxgmm.speakers.model.scoring import ScorerChoice
+from jaxgmm.speakers.model.background import Background, Band, packaged_background
+from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, ScorerChoice
+from jaxgmm.speakers.model.speech import Speech
+from jaxgmm.speakers.model.statistics import seconds_in
 from jaxgmm.speakers.provenance import Inventory
 from jaxgmm.speakers.takes import Takes
-from jaxgmm.speakers.work import Progress
 
-ROSTER_FORMAT = 1
-# What 0.1.0 saved as "calibration" may be spoilt by a duplicate or a second name, so it is measured anew.
-CALIBRATION = "voice_calibration"
+ROSTER_FORMAT = 2
+FORMAT_1_SCORER = ScorerChoice("cohort", {"top": 1, "few": 3, "many": 50})  # its default
+
+Arrays = Mapping[str, np.ndarray]
 
 
-def write(path: storage.PathLike, gallery: Gallery, progress: Progress) -> None:
-    arrays, entries = gallery.band.arrays("background."), []
+def write(path: storage.PathLike, gallery: Gallery) -> None:
+    arrays, entries = gallery.background.arrays(), []
     for index, (name, person) in enumerate(gallery.people.items()):
         speech = person.speech
-        own = {"sums": speech.sums, "probes": np.stack(list(speech.probes.values())), **vars(person.takes)}
-        arrays |= {f"{index}.{key}": array for key, array in own.items()}
-        entries.append({"name": name, "probes": list(speech.probes), "recordings": sorted(speech.recordings)})
-    header = {
-        "background": gallery.band.settings(),
-        "scorer": asdict(gallery.scorer),
-        "people": entries,
-        "calibration": None,  # 0.1.0 needs the key, and then measures its own
-        CALIBRATION: asdict(gallery.calibrate(progress)) if entries else None,
-    }
+        arrays |= {f"{index}.{key}": array for key, array in {**speech.sums, **vars(person.takes)}.items()}
+        facts = {
+            "frames": speech.frames,
+            "noise_db": speech.noise_db,
+            "recordings": sorted(speech.recordings),
+        }
+        entries.append({"name": name, **facts})
+    header = {"bands": gallery.background.settings(), "scorer": asdict(gallery.scorer), "people": entries}
     storage.write_file(path, "roster", ROSTER_FORMAT, arrays, header, private=True)
 
 
 def read(path: storage.PathLike) -> Gallery:
     arrays, header = storage.read_file(path, "roster", ROSTER_FORMAT)
     with _validating(path):
-        band = Band.restore(arrays, header["background"], "background.")
-        people = {e["name"]: _person(band, e, arrays, f"{i}.") for i, e in enumerate(header["people"])}
-        calibration = Calibration(**header[CALIBRATION]) if header.get(CALIBRATION) else None
-        if calibration and [0 <= voice < len(people) for voice in calibration.voices] != [True] * len(people):
-            raise ValueError("its threshold was measured on other people")
-        return Gallery(band, ScorerChoice(**header["scorer"]), people, calibration)
+        if "bands" not in header:
+            return _from_format_1(arrays, header)
+        background, people = Background.restore(arrays, header["bands"]), {}
+        for index, entry in enumerate(header["people"]):
+            sums = {band: arrays[key] for band in background.bands if (key := f"{index}.{band}") in arrays}
+            speech = Speech(int(entry["frames"]), sums, noise_db=float(entry["noise_db"]))
+            people[entry["name"]] = _person(background, entry, speech, _takes(arrays, index))
+        return Gallery(background, ScorerChoice(**header["scorer"]), people)
+
+
+def _from_format_1(arrays: Arrays, header: Mapping[str, Any]) -> Gallery:
+    """It had one band. A wide one gets the packaged telephone band beside it, for speech that is added."""
+    band = Band.restore(arrays, header["background"], "background.")
+    narrow = band.mixtures.front_end.bandwidth_rate == TELEPHONE.bandwidth_rate
+    background, people = Background(band) if narrow else Background(packaged_background().telephone, band), {}
+    for index, entry in enumerate(header["people"]):
+        sums = arrays[f"{index}.sums"]
+        speech = Speech(round(seconds_in(sums) * FRAME_RATE), {"telephone" if narrow else "wide": sums})
+        people[entry["name"]] = _person(background, entry, speech, _takes(arrays, index))
+    scorer = ScorerChoice(**header["scorer"])
+    return Gallery(background, DEFAULT_SCORER if scorer == FORMAT_1_SCORER else scorer, people)
 
 
 def inventory_to_replace(path: storage.PathLike) -> Inventory | None:
@@ -65,18 +80,21 @@ def inventory_to_replace(path: storage.PathLike) -> Inventory | None:
 def _validating(path: storage.PathLike) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError) as error:
+    except (IndexError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} does not hold a valid roster: {error}") from None
 
 
-def _person(band: Band, entry: dict[str, Any], arrays: Mapping[str, np.ndarray], prefix: str) -> Person:
-    sums, probes = arrays[prefix + "sums"], arrays[prefix + "probes"]
-    if sums.shape != band.sums_shape or probes.shape[1:] != band.sums_shape:
+def _person(background: Background, entry: Mapping[str, Any], speech: Speech, takes: Takes) -> Person:
+    fitting = [own.shape == background.bands[band].mixtures.sums_shape for band, own in speech.sums.items()]
+    if not all(fitting) or not speech.bands:
         raise ValueError(f"the shapes of {entry['name']!r} do not fit its background model")
-    speech = Speech(sums, dict(zip(entry["probes"], probes, strict=True)), frozenset(entry["recordings"]))
-    if prefix + "excerpts" not in arrays:  # saved by 0.1.0
-        return Person(speech)
-    return Person(speech, Takes(arrays[prefix + "excerpts"], arrays[prefix + "extents"]))
+    return Person(replace(speech, recordings=frozenset(entry["recordings"])), takes)
+
+
+def _takes(arrays: Arrays, index: int) -> Takes:
+    """Format 1 may have none."""
+    has_any = f"{index}.excerpts" in arrays
+    return Takes(arrays[f"{index}.excerpts"], arrays[f"{index}.extents"]) if has_any else Takes()
 
 
 @contextmanager

@@ -50,6 +50,35 @@ def test_identify_every(team, tmp_path):
     assert "0:00:03.0-0:00:06.0: ann" in run("identify", team, meeting, "--every", 3).stdout
 
 
+def test_diarize_writes_a_table_json_rttm_and_a_picture(team, tmp_path):
+    talk = np.concatenate([speak(name, 4, 10 + take) for take, name in enumerate(["cy", "dee", "cy", "dee"])])
+    file, silent = write_wav(tmp_path / "a talk.wav", talk), write_wav(tmp_path / "b.wav", np.zeros(9999))
+    outputs = ["--rttm", tmp_path / "out", "--plot", tmp_path / "a.png"]
+    *turns, bad = records(
+        "diarize", file, silent, tmp_path / "none.wav", "--roster", team, *outputs, status=1
+    )
+    assert [(turn["file"], turn["speaker"]) for turn in turns] == [
+        (str(file), "cy"),
+        (str(file), "unknown-1"),
+    ] * 2
+    assert set(bad) == {"file", "error"} and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    lines = [line.split() for line in (tmp_path / "out").read_text().splitlines()]
+    assert [(f[1], float(f[3]), f[7], len(f)) for f in lines] == [
+        ("a_talk", t["start"], t["speaker"], 10) for t in turns
+    ]
+    printed = run("diarize", file, "--speakers", 1, "--rttm", tmp_path / "out").stdout
+    assert printed.count("unknown-1") == 1 and "0:00:16.0" in printed
+
+
+def test_a_channel_is_picked(team, tmp_path):
+    call = write_wav(tmp_path / "a.wav", np.stack([speak("ann", 4, 10), speak("dee", 4)], axis=1))
+    run("enroll", team, "--name", "dee", call, "--channel", 2)
+    assert [records("identify", team, call, "--channel", n)[0]["speaker"] for n in (1, 2)] == ["ann", "dee"]
+    run("verify", team, "dee", call, "--channel", 2)
+    assert [turn["speaker"] for turn in records("diarize", call, "--roster", team, "--channel", 2)] == ["dee"]
+    assert "has no channel 3" in run("identify", team, call, "--channel", 3, status=1).stderr
+
+
 def test_verify_exit_statuses(team, corpus):
     assert records("verify", team, "ann", corpus / "test/ann/0.wav")[0]["accepted"]
     assert "rejected as bob" in run("verify", team, "bob", corpus / "test/ann/0.wav", status=3).stdout
@@ -90,6 +119,8 @@ def test_a_recording_in_place_of_an_output_is_untouched(corpus, tmp_path):
     before = recording.read_bytes()
     assert "not a jaxgmm roster" in run("enroll", recording, corpus / "train/ann", status=1).stderr
     assert "not a jaxgmm background" in run("background", recording, corpus / "train", status=1).stderr
+    assert "another kind of file" in run("diarize", "--rttm", recording, recording, status=2).stderr
+    assert "another kind of file" in run("evaluate", "--scores", recording, status=2).stderr
     assert recording.read_bytes() == before
 
 
@@ -116,7 +147,9 @@ def test_evaluate(corpus, tmp_path):
         ("classic", "em:accelerate=false", 0),
     ]
     assert {"components", "eer_percent", "train_log_likelihood"} <= set(rows[0])
-    assert "adapted recipe" in run("evaluate", corpus, "--plot", tmp_path / "a.png").stdout
+    printed = run("evaluate", corpus, "--plot", tmp_path / "a.png", "--scores", tmp_path / "a.csv").stdout
+    assert "adapted recipe" in printed and "minDCF" in printed
+    assert len((tmp_path / "a.csv").read_text().splitlines()) == 1 + 7 * 3
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 

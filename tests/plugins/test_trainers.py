@@ -24,7 +24,7 @@ def test_trainers_keep_the_contract(name, options, family):
     check_trainer(jaxgmm.trainer(name, **options), family)
 
 
-@pytest.mark.parametrize("name", ["likelihood", "vote", "ratio", "cohort"])
+@pytest.mark.parametrize("name", ["likelihood", "vote", "ratio", "cohort", "cosine"])
 def test_scorers_keep_the_contract(name):
     check_scorer(name)
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -6,67 +8,80 @@ from speakers.synthesis import ENROLLED, RATE, VOICES, speak
 
 import jaxgmm
 from jaxgmm.speakers import Background, Roster, train_background
+from jaxgmm.speakers.frontend.detector import find_speech
+from jaxgmm.speakers.frontend.spectra import spectra_of
+from jaxgmm.speakers.model import borrowing, channels
 from jaxgmm.speakers.model.background import PACKAGED, packaged_background
-from jaxgmm.speakers.model.channels import Channels, learn_channels
-from jaxgmm.speakers.model.scoring import Matcher
+from jaxgmm.speakers.model.packing import Packed
+from jaxgmm.speakers.model.statistics import Mixtures
 
 
-def stretch_of(band, voice):
-    spectra = band.front_end.spectra(speak(voice, 3))
-    return next(band.front_end.stretches(spectra, band.front_end.find_speech(spectra)))
+def frames_of(mixtures, voice):
+    spectra = spectra_of(speak(voice, 3))
+    return mixtures.front_end.frames(spectra, find_speech(spectra)) @ mixtures.axes
 
 
-def test_the_packaged_file_is_small():
-    assert PACKAGED.stat().st_size < 5e6
+def test_the_packaged_data_is_small():
+    assert sum(file.stat().st_size for file in PACKAGED.parent.iterdir()) < 12e6
 
 
 def test_sums_give_the_same_means_as_adapt():
-    band = packaged_background().wide
-    stretch = stretch_of(band, "ann")
-    for view, means in enumerate(band.adapted_means(band.raw_sums(stretch))):
-        model = jaxgmm.adapt(
-            band.mixtures[view], stretch[view] @ band.axes[view], band.relevance, update=["means"]
+    mixtures = packaged_background().wide.mixtures
+    frames = frames_of(mixtures, "ann")
+    for view, model in enumerate(mixtures.models):
+        means = mixtures.adapted(view, mixtures.sums(frames)[None], 8, ("means",)).means[0]
+        np.testing.assert_allclose(
+            means, jaxgmm.adapt(model, frames[view], 8, update=["means"]).means, atol=2e-3
         )
-        np.testing.assert_allclose(means, model.means, atol=2e-3)
 
 
-@pytest.mark.parametrize("top", [1, 5])
-def test_matching_is_the_ratio_with_each_frame_held_to_its_component(top):
-    band = packaged_background().wide
-    sums = np.stack([band.raw_sums(stretch_of(band, voice)) for voice in ENROLLED]).astype(np.float64)
-    counts, shifts = sums[0, ..., :1], sums[..., 1:] / (sums[..., :1] + band.relevance)
-    weights = counts / (counts + 1) ** band.damping
-    gains = shifts * sums[0, ..., 1:] / (counts + 1e-3) - shifts**2 / 2
-    expected = np.log(np.exp((weights * gains).sum((2, 3)) / weights.sum((1, 2))).mean(1))
-    means = [band.adapted_means(each.astype(np.float32)) for each in sums]
-    np.testing.assert_allclose(
-        Matcher(band, jaxgmm.scorer("ratio", top=top), means).scores(sums[0]), expected, atol=1e-3
+def test_the_default_score_is_the_voiceprints_cosine_in_the_cohort_s_deviations(enrolled):
+    band, clip = packaged_background().wide, speak("ann", 3, 10)
+    person = sum(enrolled.listener.hear([speak("ann", 8, take)]).sums["wide"] for take in (0, 1))
+    heard, own = band.voiceprints(np.stack([enrolled.listener.hear([clip]).sums["wide"], person]))
+    cohort = band.voiceprints(band.cohort).astype(np.float64) @ heard
+    assert enrolled.identify(clip, RATE).score == pytest.approx(
+        (own @ heard - cohort.mean()) / cohort.std(), rel=0.05
     )
 
 
-def test_removing_a_channel_is_ridge_regression():
+def test_shrinking_finds_planted_directions_and_levels_them():
     random = np.random.default_rng(0)
-    directions, counts, first = (
-        random.normal(size=(5, 4, 2)),
-        random.uniform(1, 9, 5),
-        random.normal(size=(5, 4)),
+    planted = np.linalg.qr(random.normal(size=(300, 3))).Q.T
+    rows = np.float32(
+        random.normal(size=(4000, 300)) + (random.normal(size=(4000, 3)) * [20, 10, 5]) @ planted
     )
-    roots = np.sqrt(counts)[:, None]
-    design = np.vstack([(roots[..., None] * directions).reshape(20, 2), 3 * np.eye(2)])
-    factors = np.linalg.lstsq(design, np.append(first / roots, [0, 0]))[0]
-    removed = Channels(directions).remove(counts[None], first[None], prior=9)[0]
-    np.testing.assert_allclose(removed, first - counts[:, None] * (directions @ factors), atol=1e-6)
+    found = channels.shrinking(rows, random)
+    assert scipy.linalg.subspace_angles(found[:3].T, planted.T).max() < 0.1
+    np.testing.assert_allclose(((rows - rows @ found.T @ found) @ planted.T).std(0), 1, atol=0.15)
 
 
-def test_planted_channels_are_found_and_speakers_are_not():
-    random, speakers = np.random.default_rng(0), np.repeat(np.arange(30), 10)
-    planted, counts = random.normal(0, 0.5, (6, 4, 2)), random.uniform(20, 60, (300, 6))
-    offsets = random.normal(size=(30, 6, 4))[speakers] + np.einsum(
-        "kdr,nr->nkd", planted, random.normal(size=(300, 2))
+def test_a_cohort_carried_to_the_same_mixtures_in_other_coordinates_is_little_changed():
+    band = packaged_background().telephone
+    own, order = band.mixtures, np.random.default_rng(0).permutation(128)
+    stack = jaxgmm.GMM(
+        own.stack.weights[:, order], -2 * own.stack.means[:, order], 4 * own.stack.variances[:, order]
     )
-    first = counts[..., None] * offsets + np.sqrt(counts)[..., None] * random.normal(size=offsets.shape)
-    learnt = learn_channels(counts, first, speakers, 2, random).directions
-    assert scipy.linalg.subspace_angles(learnt.reshape(24, 2), planted.reshape(24, 2)).max() < 0.1
+    carried = borrowing.carried_over(band.cohort[:5], own, Mixtures(own.front_end, -2 * own.axes, stack))
+    expected = band.cohort[:5, :, order]
+    assert np.corrcoef(carried[..., 1:].ravel(), -expected[..., 1:].ravel())[0, 1] > 0.95
+    np.testing.assert_allclose(carried[..., 0].sum(-1), expected[..., 0].sum(-1), rtol=0.01)
+
+
+def test_packing_is_within_half_a_step_and_keeps_zeros():
+    values = (
+        np.random.default_rng(0).normal(size=(3, 4, 9)).astype(np.float32)
+        * np.float32([0, 1, 1e4])[:, None, None]
+    )
+    assert (np.abs(Packed.of(values).unpacked - values) <= np.abs(values).max(-1, keepdims=True) / 253).all()
+
+
+def test_a_background_of_format_1_serves_a_roster_and_saves_again(tmp_path):
+    Background.load(Path(__file__).with_name("background-format-1.safetensors")).save(tmp_path / "new")
+    roster = Roster(tmp_path / "new")
+    roster.enroll_many({name: speak(name, 8) for name in ENROLLED}, RATE)
+    assert list(roster.background.bands) == ["telephone", "wide"]
+    assert [roster.identify(speak(name, 3, 10), RATE).best for name in ENROLLED] == ENROLLED
 
 
 def test_a_background_of_ones_own_serves_a_roster(tmp_path):

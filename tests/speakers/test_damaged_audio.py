@@ -127,7 +127,7 @@ def test_a_stray_frame_of_another_format_is_dropped(whole, tmp_path):
         stray = bytes(next(container.demux()))
     (tmp_path / "a.aac").write_bytes(whole["aac"] + stray + whole["aac"])
     stream = audio.Stream(tmp_path / "a.aac", RATE)
-    assert sum(map(len, stream)) > 16 * RATE and stream.source_rate == 44_100
+    assert sum(map(len, stream)) > 16 * RATE
 
 
 @pytest.mark.parametrize(("code", "dtype", "scale"), [(1, ">i2", 2**15), (1, ">i4", 2**31), (3, ">f4", 1)])

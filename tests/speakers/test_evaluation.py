@@ -1,14 +1,16 @@
+import csv
+import io
 import shutil
 from statistics import NormalDist
 
 import numpy as np
 import pytest
-from speakers.synthesis import ENROLLED, speak, write_wav
+from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 
-from jaxgmm.speakers import BadRecordings, Evaluation, Roster, evaluate
+from jaxgmm.speakers import BadRecordings, Evaluation, Roster, evaluate, write_trials
 from jaxgmm.speakers.audio.corpus import find_corpus, japanese_vowels
 from jaxgmm.speakers.evaluation.charts import plot_evaluations
-from jaxgmm.speakers.evaluation.metrics import equal_error_rate
+from jaxgmm.speakers.evaluation.metrics import equal_error_rate, least_detection_cost
 
 
 def clusters(seed):
@@ -194,3 +196,29 @@ def test_an_unscored_clip_is_an_error_and_names_stay_text(tmp_path):
     figure = plot_evaluations([result])
     figure.savefig(tmp_path / "plot.png")  # would raise on taking the names for mathematics
     assert figure.axes[1].get_yticklabels()[0].get_text() == "$\\a$"
+
+
+def test_the_least_detection_cost_is_the_least_over_every_threshold():
+    random = np.random.default_rng(0)
+    targets, impostors = random.normal(3, 1, 200).round(1), random.normal(size=3000).round(1)
+    costs = [0.01 * np.mean(targets < t) + 0.99 * np.mean(impostors >= t) for t in [*targets, np.inf]]
+    assert least_detection_cost(targets, impostors) == pytest.approx(min(costs) / 0.01)
+    assert least_detection_cost(impostors, targets + 9) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"components": 2, "trainers": "em"}])
+def test_the_trials_give_the_figures_and_names_stay_text(options):
+    names = {"=ann,1": "ann", 'b"ob': "bob"}
+    train, test = (
+        {name: [speak(voice, 3, take) for take in takes] for name, voice in names.items()}
+        for takes in ([0], [10, 11])
+    )
+    (result,) = evaluate(train, test, {"eve": [speak("stranger", 3)]}, rate=RATE, **options)
+    write_trials([result], file := io.StringIO(newline=""))
+    rows = list(csv.DictReader(io.StringIO(file.getvalue(), newline="")))
+    assert {row["model"] for row in rows} == {"'=ann,1", 'b"ob'}
+    assert len({row["clip"] for row in rows}) == len(rows) / 2 == (4 if options else 5)
+    scores = [
+        np.array([float(r["score"]) for r in rows if (r["target"], r["stranger"]) == (t, "0")]) for t in "10"
+    ]
+    np.testing.assert_array_equal(np.concatenate(scores), np.concatenate(result.trials))

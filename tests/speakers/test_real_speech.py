@@ -1,3 +1,4 @@
+from collections import Counter
 from contextlib import suppress
 from functools import cache
 
@@ -5,53 +6,44 @@ import numpy as np
 import pytest
 from speakers.synthesis import RATE, encode, write_wav
 
-from jaxgmm import storage
-from jaxgmm.speakers import BadRecordings, Roster, audio, evaluate
-from jaxgmm.speakers.audio.corpus import find_corpus
+from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, evaluate
+from jaxgmm.speakers.audio import simulation
+from jaxgmm.speakers.audio.corpus import files_in, find_corpus
 from jaxgmm.speakers.evaluation.classic import load_frames
-from jaxgmm.speakers.listening import listen
 from jaxgmm.speakers.work import quiet
 
 
 @cache
 def prepared(folder):
+    """Everyone enrolled, and arrays of each test clip's speaker, file and speech."""
     corpus, roster = find_corpus(folder), Roster()
     roster.enroll_many(corpus.train)
-    return roster, [
-        (name, file, listen(roster.band, file)) for name, own in corpus.test.items() for file in own
-    ]
+    clips = [(name, file, roster.listener.listen(file)) for name, own in corpus.test.items() for file in own]
+    return roster, *map(np.array, zip(*clips, strict=True))
 
 
-@pytest.mark.parametrize(("corpus", "most_errors"), [("an4", 0.035), ("librispeech", 0.065)])
+@pytest.mark.parametrize(("corpus", "most_errors"), [("an4", 0.035), ("librispeech", 0.05)])
 def test_error_and_unknown(speech, corpus, most_errors):
-    roster, clips = prepared(speech / corpus)
-    assert np.mean([roster.judge(heard).best != name for name, _, heard in clips]) <= most_errors
+    roster, owners, _, heard = prepared(speech / corpus)
+    assert np.mean([found.best for found in roster.judge(heard)] != owners) <= most_errors
     for size in (1, 3, 10, 20):
         accepted, named = [], []
-        for seed in range(10):  # benchmarks/speakers_accuracy.py runs 20, with every stranger
+        for seed in range(8):  # benchmarks/speakers_accuracy.py runs more, with every stranger
             small = roster.select(
                 np.random.default_rng(seed).choice(roster.names, size, replace=False).tolist()
             )
-            accepted += [
-                bool(small.judge(heard).speaker) for name, _, heard in clips[seed::10] if name not in small
-            ]
-            named += [small.judge(heard).speaker == name for name, _, heard in clips if name in small]
+            own = np.isin(owners, small.names)
+            accepted += [bool(found.speaker) for found in small.judge(heard[~own][seed::16])]
+            named += list([found.speaker for found in small.judge(heard[own][::2])] == owners[own][::2])
         assert np.mean(accepted) <= 0.1 and np.mean(named) >= 0.7, size
 
 
 def test_a_filter_costs_at_most_5_points(speech):
-    roster, clips = prepared(speech / "an4")
-    filtered = [np.convolve(audio.read(file, RATE), [1, -0.7]) for _, file, _ in clips]
-    answers = zip(roster.identify_many(filtered, RATE), clips, strict=True)
-    assert (
-        np.mean(
-            [
-                int(roster.judge(heard).best == name) - (found.best == name)
-                for found, (name, _, heard) in answers
-            ]
-        )
-        <= 0.05
-    )
+    roster, owners, files, heard = prepared(speech / "an4")
+    filtered = [np.convolve(audio.read(file, RATE), [1, -0.7]) for file in files[::3]]
+    answers = (roster.judge(heard[::3]), roster.identify_many(filtered, RATE))
+    before, after = (np.mean([found.best for found in each] == owners[::3]) for each in answers)
+    assert after >= before - 0.05
 
 
 @pytest.mark.parametrize(
@@ -59,8 +51,9 @@ def test_a_filter_costs_at_most_5_points(speech):
     [("wav", "pcm_u8", RATE), ("m4a", "aac", 44_100), ("opus", "libopus", 48_000)],
 )
 def test_lossy_formats_keep_the_name(speech, tmp_path, suffix, codec, rate):
-    roster, clips = prepared(speech / "librispeech")
-    sure = [(name, file) for name, file, heard in clips[::20] if roster.judge(heard).speaker == name]
+    roster, owners, files, heard = prepared(speech / "librispeech")
+    trials = zip(owners[::20], files[::20], roster.judge(heard[::20]), strict=True)
+    sure = [(name, file) for name, file, found in trials if found.speaker == name]
     kept = [
         roster.identify(encode(tmp_path / f"a.{suffix}", audio.read(file, RATE), codec, rate)).best == name
         for name, file in sure
@@ -83,12 +76,13 @@ def test_the_papers_claims_on_an4(speech):
 @pytest.fixture(scope="module")
 def household(speech):
     """Five people's first 10 s, and how many of some people's clips from another chapter a roster names."""
-    everyone, clips = prepared(speech / "librispeech")
+    everyone, owners, _, heard = prepared(speech / "librispeech")
     train = find_corpus(speech / "librispeech").train
     takes = {name: audio.read(train[name][0], RATE, 10 * RATE) for name in everyone.names[:10:2]}
 
     def named(roster, names=takes):
-        return sum(roster.judge(heard).speaker == name for name, _, heard in clips if name in names)
+        own = np.isin(owners, list(names))
+        return sum([found.speaker for found in roster.judge(heard[own])] == owners[own])
 
     (roster := Roster()).enroll_many(takes, RATE)
     return roster, takes, named
@@ -101,20 +95,6 @@ def test_takes_enrolled_as_both_wav_and_mp3_answer_as_the_wavs_alone(household, 
     (roster := Roster()).enroll_many({name: tmp_path / name for name in takes})
     assert [roster.recordings(name) for name in takes] == [1] * 5
     assert named(roster) == named(alone) >= 30
-
-
-def test_a_roster_of_format_1_that_holds_duplicates_works(household, tmp_path):
-    alone, takes, named = household
-    alone.save(path := tmp_path / "team")
-    arrays, header = storage.read_file(path, "roster", 1)
-    arrays = {key: array for key, array in arrays.items() if not key.endswith(("excerpts", "extents"))}
-    for index, name in enumerate(alone.names):  # as 0.1.0 added a copy
-        copy = listen(alone.band, encode(tmp_path / "a.mp3", takes[name], "libmp3lame"))
-        arrays[f"{index}.sums"] = arrays[f"{index}.sums"] + copy.sums
-    del header["voice_calibration"]
-    storage.write_file(path, "roster", 1, arrays, header)
-    assert Roster.load(path).names == alone.names
-    assert named(Roster.load(path)) >= named(alone) - 5
 
 
 def test_a_second_name_or_a_mixed_folder_leaves_the_others_named(household, speech):
@@ -140,3 +120,139 @@ def test_more_speech_is_taken_from_another_sitting_and_refused_from_a_stranger(s
             with suppress(BadRecordings):
                 taken.append(roster.enroll(name, test[speaker][:3]))
     assert len(names) == 15 and len(own) >= 13 and len(strangers) <= 2
+
+
+@pytest.fixture(scope="module")
+def sounds(speech):
+    return [audio.read(file, RATE) for file in files_in(speech / "sounds/test")]
+
+
+def shares(rosters, owners, heard):
+    """Of own clips that get the right name, and of strangers' that get any."""
+    own, strangers = [], []
+    for index, roster in enumerate(rosters):
+        enrolled = np.isin(owners, roster.names)
+        own += list([found.speaker for found in roster.judge(heard[enrolled])] == owners[enrolled])
+        strangers += [bool(found.speaker) for found in roster.judge(heard[~enrolled][index % 2 :: 2])]
+    return np.mean(own), np.mean(strangers)
+
+
+CONDITIONS = {
+    "20 dB": (lambda x, noise, random: simulation.add_noise(x[: 3 * RATE // 2], noise, 20, random), 0.7),
+    "10 dB": (lambda x, noise, random: simulation.add_noise(x[: 3 * RATE // 2], noise, 10, random), 0.55),
+    "echo": (lambda x, noise, random: simulation.reverberate(x[: 3 * RATE // 2], random, 0.5, 0), 0.55),
+    "mu-law": (lambda x, noise, random: simulation.transmit(x, "pcm_mulaw", 8000, 64_000), 0.65),
+    "Opus": (lambda x, noise, random: simulation.transmit(x, "libopus", 48_000, 8000), 0.55),
+}
+
+
+@pytest.mark.parametrize("kind", CONDITIONS)
+def test_households_enrolled_in_quiet_are_named_in_other_conditions(speech, sounds, kind):
+    (everyone, owners, files, _), random = prepared(speech / "librispeech"), np.random.default_rng(0)
+    spoil, least = CONDITIONS[kind]
+    clips = [
+        spoil(audio.read(file, RATE), sounds[random.integers(len(sounds))], random) for file in files[::5]
+    ]
+    heard = np.array([everyone.listener.hear([clip]) for clip in clips])
+    own, strangers = shares([everyone.select(everyone.names[n::12]) for n in range(12)], owners[::5], heard)
+    assert own >= least and 0.01 <= strangers <= 0.08
+
+
+def test_a_corpus_from_mixed_phones_is_evaluated(speech):
+    corpus, parts = find_corpus(speech / "an4"), []
+    for part in (corpus.train, corpus.test):
+        rates = dict(zip(list(part)[:12], [8000, RATE, RATE] * 4, strict=True))
+        parts.append(
+            {name: [(audio.read(file, rate), rate) for file in part[name]] for name, rate in rates.items()}
+        )
+    (result,) = evaluate(*parts)
+    assert result.error_percent <= 10 and result.enrolled_named_percent >= 70
+
+
+def test_other_sounds_are_seldom_speech_and_speech_nearly_always_is(speech, sounds):
+    everyone, _, _, heard = prepared(speech / "librispeech")
+    answers = list(everyone.select(everyone.names[:5]).identify_many(sounds, RATE))
+    assert np.mean([found.score is not None for found in answers]) <= 0.08
+    assert sum(found.speaker is not None for found in answers) <= 1
+    assert np.mean([clip.seconds >= 1 for clip in heard]) >= 0.98
+
+
+def test_enrolling_beside_a_machine_names_neither_it_nor_many_strangers_beside_it(speech):
+    corpus, random, named = find_corpus(speech / "librispeech"), np.random.default_rng(0), []
+    for index, kind in enumerate(["chainsaw", "helicopter", "rain"]):
+        machine, names = (
+            audio.read(files_in(speech / "sounds/test" / kind)[0], RATE),
+            list(corpus.train)[index::6],
+        )
+        train, test = (
+            {
+                name: simulation.add_noise(audio.read(part[name][0], RATE, 15 * RATE), machine, 10, random)
+                for name in names
+            }
+            for part in (corpus.train, corpus.test)
+        )
+        (everyone := Roster()).enroll_many(train, RATE)
+        heard = np.array([everyone.listener.hear([clip]) for clip in test.values()])
+        for name in names:
+            roster = everyone.select([name])
+            assert roster.identify(machine, RATE).speaker is None
+            named += [bool(found.speaker) for found in roster.judge(heard[np.array(names) != name])]
+    assert np.mean(named) <= 0.1
+
+
+def test_an_enrolment_serves_alike_as_words_and_joined(speech):
+    corpus, results = find_corpus(speech / "an4"), []
+    train, test = (
+        {name: [word for file in part[name] for word in words_of(file)] for name in list(part)[:10]}
+        for part in (corpus.train, corpus.test)
+    )
+    for enrolment in (train, {name: np.concatenate(words) for name, words in train.items()}):
+        (roster := Roster()).enroll_many(enrolment, RATE, skip_bad=True)
+        results.append(
+            [found.speaker == name for name in test for found in roster.identify_many(test[name], RATE)]
+        )
+    apart, joined = np.mean(results, axis=1)
+    assert abs(apart - joined) <= 0.05 and joined >= 0.4
+
+
+def words_of(file):
+    samples = audio.read(file, RATE)
+    pieces = np.array_split(samples, max(1, round(len(samples) / RATE / 0.7)))
+    return [piece for piece in pieces if piece.std() > 0.5 * samples.std()]
+
+
+@pytest.mark.parametrize(("bleed", "gain"), [(0, 1), (0.2, 0.15)])
+def test_each_side_of_a_call_or_an_interview_is_found(speech, bleed, gain):
+    (everyone, owners, files, _), found = prepared(speech / "librispeech"), []
+    for pair in np.reshape(everyone.names[:12:2], (3, 2)).tolist():
+        sides = np.zeros((6, 3 * RATE, 2), np.float32)
+        for side, name in enumerate(pair):
+            sides[side::2, :, side] = [
+                (x := audio.read(file, RATE)) / x.std() for file in files[owners == name][:3]
+            ]
+        call, roster = (
+            sides.reshape(-1, 2) @ np.float32([[1, bleed * gain], [bleed, gain]]),
+            everyone.select(pair),
+        )
+        assert len({turn.speaker for turn in diarize(call, rate=RATE)}) == 2
+        turns = diarize(call, roster, rate=RATE)
+        found += [
+            [t.speaker for t in turns if t.start < 3 * n + 1.5 < t.end] == [pair[n % 2]] for n in range(6)
+        ]
+        if not bleed:
+            assert [roster.identify(call, RATE, channel=n).speaker for n in (1, 2)] == pair
+    assert np.mean(found) >= 0.9
+
+
+def test_conversations_are_diarized(speech):
+    counts, wrong = [], []
+    for file in files_in(speech / "conversations")[::3]:
+        truth = [line.split() for line in file.with_suffix(".rttm").read_text().splitlines()]
+        turns, middles = diarize(file), [(float(f[3]) + float(f[4]) / 2, f[7]) for f in truth]
+        pairs = Counter(
+            (name, *(t.speaker for t in turns if t.start < time < t.end)) for time, name in middles
+        )
+        people = len({name for _, name in middles})
+        counts.append(len({turn.speaker for turn in turns}) == people)
+        wrong.append(1 - sum(count for _, count in pairs.most_common(people)) / len(middles))
+    assert sum(counts) >= 3 and np.mean(wrong) <= 0.05

@@ -1,6 +1,8 @@
 import tracemalloc
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.signal
@@ -9,7 +11,6 @@ from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 import jaxgmm
 from jaxgmm.speakers import BadRecording, BadRecordings, Roster
 from jaxgmm.speakers.audio import Samples
-from jaxgmm.speakers.listening import listen
 
 CLIP = speak("ann", 3, 10)
 
@@ -61,21 +62,37 @@ def test_tiny_files_say_what_was_found_and_what_is_needed(roster, tmp_path, leng
         roster.enroll("dee", path)
 
 
-def test_telephone_speech_is_refused_by_a_wide_roster(enrolled, tmp_path):
-    narrow = telephone(CLIP)
-    amr = tmp_path / "a.amr"  # PyAV has no encoder for it: 50 frames at 12.2 kbit/s
-    amr.write_bytes(b"#!AMR\n" + (b"\x3c" + bytes(31)) * 50)
-    for recording in ((narrow, 8000), amr, (scipy.signal.resample(narrow, 6 * len(narrow)), 48_000)):
-        with pytest.raises(BadRecording, match=r"8000 Hz.*16000 Hz"):
-            enrolled.identify(recording)
+def test_telephone_speech_is_scored_in_its_own_band(enrolled):
+    narrow, by_telephone = telephone(CLIP), Roster(telephone=True)
+    by_telephone.enroll_many({name: [speak(name, 8, 0), speak(name, 8, 1)] for name in ENROLLED}, RATE)
+    for recording in ((narrow, 8000), (scipy.signal.resample(narrow, 6 * len(narrow)), 48_000)):
+        found = enrolled.identify(recording)
+        assert found.speaker == "ann"
+        assert found.scores == pytest.approx(by_telephone.identify(recording).scores, abs=1e-3)
 
 
-def test_a_roster_enrolled_at_8_khz_takes_both_rates():
+def test_a_roster_takes_people_of_mixed_bandwidths(tmp_path):
     roster = Roster()
-    roster.enroll_many({name: telephone(speak(name, 8)) for name in ENROLLED}, 8000)
+    roster.enroll_many({"ann": (telephone(speak("ann", 8)), 8000), "bob": (speak("bob", 8), RATE)})
+    roster.enroll("cy", [(telephone(speak("cy", 8)), 8000), (speak("cy", 8, 1), RATE)])
+    roster.save(tmp_path / "team")
+    roster = Roster.load(tmp_path / "team")
     for name in ENROLLED:
         clip = speak(name, 3, 10)
         assert roster.identify(telephone(clip), 8000).speaker == roster.identify(clip, RATE).speaker == name
+
+
+def test_a_channel_is_picked_from_1(enrolled, tmp_path):
+    call = np.stack([CLIP, speak("bob", 3, 10)], axis=1)
+    for recording in ((call, RATE), write_wav(tmp_path / "call.wav", call)):
+        assert [enrolled.identify(recording, channel=n).speaker for n in (1, 2)] == ["ann", "bob"]
+        assert enrolled.verify("bob", recording, channel=2)
+        with pytest.raises(BadRecording, match="has no channel 3: it has 2"):
+            enrolled.identify(recording, channel=3)
+    with pytest.raises(ValueError, match="counted from 1"):
+        enrolled.identify(call, RATE, channel=0)
+    (roster := Roster()).enroll("bob", call, RATE, channel=2)
+    assert roster.identify(speak("bob", 3, 11), RATE).speaker == "bob"
 
 
 def test_repeated_speech_is_not_counted_again(roster):
@@ -93,8 +110,9 @@ def test_enrolling_in_steps_equals_enrolling_at_once(enrolled):
     assert roster.identify(CLIP, RATE).scores == pytest.approx(enrolled.identify(CLIP, RATE).scores, abs=0.05)
 
 
-def test_adding_and_replacing_leave_the_others_unchanged(roster):
-    roster.scorer = "ratio"
+@pytest.mark.parametrize("scorer", ["cosine", "ratio"])
+def test_a_score_does_not_depend_on_who_else_is_enrolled(roster, scorer):
+    roster.scorer = scorer
     before = roster.identify(CLIP, RATE).scores
     roster.enroll("dee", speak("dee", 8), RATE)
     assert roster.enroll("bob", speak("bob", 3, 10), RATE, replace=True).speech_seconds < 3
@@ -145,7 +163,7 @@ def test_a_long_recording_is_labelled_by_stretches(enrolled):
 def test_a_telephone_stretch_does_not_end_a_long_recording(enrolled):
     caller = scipy.signal.resample(telephone(CLIP), len(CLIP))
     first, second = enrolled.identify_every(np.concatenate([caller, CLIP]), 3, RATE)
-    assert (first.speaker, second.speaker) == (None, "ann") and "8000 Hz" in first.reason
+    assert (first.speaker, second.speaker) == ("ann", "ann")
 
 
 def test_memory_does_not_grow_with_length(enrolled):
@@ -153,7 +171,7 @@ def test_memory_does_not_grow_with_length(enrolled):
         source = Samples(np.tile(speak("ann", 8), repeats), RATE)
         tracemalloc.start()
         try:
-            listen(enrolled.band, source)
+            enrolled.listener.listen(source)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -165,6 +183,39 @@ def test_memory_does_not_grow_with_length(enrolled):
 def test_any_scorer_serves(roster, scorer):
     roster.scorer = scorer
     assert [roster.identify(speak(name, 3, 10), RATE).speaker for name in ENROLLED] == ENROLLED
+
+
+def test_a_released_plugin_gets_the_real_frames_of_each_view(roster, monkeypatch):
+    seen = []
+
+    @dataclass(frozen=True)
+    class Capped(jaxgmm.Scorer):  # on jax.numpy, as the first tutorial had it
+        def score(self, models, x, weights, background):
+            jax.debug.callback(lambda total: seen.append((float(total), x.shape[1])), weights.sum())
+            densities = jaxgmm.log_prob(models, x)
+            return jnp.average(
+                jnp.maximum(densities, densities.max(0, keepdims=True) - 5), axis=1, weights=weights
+            )
+
+    monkeypatch.setattr(jaxgmm.plugins(), "scorers", dict(jaxgmm.plugins().scorers))
+    jaxgmm.register_scorer("real-frames", Capped)
+    roster.scorer = "real-frames"
+    found = roster.identify(CLIP, RATE)
+    assert found.speaker == "ann" and found.score >= found.threshold
+    assert set(seen) == {(round(found.speech_seconds * 100), 41)}
+    assert roster.identify(speak("stranger", 3), RATE).speaker is None
+
+
+def test_a_scorer_of_statistics_is_measured_from_the_cohort(roster, enrolled, monkeypatch):
+    @dataclass(frozen=True)
+    class Louder(type(jaxgmm.scorer("cosine"))):
+        def stats_vector(self, stats):
+            return 100 * super().stats_vector(stats)
+
+    monkeypatch.setattr(jaxgmm.plugins(), "scorers", dict(jaxgmm.plugins().scorers))
+    jaxgmm.register_scorer("louder", Louder)
+    roster.scorer = "louder"
+    assert roster.identify(CLIP, RATE).scores == pytest.approx(enrolled.identify(CLIP, RATE).scores, abs=1e-3)
 
 
 def test_a_scorer_needs_a_name_to_be_saved_under():

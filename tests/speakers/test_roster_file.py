@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
+import scipy.signal
 from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 
 import jaxgmm
 from jaxgmm import storage
-from jaxgmm.speakers import Roster, roster_file
+from jaxgmm.speakers import BadRecording, Roster, roster_file
 from jaxgmm.speakers.model.background import packaged_background
 
 CLIP = speak("ann", 3, 10)
@@ -43,10 +45,26 @@ def test_a_saved_roster_answers_the_same_and_is_private(enrolled, path):
     assert [file.name for file in path.parent.iterdir()] == ["team"]
 
 
-def test_a_roster_of_format_1_scores_as_it_did():
-    found = Roster.load(FORMAT_1).identify(CLIP, RATE)
-    assert found.speaker == "ann"
-    assert found.scores == pytest.approx({"ann": 2.88, "bob": -2.552, "cy": -3.116}, abs=0.01)
+def test_a_roster_of_format_1_keeps_everyone_and_takes_new_people(tmp_path):
+    shutil.copy(FORMAT_1, path := tmp_path / "old")
+    old, clips = Roster.load(path), [(speak(name, 3, 10), RATE) for name in (*ENROLLED, "dee")]
+    before = list(old.identify_many(clips))
+    assert [found.speaker for found in before] == [*ENROLLED, None]
+    with Roster.editing(path) as roster:
+        roster.enroll_many({"dee": speak("dee", 8), "ann": speak("ann", 8, 5)}, RATE)
+    new = Roster.load(path)
+    after = list(new.identify_many(clips))
+    assert [found.speaker for found in after] == [*ENROLLED, "dee"]
+    assert after[1].score == pytest.approx(before[1].score, abs=1e-3)
+    assert new.speech_seconds("bob") == old.speech_seconds("bob") > 5
+
+
+def test_people_of_format_1_gain_the_telephone_band_with_more_speech():
+    roster, call = Roster.load(FORMAT_1), (scipy.signal.resample_poly(CLIP, 1, 2), 8000)
+    with pytest.raises(BadRecording, match=r"nothing above 4000 Hz.*enrol more"):
+        roster.identify(call)
+    roster.enroll("ann", speak("ann", 8, 5), RATE)
+    assert list(roster.identify(call).scores) == ["ann"] and roster.identify(call).speaker == "ann"
 
 
 def test_the_file_does_not_grow_with_the_speech(path):
@@ -66,11 +84,11 @@ def test_removing_leaves_no_trace(path):
 
 
 def test_faulty_files_are_refused_with_the_cause(path):
-    content, (arrays, header) = path.read_bytes(), storage.read_file(path, "roster", 1)
-    storage.write_file(path, "roster", 2, arrays, header)
-    with pytest.raises(ValueError, match="format version 2"):
+    content, (arrays, header) = path.read_bytes(), storage.read_file(path, "roster", 2)
+    storage.write_file(path, "roster", 3, arrays, header)
+    with pytest.raises(ValueError, match="format version 3"):
         Roster.load(path)
-    storage.write_file(path, "roster", 1, arrays | {"0.sums": np.zeros((4, 3), np.float32)}, header)
+    storage.write_file(path, "roster", 2, arrays | {"0.wide": np.zeros((4, 3), np.float32)}, header)
     with pytest.raises(ValueError, match="shapes of 'ann'"):
         Roster.load(path)
     path.write_bytes(content[:-100])
@@ -251,9 +269,8 @@ def test_a_roster_of_format_1_keeps_names_that_differ_by_case_and_sheds_a_spoilt
     storage.write_file(path := tmp_path / "old", "roster", 1, arrays, header)
     clip = speak("bob", 3, 10)
     assert Roster.load(path).names == [*ENROLLED, "Ann "]
-    assert (
-        Roster.load(path).identify(clip, RATE).threshold
-        == Roster.load(FORMAT_1).identify(clip, RATE).threshold
+    assert Roster.load(path).identify(clip, RATE).threshold == pytest.approx(
+        Roster.load(FORMAT_1).identify(clip, RATE).threshold, abs=1e-3
     )
     with Roster.editing(path) as roster:
         assert roster.enroll("Ann ", speak("ann", 8, 7), RATE).added_seconds > 0

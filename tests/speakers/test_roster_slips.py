@@ -28,13 +28,6 @@ def test_copies_of_a_take_count_once_and_the_fullest_is_kept(tmp_path):
     assert together.identify(speak("ann", 3, 10), RATE) == alone.identify(speak("ann", 3, 10), RATE)
 
 
-def test_a_short_take_and_its_copy_are_calibrated_as_the_take_alone():
-    alone, together, take = Roster(), Roster(), speak("ann", 3)
-    alone.enroll("ann", take, RATE)
-    together.enroll("ann", [take, 0.7 * take], RATE)
-    assert together.calibrate() == alone.calibrate()
-
-
 def test_a_saved_roster_knows_a_copy_but_takes_a_recording_that_is_mostly_new(enrolled, tmp_path):
     enrolled.save(tmp_path / "team")
     roster = Roster.load(tmp_path / "team")

@@ -13,10 +13,12 @@ import numpy as np
 
 from jaxgmm.speakers.audio.decoding import check_length, file_frames, format_of
 
+RATE = 16_000  # at which rosters listen
 MOST_HOURS = 12
 LOWEST_RATE, HIGHEST_RATE = 8_000, 384_000
 MOST_CHANNELS = 32
 CHUNK_SAMPLES = 2**16
+BLOCK_SECONDS = 20
 
 
 class BadRecording(ValueError):
@@ -72,13 +74,17 @@ def name_of(source: Source) -> str:
 
 
 class Stream:
-    """Iterates over float32 chunks at ``rate``. ``source_rate`` is the lowest rate decoded so far."""
+    """Iterates over float32 chunks at ``rate``: of one ``channel``, counted from 1, or else of their mean."""
 
-    def __init__(self, source: Source, rate: int) -> None:
-        self.source, self.rate, self.name = source, rate, name_of(source)
-        self.source_rate = HIGHEST_RATE
+    def __init__(self, source: Source, rate: int, channel: int | None = None) -> None:
+        check_channel(channel)
+        self.source, self.rate, self.channel, self.name = source, rate, channel, name_of(source)
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        return map(_mono, self.by_channel())
+
+    def by_channel(self) -> Iterator[np.ndarray]:
+        """Chunks of shape (samples, channels). The number of channels may change."""
         source, count = self.source, 0
         with self._naming_errors():
             frames = _array_frames(source) if isinstance(source, Samples) else file_frames(source, MOST_HOURS)
@@ -93,11 +99,13 @@ class Stream:
         # Joined files and broadcasts change their format midway, and a resampler serves only one.
         for (rate, channels, *_), run in groupby(frames, format_of):
             _check_format(rate, channels)
-            self.source_rate = min(self.source_rate, rate)
+            if self.channel and self.channel > channels:
+                raise ValueError(f"has no channel {self.channel}: it has {channels}, counted from 1")
+            kept = slice(self.channel - 1, self.channel) if self.channel else slice(None)
             resampler = av.AudioResampler("flt", rate=self.rate)
             for frame in chain(_gathered(run), [None]):
                 for converted in resampler.resample(frame):
-                    yield _mono(converted.to_ndarray().reshape(-1, channels))
+                    yield converted.to_ndarray().reshape(-1, channels)[:, kept]
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -110,6 +118,11 @@ class Stream:
             raise Unreadable(self.name, f"cannot be read ({error.strerror})") from None
         except ValueError as error:
             raise Unreadable(self.name, str(error)) from None
+
+
+def check_channel(channel: int | None) -> None:
+    if channel is not None and not (isinstance(channel, int | np.integer) and channel >= 1):
+        raise ValueError(f"channels are counted from 1, which is the left; got {channel!r}")
 
 
 def read(source: Source, rate: int, most_samples: int | None = None) -> np.ndarray:
@@ -135,6 +148,11 @@ def regroup(chunks: Iterable[np.ndarray], size: int, shortest: int = 0) -> Itera
             held, count = [joined[size:]], count - size
     if count:
         yield np.concatenate(held)
+
+
+def blocks(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """The lengths that are analysed together."""
+    return regroup(chunks, BLOCK_SECONDS * RATE, BLOCK_SECONDS * RATE // 2)
 
 
 def _gathered(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
@@ -173,8 +191,8 @@ def _array_frames(source: Samples) -> Iterator[av.AudioFrame]:
     _check_format(source.rate, columns.shape[1])
     check_length(len(columns) / source.rate, MOST_HOURS)
     for begin in range(0, len(columns), CHUNK_SAMPLES):
-        mono = _mono(columns[begin : begin + CHUNK_SAMPLES].astype(np.float32))
-        frame = av.AudioFrame.from_ndarray(mono[None], format="flt", layout="mono")
+        interleaved = columns[begin : begin + CHUNK_SAMPLES].astype(np.float32).reshape(1, -1)
+        frame = av.AudioFrame.from_ndarray(interleaved, format="flt", layout=f"{columns.shape[1]} channels")
         frame.sample_rate = round(source.rate)
         yield frame
 

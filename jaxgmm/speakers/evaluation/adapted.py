@@ -8,12 +8,11 @@ import numpy as np
 
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Identification
-from jaxgmm.speakers.audio import BadRecording, Unreadable
+from jaxgmm.speakers.audio import RATE, BadRecording, Unreadable
 from jaxgmm.speakers.audio.corpus import Corpus, Speakers
-from jaxgmm.speakers.evaluation.experiments import Grid, beginnings, pieces, too_short, truth_of
+from jaxgmm.speakers.evaluation.experiments import Grid, beginnings, clip_names, pieces, too_short, truth_of
 from jaxgmm.speakers.evaluation.metrics import Evaluation
-from jaxgmm.speakers.frontend.views import WIDE
-from jaxgmm.speakers.listening import LEAST_SECONDS, Narrowband
+from jaxgmm.speakers.listening import LEAST_SECONDS
 from jaxgmm.speakers.model.background import Background
 from jaxgmm.speakers.model.training import train_background
 from jaxgmm.speakers.roster import Roster
@@ -29,32 +28,36 @@ def evaluate_adapted(
     ):
         roster = Roster(model, grid.scorer)
         speechless = _enroll(roster, _cut(corpus.train, beginnings, amount, progress), progress)
-        roster.calibrate(progress)
         for seconds in grid.test_seconds:
             tests = _cut(corpus.test, pieces, seconds, progress)
             truth = truth_of(tests, roster.names, seconds)
             answers = _identify(roster, tests, false_accept, progress)
-            strangers = _identify(
-                roster, _cut(corpus.strangers, pieces, seconds, progress), false_accept, progress
-            )
-            scores = np.array(
-                [[found.scores.get(name, -np.inf) for name in roster.names] for found in answers]
-            )
+            others = _cut(corpus.strangers, pieces, seconds, progress)
+            strangers = _identify(roster, others, false_accept, progress)
             yield Evaluation(
                 *(
                     "adapted",
                     trainer,
-                    roster.band.mixtures.num_components,
+                    roster.background.telephone.mixtures.stack.num_components,
                     amount,
                     seconds,
                     roster.names,
                     truth,
-                    scores,
+                    _scores(answers, roster.names),
                 ),
                 named=np.array([found.speaker is not None for found in answers]),
                 strangers_named=np.array([found.speaker is not None for found in strangers]),
                 skipped=short + speechless,
+                clips=clip_names(tests),
+                stranger_clips=clip_names(others),
+                stranger_scores=_scores(strangers, roster.names),
             )
+
+
+def _scores(answers: list[Identification], names: list[str]) -> np.ndarray:
+    return np.reshape(
+        [[found.scores.get(name, -np.inf) for name in names] for found in answers], (-1, len(names))
+    )
 
 
 def _long_enough(corpus: Corpus, progress: Progress) -> tuple[Corpus, list[BadRecording]]:
@@ -82,7 +85,7 @@ def _long_enough(corpus: Corpus, progress: Progress) -> tuple[Corpus, list[BadRe
 
 
 def _seconds_up_to_least(source: audio.Source) -> float:
-    return len(audio.read(source, WIDE.rate, round(LEAST_SECONDS * WIDE.rate))) / WIDE.rate
+    return len(audio.read(source, RATE, round(LEAST_SECONDS * RATE))) / RATE
 
 
 def _enroll(roster: Roster, speakers: Speakers, progress: Progress) -> list[BadRecording]:
@@ -92,7 +95,7 @@ def _enroll(roster: Roster, speakers: Speakers, progress: Progress) -> list[BadR
         error
         for each in enrolments
         for error in each.skipped
-        if each.name not in roster or isinstance(error, Unreadable | Narrowband)
+        if each.name not in roster or isinstance(error, Unreadable)
     ]:
         raise BadRecordings(errors)
     return [error for each in enrolments for error in each.skipped]
@@ -112,14 +115,12 @@ def _cut(speakers: Speakers, cutter: Any, seconds: float | None, progress: Progr
         return speakers
 
     def cut_one(name: str) -> list[Any]:
-        samples = [audio.read(audio.as_source(source), WIDE.rate) for source in speakers[name]]
-        clips = cutter({name: samples}, seconds, WIDE.rate)[name]
-        if cutter is beginnings and len(clips) > 1 and len(clips[-1]) < WIDE.rate:
+        samples = [audio.read(audio.as_source(source), RATE) for source in speakers[name]]
+        clips = cutter({name: samples}, seconds, RATE)[name]
+        if cutter is beginnings and len(clips) > 1 and len(clips[-1]) < RATE:
             # What is left of the last recording may be only its leading silence, which enrolling refuses.
             clips[-2:] = [np.concatenate(clips[-2:])]
-        return [
-            audio.Samples(clip, WIDE.rate, f"{name}, part {index + 1}") for index, clip in enumerate(clips)
-        ]
+        return [audio.Samples(clip, RATE, f"{name}, part {index + 1}") for index, clip in enumerate(clips)]
 
     return dict(zip(speakers, require_each(cut_one, list(speakers), "Cutting", progress), strict=True))
 
@@ -127,10 +128,8 @@ def _cut(speakers: Speakers, cutter: Any, seconds: float | None, progress: Progr
 def _identify(
     roster: Roster, speakers: Speakers, false_accept: float, progress: Progress
 ) -> list[Identification]:
-    """A clip refused for its bandwidth gets no name; an unreadable one is the corpus's fault."""
     clips = [clip for own in speakers.values() for clip in own]
     outcomes = list(roster.identify_many(clips, false_accept=false_accept, progress=progress))
-    if errors := [e for e in outcomes if not isinstance(e, Identification | Narrowband)]:
+    if errors := [error for error in outcomes if isinstance(error, BadRecording)]:
         raise BadRecordings(errors)
-    refused = Identification(None, None, None, None, 0.0)
-    return [found if isinstance(found, Identification) else refused for found in outcomes]
+    return [found for found in outcomes if isinstance(found, Identification)]

@@ -9,7 +9,15 @@ import numpy as np
 import jaxgmm
 from jaxgmm.speakers.audio import BadRecording, Samples
 from jaxgmm.speakers.audio.corpus import Corpus, Item, is_features
-from jaxgmm.speakers.evaluation.experiments import Clips, Grid, beginnings, pieces, too_short, truth_of
+from jaxgmm.speakers.evaluation.experiments import (
+    Clips,
+    Grid,
+    beginnings,
+    clip_names,
+    pieces,
+    too_short,
+    truth_of,
+)
 from jaxgmm.speakers.evaluation.metrics import Evaluation
 from jaxgmm.speakers.frontend import cepstra
 from jaxgmm.speakers.listening import LEAST_SECONDS
@@ -24,7 +32,11 @@ LEAST_FRAMES = 1 + (round(LEAST_SECONDS * cepstra.RATE) - cepstra.WINDOW) // cep
 def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator[Evaluation]:
     skipped: list[BadRecording] = []
     train, test, rate = load_frames(corpus, progress, skipped.append)
-    names = list(train)
+    names, left_out = list(train), {error.name for error in skipped}
+    whole = {
+        name: [item for index, item in enumerate(own) if _name("test", name, index, item) not in left_out]
+        for name, own in corpus.test.items()
+    }
     tests = {seconds: pieces(test, seconds, rate) for seconds in grid.test_seconds}
     truths = {seconds: truth_of(clips, names, seconds) for seconds, clips in tests.items()}
     amounts = {
@@ -42,6 +54,7 @@ def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator
                 train_log_likelihood=float(np.mean([float(fit.log_likelihood) for fit in fits])),
                 histories=[np.asarray(fit.history) for fit in fits],
                 skipped=skipped,
+                clips=clip_names(clips if seconds else whole),
             )
 
 
@@ -80,7 +93,7 @@ def load_frames(
 ) -> tuple[Clips, Clips, float]:
     """The training and test frames, and how many make a second. ``skip`` is told of each clip left out."""
     items = [
-        (f"{part}[{name!r}][{index}]" if isinstance(item, np.ndarray | Samples) else str(item), item)
+        (_name(part, name, index, item), item)
         for part, speakers in (("train", corpus.train), ("test", corpus.test))
         for name, own in speakers.items()
         for index, item in enumerate(own)
@@ -105,6 +118,10 @@ def load_frames(
         for speakers in (corpus.train, corpus.test)
     )
     return train, test, (corpus.frame_rate or USUAL_FRAME_RATE) if True in kinds else cepstra.FRAME_RATE
+
+
+def _name(part: str, speaker: str, index: int, item: Item) -> str:
+    return f"{part}[{speaker!r}][{index}]" if isinstance(item, np.ndarray | Samples) else str(item)
 
 
 def _frames(name: str, item: Item) -> np.ndarray:

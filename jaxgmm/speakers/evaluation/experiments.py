@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
 
 import numpy as np
 
@@ -72,6 +73,15 @@ def pieces(speakers: Clips, seconds: float | None, rate: float) -> dict[str, lis
         name: [x[end - length : end] for end in range(length, len(x) + 1, length)]
         for name, x in joined.items()
     }
+
+
+def clip_names(speakers: Mapping[str, Sequence[object]]) -> list[tuple[str, str]]:
+    """Each clip's speaker, and its file or else its place among that speaker's clips."""
+    return [
+        (name, str(clip) if isinstance(clip, Path) else f"{name}[{index}]")
+        for name, own in speakers.items()
+        for index, clip in enumerate(own)
+    ]
 
 
 def truth_of(tests: Mapping[str, Sequence[object]], names: list[str], seconds: float | None) -> np.ndarray:

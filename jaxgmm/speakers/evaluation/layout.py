@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio.corpus import Corpus, Item, is_features
-from jaxgmm.speakers.listening import listen
-from jaxgmm.speakers.model.background import packaged_background
+from jaxgmm.speakers.listening import Listener
+from jaxgmm.speakers.model.background import Background, packaged_background
 from jaxgmm.speakers.work import Progress, attempt_each
 
 MOST_SPEAKERS, MOST_FOLDERS, MOST_SECONDS = 12, 4, 30  # the sample that is listened to
@@ -84,12 +84,11 @@ def _differ(speakers: list[Folders], least_likeness: float, progress: Progress) 
 
 def _halves(files: list[Path]) -> np.ndarray | None:
     """The direction in which each half of a folder's first speech moves the background's means."""
-    band, clips = packaged_background().telephone, list[np.ndarray]()
+    background, clips = Background(packaged_background().telephone), list[np.ndarray]()
     for file in files:
-        if (left := MOST_SECONDS * band.front_end.rate - sum(map(len, clips))) > 0:
-            clips.append(audio.read(file, band.front_end.rate, left))
-    halves = np.array_split(np.concatenate(clips), 2)
-    sums = np.stack([listen(band, audio.Samples(half, band.front_end.rate)).sums for half in halves])
-    shifts = (sums[..., 1:] / np.sqrt(sums[..., :1] + band.relevance)).reshape(2, -1)
-    lengths = np.linalg.norm(shifts, axis=1, keepdims=True)
-    return shifts / lengths if lengths.all() else None
+        if (left := MOST_SECONDS * audio.RATE - sum(map(len, clips))) > 0:
+            clips.append(audio.read(file, audio.RATE, left))
+    halves = [Listener(background).hear([half]) for half in np.array_split(np.concatenate(clips), 2)]
+    if not all(half.frames for half in halves):
+        return None
+    return background.telephone.voiceprints(np.stack([half.sums["telephone"] for half in halves]))

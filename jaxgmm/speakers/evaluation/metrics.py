@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxgmm.speakers.audio import BadRecording
 
+TARGET_PRIOR = 0.01
+
 
 def detection_errors(targets: np.ndarray, impostors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shares of impostors accepted and of targets rejected, at each threshold from lowest to highest."""
@@ -21,6 +23,12 @@ def equal_error_rate(targets: np.ndarray, impostors: np.ndarray) -> float:
     """Where the two errors cross, on the line between the thresholds on either side."""
     accepted, rejected = detection_errors(targets, impostors)
     return float(np.interp(0, rejected - accepted, rejected))
+
+
+def least_detection_cost(targets: np.ndarray, impostors: np.ndarray) -> float:
+    """minDCF: the two errors cost the same, 1% of trials are targets, and rejecting every trial costs 1."""
+    accepted, rejected = detection_errors(targets, impostors)
+    return float((rejected + accepted * (1 - TARGET_PRIOR) / TARGET_PRIOR).min())
 
 
 def _percent(flags: Any) -> float | None:
@@ -37,6 +45,8 @@ class Evaluation:
     named, strangers_named: whether each clip, and each stranger's, got a name; adapted only.
     histories: each speaker's likelihood by step; classic only.
     skipped: recordings that held too little to use, and are in no figure.
+    clips, stranger_clips: the speaker and the name of each test clip, and of each stranger's.
+    stranger_scores: as ``scores``; adapted only.
     """
 
     recipe: str
@@ -52,6 +62,9 @@ class Evaluation:
     strangers_named: np.ndarray | None = field(default=None, repr=False)
     histories: list[np.ndarray] = field(default_factory=list, repr=False)
     skipped: list[BadRecording] = field(default_factory=list)
+    clips: list[tuple[str, str]] = field(default_factory=list, repr=False)
+    stranger_clips: list[tuple[str, str]] = field(default_factory=list, repr=False)
+    stranger_scores: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def guesses(self) -> np.ndarray:
@@ -63,17 +76,27 @@ class Evaluation:
         return 100 * float(np.mean(self.guesses != self.truth))
 
     @property
+    def comparable_scores(self) -> np.ndarray:
+        """Likelihoods of different clips share no scale until they are standardised."""
+        if self.recipe != "classic":
+            return self.scores
+        return (self.scores - self.scores.mean(1, keepdims=True)) / (
+            self.scores.std(1, keepdims=True) + 1e-12
+        )
+
+    @property
     def trials(self) -> tuple[np.ndarray, np.ndarray]:
         """The scores of each clip for its own speaker, and for every other."""
-        scores = self.scores
-        if self.recipe == "classic":  # likelihoods of different clips share no scale until standardised
-            scores = (scores - scores.mean(1, keepdims=True)) / (scores.std(1, keepdims=True) + 1e-12)
         own = self.truth[:, None] == np.arange(len(self.names))
-        return scores[own], scores[~own]
+        return self.comparable_scores[own], self.comparable_scores[~own]
 
     @property
     def eer_percent(self) -> float | None:
         return 100 * equal_error_rate(*self.trials) if len(self.names) > 1 else None
+
+    @property
+    def min_dcf(self) -> float | None:
+        return least_detection_cost(*self.trials) if len(self.names) > 1 else None
 
     @property
     def enrolled_named_percent(self) -> float | None:
@@ -101,6 +124,7 @@ class Evaluation:
             "test_seconds",
             "error_percent",
             "eer_percent",
+            "min_dcf",
         ]
         keys += ["train_log_likelihood", "enrolled_named_percent", "strangers_accepted_percent"]
         confused = [{"speaker": a, "taken_for": b, "clips": n} for a, b, n in self.most_confused()]

@@ -5,7 +5,21 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxgmm.speakers.audio import RATE
+
 MEL_KNEE = 700.0
+# How rosters cut sound into frames, in samples. Saved models depend on these.
+WINDOW, HOP, SIZE, EMPHASIS = 352, 160, 512, 0.97
+FRAME_RATE = RATE / HOP
+HERTZ = np.fft.rfftfreq(SIZE, 1 / RATE)
+EMPHASIS_GAIN = (np.abs(1 - EMPHASIS * np.exp(-2j * np.pi * HERTZ / RATE)) ** 2).astype(np.float32)
+
+
+def spectra_of(samples: np.ndarray) -> np.ndarray:
+    """(frames, len(HERTZ)) pre-emphasised powers, at no particular scale."""
+    centred = samples - samples.mean()
+    centred /= np.abs(centred).max() or 1
+    return power_spectra(centred[1:] - EMPHASIS * centred[:-1], WINDOW, HOP, SIZE)
 
 
 def power_spectra(samples: np.ndarray, window: int, hop: int, size: int) -> np.ndarray:
@@ -46,6 +60,14 @@ def slopes(values: np.ndarray) -> np.ndarray:
     """Each column's least-squares slope over five frames, repeating the first and last."""
     padded = np.concatenate([values[:1], values[:1], values, values[-1:], values[-1:]])
     return (padded[3:-1] - padded[1:-3]) * 0.1 + (padded[4:] - padded[:-4]) * 0.2
+
+
+def around(values: np.ndarray, reach: int) -> np.ndarray:
+    """The mean of the rows within ``reach`` of each row."""
+    totals = np.concatenate([np.zeros_like(values[:1]), np.cumsum(values, axis=0, dtype=np.float64)])
+    rows = np.arange(len(values))
+    first, last = np.maximum(rows - reach, 0), np.minimum(rows + reach + 1, len(values))
+    return ((totals[last] - totals[first]).T / (last - first)).T.astype(np.float32)
 
 
 def rank_value(values: np.ndarray, share: float) -> float:

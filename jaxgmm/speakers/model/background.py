@@ -1,127 +1,87 @@
 """The background model: what speech in general is like, and so the yardstick for each speaker."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxgmm import GMM, e_step, storage
+from jaxgmm import storage
 from jaxgmm.speakers.frontend.views import FrontEnd
-from jaxgmm.speakers.model.channels import Channels
+from jaxgmm.speakers.model import borrowing, channels
+from jaxgmm.speakers.model.packing import Packed
+from jaxgmm.speakers.model.statistics import Mixtures
 
-BACKGROUND_FORMAT = 1
+BACKGROUND_FORMAT = 2
 PACKAGED = Path(__file__).parents[1] / "data" / "background.safetensors"
+COHORT_SIZE = 96
 
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """A front end, and for each of its V views a mixture of K components in D dimensions.
-
-    Speech is reduced to *sums*, (V, K, 1 + D): each component's count of frames, and then the sum of their
-    offsets from its mean in its own deviations. Sums add.
+    """All that is known of speech in one range of frequencies.
 
     Attributes:
-        axes: (V, D, D), which turn frames into the coordinates in which the mixtures are diagonal.
-        mixtures: a stack of V diagonal models.
-        directions: (V, K, D, rank) the eigenchannels.
-        channel_prior: the precision of their factors. Above 1, since voices share these directions too.
-        relevance: the frames that a component needs to move halfway to a speaker's own mean.
-        damping: a component's frames weigh ``count ** (1 - damping)``, so that no one long sound decides.
+        nuisances: (V, rank, K * D), as ``channels`` finds them.
+        cohort_counts, cohort_offsets: (C, V, K, 1) and (C, V, K, D), the sums of people whom nobody enrols.
     """
 
-    front_end: FrontEnd
-    axes: np.ndarray
-    mixtures: GMM
-    directions: np.ndarray
-    channel_prior: float = 2.0
-    relevance: float = 8.0
-    damping: float = 0.7
+    mixtures: Mixtures
+    nuisances: Packed
+    cohort_counts: np.ndarray
+    cohort_offsets: Packed
 
-    @property
-    def sums_shape(self) -> tuple[int, int, int]:
-        views, components, width = self.mixtures.means.shape
-        return views, components, 1 + width
-
-    @cached_property
-    def _means(self) -> np.ndarray:
-        return np.asarray(self.mixtures.means)
-
-    @cached_property
-    def _deviations(self) -> np.ndarray:
-        return np.sqrt(np.asarray(self.mixtures.variances))
-
-    @cached_property
-    def _channels(self) -> list[Channels]:
-        return [Channels(directions.astype(np.float32)) for directions in self.directions]
-
-    @cached_property
-    def views(self) -> list[GMM]:
-        """Each one's mixture, in NumPy arrays."""
-        return [jax.device_get(self.mixtures)[view] for view in range(len(self.axes))]
-
-    def raw_sums(self, stretch: np.ndarray) -> np.ndarray:
-        """The sums of frames (V, N, D)."""
-        stats = [e_step(*view) for view in zip(self.views, stretch @ self.axes, strict=True)]
-        counts, first = np.array([own.counts for own in stats]), np.array([own.first for own in stats])
-        return np.concatenate([counts[..., None], first / self._deviations], axis=-1)
-
-    def sums(self, stretches: Sequence[np.ndarray]) -> np.ndarray:
-        """The sums of each stretch, without its channel."""
-        sums = np.stack([self.raw_sums(stretch) for stretch in stretches])
-        for view, channels in enumerate(self._channels):
-            sums[:, view, :, 1:] = channels.remove(
-                sums[:, view, :, 0], sums[:, view, :, 1:], self.channel_prior
-            )
-        return sums
-
-    def adapted_means(self, sums: np.ndarray) -> np.ndarray:
-        """(V, K, D) the maximum a posteriori means of the speaker with these sums."""
-        return self._means + self._deviations * sums[..., 1:] / (
-            np.maximum(sums[..., :1], 0) + self.relevance
+    @classmethod
+    def of(cls, mixtures: Mixtures, nuisances: np.ndarray, cohort: np.ndarray) -> "Band":
+        return cls(
+            mixtures, Packed.of(nuisances), cohort[..., :1].astype(np.float16), Packed.of(cohort[..., 1:])
         )
 
-    def summary(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Speech as one weighted frame for each component: frames (V, K, D) and weights (V, K)."""
-        counts = sums[..., 0]
-        frames = self._means + self._deviations * sums[..., 1:] / (counts[..., None] + 1e-3)
-        return frames, counts / (counts + 1) ** self.damping
+    def __post_init__(self) -> None:
+        (views, components, width), nuisances = self.mixtures.stack.means.shape, self.nuisances.values
+        if (
+            nuisances.shape[::2] != (views, components * width)
+            or self.cohort_offsets.values.shape[1:] != (views, components, width)
+            or self.cohort_counts.shape != self.cohort_offsets.scales.shape
+        ):
+            raise ValueError("the shapes of its cohort or its nuisances do not fit its background model")
 
-    def seconds(self, sums: np.ndarray) -> float:
-        return round(float(sums[0, :, 0].sum(dtype=np.float64))) / self.front_end.frame_rate
+    @cached_property
+    def cohort(self) -> np.ndarray:
+        return np.concatenate([self.cohort_counts, self.cohort_offsets.unpacked], axis=-1)
 
-    def is_from(self, background: "Background") -> bool:
-        bands = (background.telephone, background.wide)
-        return any(band and np.array_equal(band.directions, self.directions) for band in bands)
+    def cleaned(self, sums: np.ndarray) -> np.ndarray:
+        return channels.cleaned(sums, self.nuisances.unpacked)
 
-    def settings(self) -> dict[str, Any]:
-        numbers = {name: getattr(self, name) for name in ("channel_prior", "relevance", "damping")}
-        return {"front_end": asdict(self.front_end), **numbers}
+    def voiceprints(self, sums: np.ndarray) -> np.ndarray:
+        """A unit vector for each of sums (N, V, K, 1 + D), in which every view weighs the same."""
+        offsets = channels.unit(channels.voice_offsets(sums, self.nuisances.unpacked))
+        return offsets.reshape(len(sums), -1) * offsets.shape[1] ** -0.5
 
     def arrays(self, prefix: str) -> dict[str, np.ndarray]:
-        own = {prefix + "rotation": self.axes, prefix + "directions": self.directions}
-        return own | storage.model_to_arrays(self.mixtures, prefix)
+        own = {"rotation": self.mixtures.axes, "cohort_counts": self.cohort_counts}
+        own |= self.nuisances.arrays("nuisances") | self.cohort_offsets.arrays("cohort_offsets")
+        own |= storage.model_to_arrays(self.mixtures.stack)
+        return {prefix + name: array for name, array in own.items()}
 
     @classmethod
     def restore(cls, arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any], prefix: str) -> "Band":
-        front_end = FrontEnd.from_json(settings["front_end"])
-        band = cls(
-            **{**settings, "front_end": front_end},
-            axes=arrays[prefix + "rotation"],
-            mixtures=storage.model_from_arrays(arrays, "diag", prefix),
-            directions=arrays[prefix + "directions"],
+        front_end, stack = (
+            FrontEnd.from_json(settings["front_end"]),
+            storage.model_from_arrays(arrays, "diag", prefix),
         )
-        views, components, width = band.mixtures.means.shape
-        if (
-            [view.width for view in front_end.views] != [width] * views
-            or band.axes.shape != (views, width, width)
-            or band.directions.shape[:-1] != (views, components, width)
-        ):
-            raise ValueError("the shapes of its background model do not fit its front end")
-        return band
+        mixtures = Mixtures(front_end, arrays[prefix + "rotation"], stack)
+        if prefix + "directions" in arrays:  # format 1 had eigenchannels, and no cohort
+            cohort = borrowed_cohort(mixtures)
+            return cls.of(
+                mixtures, borrowing.nuisances(mixtures, arrays[prefix + "directions"], cohort), cohort
+            )
+        nuisances, offsets = (
+            Packed.restore(arrays, prefix + name) for name in ("nuisances", "cohort_offsets")
+        )
+        return cls(mixtures, nuisances, arrays[prefix + "cohort_counts"], offsets)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,24 +91,38 @@ class Background:
     telephone: Band
     wide: Band | None = None
 
+    @property
+    def bands(self) -> dict[str, Band]:
+        return {"telephone": self.telephone} | ({"wide": self.wide} if self.wide else {})
+
+    def is_part_of(self, other: "Background") -> bool:
+        """Whether its widest band is one of the other's."""
+        means = (self.wide or self.telephone).mixtures.stack.means
+        return any(np.array_equal(means, band.mixtures.stack.means) for band in other.bands.values())
+
+    def settings(self) -> dict[str, Any]:
+        return {name: {"front_end": asdict(band.mixtures.front_end)} for name, band in self.bands.items()}
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {
+            key: array for name, band in self.bands.items() for key, array in band.arrays(f"{name}.").items()
+        }
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> "Background":
+        return cls(**{name: Band.restore(arrays, own, f"{name}.") for name, own in settings.items()})
+
     def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
         """Write the file, over nothing but another background unless ``overwrite``."""
         if not overwrite:
             storage.check_replaceable(path, "background", BACKGROUND_FORMAT)
-        bands = {name: band for name, band in vars(self).items() if band is not None}
-        arrays = {
-            key: value for name, band in bands.items() for key, value in band.arrays(f"{name}.").items()
-        }
-        header = {name: band.settings() for name, band in bands.items()}
-        storage.write_file(path, "background", BACKGROUND_FORMAT, arrays, header)
+        storage.write_file(path, "background", BACKGROUND_FORMAT, self.arrays(), self.settings())
 
     @classmethod
     def load(cls, path: storage.PathLike) -> "Background":
         arrays, header = storage.read_file(path, "background", BACKGROUND_FORMAT)
         try:
-            return cls(
-                **{name: Band.restore(arrays, settings, f"{name}.") for name, settings in header.items()}
-            )
+            return cls.restore(arrays, header)
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a valid background: {error}") from None
 
@@ -157,3 +131,10 @@ class Background:
 def packaged_background() -> Background:
     """The one that comes with jaxgmm, trained on 223 readers of LibriSpeech."""
     return Background.load(PACKAGED)
+
+
+def borrowed_cohort(mixtures: Mixtures) -> np.ndarray:
+    """The packaged cohort's sums, as these mixtures would have them."""
+    bands = {band.mixtures.front_end.bandwidth_rate: band for band in packaged_background().bands.values()}
+    lender = bands[mixtures.front_end.bandwidth_rate]
+    return borrowing.carried_over(lender.cohort, lender.mixtures, mixtures)

@@ -1,63 +1,66 @@
-"""Eigenchannels: the few directions in which microphones, rooms and noise move all the means at once.
+"""Taking out of sums what microphones, rooms, noise and the words themselves put in.
 
-A stretch's statistics are ``counts`` (K,) and ``first`` (K, D), the sums of its frames' offsets from each
-mean in units of that component's deviations. The model is ``first ~ counts * (directions @ factors)`` with
-unit noise on each frame, and a standard normal prior on the factors.
+This is nuisance attribute projection (Solomonoff and others, 2005), made soft: each of the directions in which
+sums vary most is shrunk until it varies no more than the rest.
 """
-
-from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
-EM_STEPS = 4
+RANK = 64
+DAMPING, FEW_FRAMES = 0.75, 2  # a sum over this power of its count is about as noisy in every component
+KNEE = 0.7  # of the components' typical offset; a longer one is shortened, as it may be a bark or a beep
+# Voices' own main directions, such as sex, count this much too: left whole, they make half of all people alike.
+VOICES_WEIGHT = 0.15
+POWER_STEPS, SPARE_RANK = 3, 20
 
 
-@dataclass(frozen=True, eq=False)
-class Channels:
-    directions: np.ndarray  # (K, D, rank)
-
-    @cached_property
-    def _grams(self) -> np.ndarray:
-        return (self.directions.mT @ self.directions).reshape(len(self.directions), -1)
-
-    def _posterior(
-        self, counts: np.ndarray, first: np.ndarray, prior: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The factors' precisions (N, rank, rank), and those times their means (N, rank, 1)."""
-        rank = self.directions.shape[-1]
-        precisions = (counts @ self._grams).reshape(-1, rank, rank) + prior * np.eye(rank, dtype=np.float32)
-        return precisions, (first.reshape(len(first), -1) @ self.directions.reshape(-1, rank))[..., None]
-
-    def remove(self, counts: np.ndarray, first: np.ndarray, prior: float) -> np.ndarray:
-        """``first`` (N, K, D) without each stretch's likeliest channel. A higher ``prior`` removes less."""
-        factors = np.linalg.solve(*self._posterior(counts, first, prior))[..., 0]
-        offsets = factors @ self.directions.reshape(-1, factors.shape[1]).T
-        return first - counts[..., None] * offsets.reshape(first.shape)
-
-    def improved(self, counts: np.ndarray, first: np.ndarray) -> "Channels":
-        """One EM step, rescaled so that the factors keep unit covariance."""
-        components, _, rank = self.directions.shape
-        precisions, projections = self._posterior(counts, first, 1.0)
-        covariances = np.linalg.inv(precisions)
-        factors = covariances @ projections
-        moments = covariances + factors * factors.mT
-        normal = (counts.T @ moments.reshape(len(moments), -1)).reshape(components, rank, rank)
-        cross = (first.reshape(len(first), -1).T @ factors[..., 0]).reshape(self.directions.shape)
-        directions = np.linalg.solve(normal + 1e-3 * np.eye(rank), cross.mT).mT
-        return Channels((directions @ np.linalg.cholesky(moments.mean(0))).astype(np.float32))
+def _scales(sums: np.ndarray) -> np.ndarray:
+    return (np.maximum(sums[..., :1], 0) + FEW_FRAMES) ** DAMPING
 
 
-def learn_channels(
-    counts: np.ndarray, first: np.ndarray, speakers: np.ndarray, rank: int, random: np.random.Generator
-) -> Channels:
-    """The main directions in which the stretches of one speaker differ from each other."""
-    residuals = first.copy()
+def offsets_of(sums: np.ndarray) -> np.ndarray:
+    """(..., K * D) from sums (..., K, 1 + D)."""
+    offsets = sums[..., 1:] / _scales(sums)
+    squares = np.einsum("...d,...d->...", offsets, offsets)[..., None]
+    offsets *= (1 + squares / (KNEE**2 * squares.mean(-2, keepdims=True) + 1e-30)) ** -0.5
+    return offsets.reshape(*offsets.shape[:-2], -1)
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / (np.linalg.norm(vectors, axis=-1, keepdims=True) + 1e-30)
+
+
+def voice_offsets(sums: np.ndarray, nuisances: np.ndarray) -> np.ndarray:
+    """(N, V, K * D) from sums (N, V, K, 1 + D), with ``nuisances`` (V, rank, K * D) shrunk."""
+    offsets = offsets_of(sums)
+    for view, rows in enumerate(nuisances):
+        offsets[:, view] -= (offsets[:, view] @ rows.T) @ rows
+    return offsets
+
+
+def cleaned(sums: np.ndarray, nuisances: np.ndarray) -> np.ndarray:
+    """The sums that have those offsets."""
+    offsets = voice_offsets(sums, nuisances).reshape(*sums.shape[:-1], -1)
+    return np.concatenate([sums[..., :1], offsets * _scales(sums)], axis=-1)
+
+
+def learn_nuisances(sums: np.ndarray, speakers: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """(rank, K * D) from one view's sums (N, K, 1 + D) of many stretches, and the speaker of each."""
+    offsets, voices = unit(offsets_of(sums)), []
     for speaker in np.unique(speakers):
-        own = speakers == speaker
-        # The 4 shrinks the mean of a component that the speaker hardly used.
-        residuals[own] -= counts[own, :, None] * first[own].sum(0) / (counts[own].sum(0)[:, None] + 4)
-    channels = Channels(random.normal(0, 0.02, (*first.shape[1:], rank)).astype(np.float32))
-    for _ in range(EM_STEPS):
-        channels = channels.improved(counts, residuals)
-    return channels
+        voices.append(offsets[speakers == speaker].mean(0))
+        offsets[speakers == speaker] -= voices[-1]
+    weight = (VOICES_WEIGHT * len(offsets) / len(voices)) ** 0.5
+    return shrinking(np.concatenate([offsets, weight * np.array(voices)]), random)
+
+
+def shrinking(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """The main directions of the rows, each as long as the root of the share that is to be taken out of it."""
+    rank = min(RANK, min(rows.shape) // 4)
+    basis = random.standard_normal((rows.shape[1], rank + SPARE_RANK), np.float32)
+    for _ in range(POWER_STEPS):
+        basis = np.linalg.qr(rows.T @ (rows @ basis)).Q
+    _, lengths, turn = np.linalg.svd(rows @ basis, full_matrices=False)
+    spreads = np.square(lengths[:rank]) + 1e-30
+    rest = max(float(np.square(rows).sum() - spreads.sum()), 0) / (rows.shape[1] - rank)
+    return np.sqrt(1 - np.sqrt(np.minimum(rest / spreads, 1)))[:, None] * (turn[:rank] @ basis.T)

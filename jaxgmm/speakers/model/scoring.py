@@ -1,20 +1,20 @@
-"""Scoring summarised speech against enrolled speakers, with any scorer."""
+"""Scoring speech against enrolled people, with any scorer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
 import jaxgmm
-from jaxgmm import GMM, backend
+from jaxgmm import LinearScorer
 from jaxgmm.speakers.model.background import Band
+from jaxgmm.speakers.model.channels import FEW_FRAMES
+from jaxgmm.speakers.model.speech import Speech
 
-TAG_SPACING = 50.0  # in deviations
-WORTH_COMPILING = 2**24  # numbers in the models, times the clips that they score
+RELEVANCE = 8.0  # the frames that a component needs to move halfway to a speaker's own mean
+PEOPLE_A_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -42,70 +42,76 @@ class ScorerChoice:
         return jaxgmm.scorer(self.name, **options)
 
 
-class Matcher:
-    """Speakers' adapted means, each (V, K, D)."""
-
-    def __init__(self, band: Band, scorer: jaxgmm.Scorer, means: np.ndarray | Sequence[np.ndarray]) -> None:
-        self.band, self.scorer, self._means = band, scorer, np.stack(list(means), axis=1)
-
-    @cached_property
-    def _on_device(self) -> Array:
-        return jax.device_put(self._means)
-
-    @cached_property
-    def _views(self) -> list[tuple[GMM, GMM]]:
-        return [_models(*view) for view in zip(self.band.views, self._means, strict=True)]
-
-    def scores(self, sums: np.ndarray, clips: int = 1) -> np.ndarray:
-        """``clips`` is how many the job scores in all."""
-        frames, weights = self.band.summary(sums.astype(np.float32))
-        if clips * self._means.size > WORTH_COMPILING and not backend.is_forked():
-            found = _all_views(self.band.mixtures, self._on_device, frames, weights, scorer=self.scorer)
-        else:
-            found = [
-                _one_view(self.scorer, *models, *clip)
-                for models, *clip in zip(self._views, frames, weights, strict=True)
-            ]
-        if not np.isfinite(scores := np.asarray(found)).all():
-            raise ValueError(f"{type(self.scorer).__name__}.score must return one finite score a model")
-        # A soft maximum over the views: a new microphone spoils some of them much more than others.
-        return np.logaddexp.reduce(scores) - np.log(len(scores), dtype=np.float32)
+DEFAULT_SCORER = ScorerChoice("cosine", {})
 
 
-DEFAULT_SCORER = ScorerChoice("cohort", {"top": 1, "few": 3, "many": 50})
+class LinearPanel:
+    """People with these sums in one band, for a scorer that needs only statistics."""
+
+    def __init__(self, name: str, band: Band, scorer: LinearScorer, sums: Sequence[np.ndarray]) -> None:
+        self.name, self.band, self.scorer = name, band, scorer
+        self._people = _model_vectors(band, scorer, sums)
+
+    def scores(self, clips: Sequence[Speech]) -> np.ndarray:
+        return self.scores_of_sums([clip.sums[self.name] for clip in clips])
+
+    def scores_of_sums(self, clips: Sequence[np.ndarray]) -> np.ndarray:
+        """(clips, people) in deviations of the cohort's scores on that clip, from their mean."""
+        mixtures, sums = self.band.mixtures, self.band.cleaned(np.stack(clips))
+        views = range(len(mixtures.models))
+        vectors = np.array(
+            [np.hstack([self.scorer.stats_vector(mixtures.stats(v, own)) for v in views]) for own in sums]
+        )
+        cohort = vectors @ _cohort_vectors(self.band, self.scorer).T
+        spreads = cohort.std(1, keepdims=True) + np.finfo(np.float32).tiny
+        return _finite(self.scorer, (vectors @ self._people.T - cohort.mean(1, keepdims=True)) / spreads)
 
 
-def _models(background: GMM, means: Any) -> tuple[GMM, GMM]:
-    """One view's speakers and background, with their components tagged."""
-    xp = background.xp
-    variances = xp.concatenate([background.variances, xp.ones_like(background.variances[:, :1])], axis=1)
-    background = background.replace(means=_tagged(background.means), variances=variances)
-    copies = jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(means), *leaf.shape)), background)
-    return copies.replace(means=_tagged(means)), background
+class FramePanel:
+    """The same for a scorer that takes frames. Each view is scored apart, and measured from the background."""
+
+    def __init__(self, name: str, band: Band, scorer: jaxgmm.Scorer, sums: Sequence[np.ndarray]) -> None:
+        self.name, self.scorer, self._backgrounds, people = name, scorer, band.mixtures.models, np.stack(sums)
+        self._models = [
+            band.mixtures.adapted(v, people, RELEVANCE, ("means",)) for v in range(people.shape[1])
+        ]
+
+    def scores(self, clips: Sequence[Speech]) -> np.ndarray:
+        samples, views = [clip.samples[self.name] for clip in clips], []
+        for view, (people, background) in enumerate(zip(self._models, self._backgrounds, strict=True)):
+            frames, weights = [own.frames[view] for own in samples], [own.weights for own in samples]
+            own, baseline = (
+                np.asarray(jaxgmm.score_many(models, frames, self.scorer, background, weights))
+                for models in (people, background[None])
+            )
+            views.append(own - baseline)
+        return _finite(self.scorer, np.mean(views, axis=0))
 
 
-def _one_view(scorer: jaxgmm.Scorer, speakers: GMM, background: GMM, frames: Any, weights: Any) -> Any:
-    # One threshold must serve every clip, so a plain likelihood is measured from the background's own.
-    own, baseline = (
-        jaxgmm.score(models, _tagged(frames), scorer, background, weights)
-        for models in (speakers, background[None])
-    )
-    return own - baseline
+def panel(
+    name: str, band: Band, scorer: jaxgmm.Scorer, sums: Sequence[np.ndarray]
+) -> LinearPanel | FramePanel:
+    if isinstance(scorer, LinearScorer):
+        return LinearPanel(name, band, scorer, sums)
+    return FramePanel(name, band, scorer, sums)
 
 
-@backend.compiled("scorer")
-def _all_views(mixtures: GMM, means: Any, frames: Any, weights: Any, scorer: jaxgmm.Scorer) -> Any:
-    return jax.vmap(lambda mixture, own, *clip: _one_view(scorer, *_models(mixture, own), *clip))(
-        mixtures, means, frames, weights
-    )
+def _model_vectors(band: Band, scorer: LinearScorer, people: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+    def vectors(sums: np.ndarray, view: int) -> Any:
+        models = band.mixtures.adapted(view, sums, FEW_FRAMES, ("means", "weights"))
+        return scorer.model_vectors(models, band.mixtures.models[view])
+
+    starts = range(0, len(people), PEOPLE_A_BATCH)
+    batches = (band.cleaned(np.array(people[start : start + PEOPLE_A_BATCH])) for start in starts)
+    return np.vstack([np.hstack([vectors(sums, view) for view in range(sums.shape[1])]) for sums in batches])
 
 
-def _tagged(rows: Array) -> Array:
-    """(..., K, D + 1) with each component's number as a last coordinate.
+@lru_cache(maxsize=4)
+def _cohort_vectors(band: Band, scorer: LinearScorer) -> np.ndarray:
+    return _model_vectors(band, scorer, band.cohort)
 
-    That holds each summary frame to the component that it summarises, whatever the scorer. Left free, those
-    of little-used components stray to others, and errors rise.
-    """
-    xp = backend.namespace(rows)
-    tags = TAG_SPACING * xp.arange(rows.shape[-2], dtype=rows.dtype)[:, None]
-    return xp.concatenate([rows, xp.broadcast_to(tags, (*rows.shape[:-1], 1))], axis=-1)
+
+def _finite(scorer: jaxgmm.Scorer, scores: np.ndarray) -> np.ndarray:
+    if not np.isfinite(scores).all():
+        raise ValueError(f"{type(scorer).__name__} must give one finite score a model")
+    return scores

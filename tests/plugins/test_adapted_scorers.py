@@ -47,6 +47,26 @@ def test_cohort_normalises_by_the_others(count, trust):
     np.testing.assert_allclose(scores, (ratios - trust * others.mean(1)) / others.std(1) ** trust, atol=1e-4)
 
 
+@pytest.mark.parametrize("axes_shape", [None, (D, D), (K, D, D)])
+def test_cosine_agrees_with_numpy(axes_shape):
+    background, models = make_models(2, axes_shape)
+    shares = WEIGHTS[:, None] * np.exp(joint(background) - logsumexp(joint(background), 1, keepdims=True))
+    axes = np.broadcast_to(np.eye(D) if axes_shape is None else background.axes, (K, D, D))
+
+    def direction(offsets):
+        whitened = np.einsum("kd,kde->ke", offsets, axes) / np.sqrt(np.asarray(background.variances))
+        return whitened.ravel() / np.linalg.norm(whitened)
+
+    counts, centres = shares.sum(0)[:, None], np.asarray(background.means)
+    clip = direction((shares.T @ FRAMES - counts * centres) / (counts + 2) ** 0.75)
+    own = [
+        direction((np.asarray(m.means) - centres) * np.asarray(m.weights)[:, None] ** 0.25) for m in models
+    ]
+    np.testing.assert_allclose(
+        jaxgmm.score(models, FRAMES, "cosine", background, WEIGHTS), own @ clip, atol=1e-4
+    )
+
+
 def test_a_cohort_of_copies_is_finite():
     background, models = make_models(1)
     assert np.isfinite(jaxgmm.score(models * 4, FRAMES, "cohort", background)).all()
@@ -56,5 +76,7 @@ def test_a_missing_or_unrelated_background_is_refused():
     _, models = make_models(2)
     with pytest.raises(ValueError, match="needs a background"):
         jaxgmm.score(models, FRAMES, "cohort")
+    with pytest.raises(ValueError, match="cosine scorer needs the background"):
+        jaxgmm.score(models, FRAMES, "cosine")
     with pytest.raises(ValueError, match="adapt them from it"):
         jaxgmm.score(models, FRAMES, "ratio", jaxgmm.GMM([1.0], np.zeros((1, D)), np.ones((1, D))))

@@ -1,0 +1,42 @@
+"""Every trial of some evaluations, as a CSV file."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from typing import Any, TextIO
+
+import numpy as np
+
+from jaxgmm.speakers.evaluation.metrics import Evaluation
+
+SETTINGS = ("recipe", "trainer", "components", "train_seconds", "test_seconds")
+COLUMNS = (*SETTINGS, "clip", "speaker", "model", "target", "score", "stranger")
+FORMULA_SIGNS = ("=", "+", "-", "@")
+
+
+def write_trials(evaluations: Sequence[Evaluation], file: TextIO) -> None:
+    """A row for each clip against each enrolled speaker. Open ``file`` with ``newline=""``."""
+    writer = csv.writer(file)
+    writer.writerow(COLUMNS)
+    for evaluation in evaluations:
+        writer.writerows(
+            [_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in _rows(evaluation)
+        )
+
+
+def _rows(evaluation: Evaluation) -> Iterator[tuple[Any, ...]]:
+    settings = [getattr(evaluation, name) for name in SETTINGS]
+    parts = [
+        (evaluation.clips, evaluation.comparable_scores),
+        (evaluation.stranger_clips, evaluation.stranger_scores),
+    ]
+    for stranger, (clips, scores) in enumerate(parts):
+        for (speaker, clip), row in zip(
+            clips, [] if scores is None else np.asarray(scores).tolist(), strict=True
+        ):
+            for model, score in zip(evaluation.names, row, strict=True):
+                yield *settings, clip, speaker, model, int(model == speaker), score, stranger
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a name that begins like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(FORMULA_SIGNS) or cell.startswith(("\t", "\r")) else cell
