@@ -23,7 +23,7 @@ def noisy(noises, below_db=NOISE_DB):
 
 
 def echo(samples, random):
-    """The direct sound is from 8 dB weaker than the echo to 3 dB stronger: across a room, not at the mouth."""
+    """The direct sound is from 8 dB weaker than the echo to 3 dB stronger: across a room."""
     return simulation.reverberate(samples, random, ECHO_SECONDS, random.uniform(-8, 3))
 
 

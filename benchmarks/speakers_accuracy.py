@@ -2,8 +2,8 @@
 
 python benchmarks/speakers_accuracy.py CORPUS SOUNDS [--half odd|even|all] [--quick]
 
-Errors are of that half's clips, with everyone enrolled. Households are drawn from that half, and the rest of it
-are their strangers. A score does not depend on the roster, so each clip is measured only once.
+Errors are of that half's clips, with everyone enrolled. Households are drawn from that half, and the rest
+of it are their strangers. A score does not depend on the roster, so each clip is measured only once.
 """
 
 from pathlib import Path
@@ -81,16 +81,16 @@ def report(title, gallery, names, clips, owners):
     named = " | ".join(
         "{:.0f} / {:.1f}".format(*naming(gallery, names, size, clips, owners)) for size in SIZES
     )
-    figures = f"{speech:.1f} | {error:.1f} | {100 * equal_error_rate(*trials):.1f} | {least_detection_cost(*trials):.2f}"
+    equal, cost = 100 * equal_error_rate(*trials), least_detection_cost(*trials)
+    figures = f"{speech:.1f} | {error:.1f} | {equal:.1f} | {cost:.2f}"
     print(f"| {title} | {figures} | {named} |", flush=True)
 
 
 def report_sounds(title, gallery, names, sounds):
     clips = measured(gallery, sounds, conditions.clean)
     named = ", ".join(f"{naming(gallery, names, size, clips, [None] * len(clips))[1]:.2f}%" for size in SIZES)
-    print(
-        f"Sounds, {title}: speech found in {100 * np.mean([row is not None for _, row in clips]):.1f}%; named {named}"
-    )
+    speech = 100 * np.mean([row is not None for _, row in clips])
+    print(f"Sounds, {title}: speech found in {speech:.1f}%; named {named}")
 
 
 def main(folder: Path, sounds: Path, half: str = "even", quick: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Diarization error, as pyannote.metrics finds it from the RTTM: a collar of 0.25 s each side, overlap counted.
+"""Diarization error, by pyannote.metrics from the RTTM: a collar of 0.25 s each side, overlap counted.
 
 python benchmarks/speakers_turns.py FOLDER          recordings, each with the truth beside it as RTTM
 python benchmarks/speakers_turns.py CORPUS --cut    conversations cut from speakers 2, 4, 6, ... of a corpus
@@ -27,7 +27,7 @@ def trimmed(samples):
 
 
 def conversation(people, random):
-    """Samples and true turns, from each person's clips: one or two a turn, until only one person has any left."""
+    """Samples and true turns, from each person's clips: one or two a turn, until one person is left."""
     left, parts, turns, time, last = {name: list(clips) for name, clips in people.items()}, [], [], 0, None
     while choices := [name for name in left if left[name] and (name != last or len(left) == 1)]:
         last = choices[random.integers(len(choices))]

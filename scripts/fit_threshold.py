@@ -2,8 +2,8 @@
 
 PYTHONPATH=benchmarks python scripts/fit_threshold.py SOUNDS CORPUS...
 
-It seeks the most own clips named, with strangers named at about the rate asked for, in every pairing of conditions
-below and for rosters of several sizes. Too many strangers cost far more than too few.
+It seeks the most own clips named, with strangers named at about the rate asked for, in every pairing of
+conditions below and for rosters of several sizes. Too many strangers cost more than too few.
 """
 
 from functools import cache
@@ -91,7 +91,7 @@ def measure(folder, sounds):
 
 
 def households(measured, truth, size, own, random):
-    """Random clips against random rosters, with or without their speaker; and whether the closest is right."""
+    """Random clips against random rosters, with or without their speaker; and if the closest is right."""
     clips, keys = random.integers(len(truth), size=DRAWS), random.random((DRAWS, measured.shape[1]))
     keys[np.arange(DRAWS), truth[clips]] = -1 if own else 2
     drawn = measured[clips[:, None], keys.argsort(1)[:, :size]]

@@ -2,7 +2,7 @@
 
 python scripts/train_detector.py SPEECH SOUNDS jaxgmm/speakers/data/detector.safetensors
 
-Two mixtures are fitted by EM, and then they and the projection before them are tuned to tell the classes apart.
+Two mixtures are fitted by EM, and then they and their projection are tuned to tell the classes apart.
 """
 
 from pathlib import Path
@@ -103,7 +103,7 @@ def other_scene(sounds, random):
 
 
 def speech_scene(speech, sounds, random):
-    """A sentence or a word, perhaps between silences, and with a label for each step that is clearly either."""
+    """A sentence or a word, perhaps between silences, and a label for each step that is clearly either."""
     seconds = 3 if random.random() < 0.55 else random.uniform(0.25, 0.8)
     samples = babble(random) if random.random() < 0.04 else excerpt(speech, random, (0.75, 1.35), seconds)
     if random.random() < 0.4:

@@ -69,6 +69,7 @@ class Intake:
         self._bad: dict[int, BadRecording] = {}
         self._strays: dict[int, BadRecording] = {}
         self._parts: dict[Path, dict[Path, Speech]] = {}
+        self._voice = mixups.Voice(background, known.speech) if known and not force else None
 
     @property
     def added_seconds(self) -> float:
@@ -111,20 +112,18 @@ class Intake:
 
     def _watch(self, index: int, speech: Speech) -> None:
         source = self.offer.sources[index]
-        if self.force:
-            return
-        if self.known:
-            if mixups.plainly_differs(self.background, self.known.speech, speech):
+        if self._voice:
+            if self._voice.plainly_differs(speech):
                 self._strays[index] = mixups.refusal(name_of(source), f"does not sound like {self.name}")
-        elif place := self.offer.place(source):
+        elif not self.force and (place := self.offer.place(source)):
             parts, part = self._parts.setdefault(place[0], {}), place[1]
             parts[part] = parts[part] + speech if part in parts else speech
 
     def mixups(self, gallery: Gallery) -> list[BadRecording]:
         """Signs that the speech is not all this person's."""
-        if self.force or not self.added_seconds:
+        if not self.added_seconds:
             return []
-        if self.known and (error := mixups.wrong_person(gallery, self.name, self.added.speech)):
+        if self._voice and (error := mixups.wrong_person(gallery, self.name, self._voice, self.added.speech)):
             return [error]
         mixed = [
             mixups.several_people(self.background, folder, parts) for folder, parts in self._parts.items()

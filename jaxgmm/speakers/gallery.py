@@ -22,8 +22,8 @@ from jaxgmm.speakers.work import one_blas_thread
 
 NOT_CLOSE = "is not close enough to anyone enrolled"
 NO_BAND = (
-    "has nothing above 4000 Hz, and people enrolled by jaxgmm 0.1.0 at 16000 Hz have no model of such speech; "
-    "enrol more of their speech, or the same again in place of it"
+    "has nothing above 4000 Hz, and some people here have no model of such speech, having been enrolled by "
+    "jaxgmm 0.1.0; enrol more of their speech"
 )
 
 
@@ -78,9 +78,10 @@ class Gallery:
 
     @cached_property
     def listener(self) -> Listener:
-        every_band = any(speech.bands[0] != "wide" for speech in self._speech)
+        # Someone who has only one band is compared in it, whatever the clip has.
+        always = frozenset(speech.bands[0] for speech in self._speech if len(speech.bands) == 1)
         takes_frames = not isinstance(self.scorer.create(), jaxgmm.LinearScorer)
-        return Listener(self.background, every_band, keeps_pauses=True, keeps_frames=takes_frames)
+        return Listener(self.background, always, keeps_pauses=True, keeps_frames=takes_frames)
 
     @cached_property
     def by_default(self) -> "Gallery":
@@ -119,7 +120,7 @@ class Gallery:
         ]
 
     def answer(self, clip: Speech, measured: np.ndarray, false_accept: float) -> Identification:
-        """The roster's scorer says who is closest. Whether that is close enough is the default one's to say."""
+        """The roster's scorer says who is closest. Whether that is close enough is the default's to say."""
         if not (scored := ~np.isnan(measured[:, 0])).any():
             return Identification(None, None, None, None, clip.seconds, NO_BAND)
         names, closest = list(self.people), int(np.nanargmax(measured[:, 0]))
@@ -130,7 +131,8 @@ class Gallery:
         needed = float(threshold(Evidence(*measured[[closest, *others], 1:].T), false_accept)) + (
             score - standard
         )
-        reason = None if score >= needed else NOT_CLOSE if scored.all() else NO_BAND
+        unfit = any(not set(clip.bands) & set(own.bands) for own in self._speech)
+        reason = None if score >= needed else NO_BAND if unfit else NOT_CLOSE
         scores = dict(compress(zip(names, measured[:, 0].tolist(), strict=True), scored))
         return Identification(
             None if reason else names[closest], names[closest], score, needed, clip.seconds, reason, scores

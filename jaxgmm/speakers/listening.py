@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import compress
 
 import numpy as np
 
@@ -24,12 +23,12 @@ LEAST_SECONDS = 0.1
 @dataclass(frozen=True)
 class Listener:
     """Attributes:
-    every_band: whether wide speech is wanted in the telephone band too.
+    always: the bands in which all speech is wanted. Otherwise a stretch counts only in the best that it has.
     keeps_pauses, keeps_frames: what is wanted besides sums, to judge a clip by.
     """
 
     background: Background
-    every_band: bool = True
+    always: frozenset[str] = frozenset(["telephone"])
     keeps_pauses: bool = False
     keeps_frames: bool = False
 
@@ -46,13 +45,21 @@ class Listener:
         return replace(speech, recordings=frozenset([digest.hexdigest()[:16]]))
 
     def speech_in(self, spectra: np.ndarray, stretches: list[np.ndarray]) -> Speech:
-        wide = [bool(self.background.wide) and has_treble(spectra[rows]) for rows in stretches]
-        members = {"wide": wide, "telephone": [self.every_band or not is_wide for is_wide in wide]}
         pairs = [(rows, pauses_in(spectra, rows)) for rows in stretches]
-        speech = sum((Speech(len(pair[0]), noise_db=noise_db(spectra, *pair)) for pair in pairs), Speech())
-        for name, chosen in members.items():
-            if any(chosen):
-                speech += self.in_band(name, spectra, list(compress(pairs, chosen)))
+        best = [
+            "wide" if self.background.wide and has_treble(spectra[rows]) else "telephone"
+            for rows in stretches
+        ]
+        speech = Speech()
+        for (rows, quiet), band in zip(pairs, best, strict=True):
+            speech += Speech(
+                len(rows), noise_db=noise_db(spectra, rows, quiet), treble_frames=len(rows) * (band == "wide")
+            )
+        for name in self.background.bands:
+            if chosen := [
+                pair for pair, band in zip(pairs, best, strict=True) if name in (band, *self.always)
+            ]:
+                speech += self.in_band(name, spectra, chosen)
         return speech
 
     def in_band(

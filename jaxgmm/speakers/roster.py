@@ -15,7 +15,7 @@ from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import RATE, BadRecording
 from jaxgmm.speakers.audio.corpus import canonical, recordings_of
 from jaxgmm.speakers.enrolment import Intake, Offer, take_in
-from jaxgmm.speakers.gallery import NO_BAND, Gallery
+from jaxgmm.speakers.gallery import Gallery
 from jaxgmm.speakers.listening import Listener
 from jaxgmm.speakers.model.background import Background, packaged_background
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT, check_rate
@@ -229,10 +229,7 @@ class Roster:
     ) -> Identification:
         """Who is speaking, if anyone enrolled. About ``false_accept`` of strangers' clips get a name."""
         gallery, source = self._ready(false_accept), audio.as_source(recording, rate)
-        (found,) = gallery.judge([gallery.listener.listen(source, channel)], false_accept)
-        if isinstance(outcome := _or_refusal(found, source), BadRecording):
-            raise outcome
-        return found
+        return gallery.judge([gallery.listener.listen(source, channel)], false_accept)[0]
 
     def identify_many(
         self,
@@ -251,11 +248,9 @@ class Roster:
         heard = attempt_each(
             lambda one: gallery.listener.listen(one, channel), sources, "Identifying", progress
         )
-        pairs = zip(sources, heard, strict=True)
-        while batch := list(islice(pairs, CLIPS_A_BATCH)):
-            answers = iter(gallery.judge([own for _, own in batch if isinstance(own, Speech)], false_accept))
-            for source, own in batch:
-                yield own if isinstance(own, BadRecording) else _or_refusal(next(answers), source)
+        while batch := list(islice(heard, CLIPS_A_BATCH)):
+            answers = iter(gallery.judge([own for own in batch if isinstance(own, Speech)], false_accept))
+            yield from (own if isinstance(own, BadRecording) else next(answers) for own in batch)
 
     def identify_every(
         self,
@@ -297,12 +292,3 @@ class Roster:
         return Verification.of(
             self._known(name), self.identify(recording, rate, false_accept, channel=channel)
         )
-
-
-def _or_refusal(found: Identification, source: audio.Source) -> Identification | BadRecording:
-    """Speech that could be compared with nobody is no stranger's."""
-    return (
-        BadRecording(audio.name_of(source), NO_BAND)
-        if found.reason == NO_BAND and not found.scores
-        else found
-    )

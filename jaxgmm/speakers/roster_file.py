@@ -23,6 +23,7 @@ from jaxgmm.speakers.takes import Takes
 
 ROSTER_FORMAT = 2
 FORMAT_1_SCORER = ScorerChoice("cohort", {"top": 1, "few": 3, "many": 50})  # its default
+NUMBERS: dict[str, Any] = {"frames": int, "treble_frames": int, "noise_db": float}
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -32,11 +33,7 @@ def write(path: storage.PathLike, gallery: Gallery) -> None:
     for index, (name, person) in enumerate(gallery.people.items()):
         speech = person.speech
         arrays |= {f"{index}.{key}": array for key, array in {**speech.sums, **vars(person.takes)}.items()}
-        facts = {
-            "frames": speech.frames,
-            "noise_db": speech.noise_db,
-            "recordings": sorted(speech.recordings),
-        }
+        facts = {key: getattr(speech, key) for key in NUMBERS} | {"recordings": sorted(speech.recordings)}
         entries.append({"name": name, **facts})
     header = {"bands": gallery.background.settings(), "scorer": asdict(gallery.scorer), "people": entries}
     storage.write_file(path, "roster", ROSTER_FORMAT, arrays, header, private=True)
@@ -50,7 +47,7 @@ def read(path: storage.PathLike) -> Gallery:
         background, people = Background.restore(arrays, header["bands"]), {}
         for index, entry in enumerate(header["people"]):
             sums = {band: arrays[key] for band in background.bands if (key := f"{index}.{band}") in arrays}
-            speech = Speech(int(entry["frames"]), sums, noise_db=float(entry["noise_db"]))
+            speech = Speech(sums=sums, **{key: kind(entry[key]) for key, kind in NUMBERS.items()})
             people[entry["name"]] = _person(background, entry, speech, _takes(arrays, index))
         return Gallery(background, ScorerChoice(**header["scorer"]), people)
 
@@ -62,7 +59,12 @@ def _from_format_1(arrays: Arrays, header: Mapping[str, Any]) -> Gallery:
     background, people = Background(band) if narrow else Background(packaged_background().telephone, band), {}
     for index, entry in enumerate(header["people"]):
         sums = arrays[f"{index}.sums"]
-        speech = Speech(round(seconds_in(sums) * FRAME_RATE), {"telephone" if narrow else "wide": sums})
+        frames = round(seconds_in(sums) * FRAME_RATE)
+        speech = (
+            Speech(frames, {"telephone": sums})
+            if narrow
+            else Speech(frames, {"wide": sums}, treble_frames=frames)
+        )
         people[entry["name"]] = _person(background, entry, speech, _takes(arrays, index))
     scorer = ScorerChoice(**header["scorer"])
     return Gallery(background, DEFAULT_SCORER if scorer == FORMAT_1_SCORER else scorer, people)

@@ -32,7 +32,7 @@ from jaxgmm.storage import PathLike
 PIECES_A_PART = 300  # about five minutes
 MOST_SPEAKERS = 50
 LEAST_WIDE_SHARE = 0.7  # of speech that has treble; pieces this short lack it now and then by chance
-# The likeness that two groups lose for being on different channels, and that a voice may lose from part to part.
+# The likeness that two groups lose for being on different channels, and a voice between parts.
 OTHER_CHANNEL, DRIFT = 0.25, 0.1
 # In seconds.
 PAUSE = 0.08  # the shortest
@@ -167,7 +167,7 @@ def _sorted(background: Background, pieces: list[Piece], speakers: int | None) -
             sum((piece.speech for piece in own), Speech()),
             list(prints) if _is_wide(own) else ["telephone"],
         )
-        speech = replace(speech, sums={band: speech.sums[band] for band in bands})
+        speech = replace(speech, treble_frames=speech.frames * ("wide" in bands))
         return Voice(
             pieces[0].span,
             [piece.span for piece in own],

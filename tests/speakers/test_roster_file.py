@@ -16,7 +16,7 @@ from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 
 import jaxgmm
 from jaxgmm import storage
-from jaxgmm.speakers import BadRecording, Roster, roster_file
+from jaxgmm.speakers import Roster, roster_file
 from jaxgmm.speakers.model.background import packaged_background
 
 CLIP = speak("ann", 3, 10)
@@ -61,10 +61,9 @@ def test_a_roster_of_format_1_keeps_everyone_and_takes_new_people(tmp_path):
 
 def test_people_of_format_1_gain_the_telephone_band_with_more_speech():
     roster, call = Roster.load(FORMAT_1), (scipy.signal.resample_poly(CLIP, 1, 2), 8000)
-    with pytest.raises(BadRecording, match=r"nothing above 4000 Hz.*enrol more"):
-        roster.identify(call)
+    assert "enrol more of their speech" in roster.identify(call, false_accept=1e-9).reason
     roster.enroll("ann", speak("ann", 8, 5), RATE)
-    assert list(roster.identify(call).scores) == ["ann"] and roster.identify(call).speaker == "ann"
+    assert roster.identify(call).speaker == "ann" and list(roster.identify(call).scores) == ENROLLED
 
 
 def test_the_file_does_not_grow_with_the_speech(path):

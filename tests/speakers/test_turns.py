@@ -44,7 +44,7 @@ def test_a_head_count_is_kept(count):
 
 @pytest.mark.parametrize("count", [None, 3])
 def test_voices_are_linked_across_the_parts_of_a_long_recording(monkeypatch, count):
-    monkeypatch.setattr(turns, "PIECES_A_PART", 16)
+    monkeypatch.setattr(turns, "PIECES_A_PART", 22)
     again = [np.pad(speak(name, 3.7, 20 + take), (0, 3 * RATE // 10)) for take, name in enumerate(ORDER)]
     found = diarize(np.concatenate([TALK, *again]), Roster(), count, rate=RATE)
     assert speakers(found) == [f"unknown-{number}" for number in (1, 2, 3, 1, 3, 2) * 2]

@@ -1,4 +1,4 @@
-"""Finding speech: one mixture for it and one for every other sound. ``scripts/train_detector.py`` fits them."""
+"""Finding speech: a mixture for it and one for other sound, which ``scripts/train_detector.py`` fits."""
 
 from dataclasses import dataclass
 from functools import cache

@@ -18,7 +18,7 @@ BANDS, FLOOR = 16, 1e-4
 
 
 def tracks_of(samples: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[np.ndarray]]]:
-    """For each channel of (samples, channels) that has any: its index, its spectra, and each piece's frames."""
+    """For each channel of (samples, channels) that has any: its index, its spectra, and its pieces."""
     peaks = np.array([np.abs(own - own.mean()).max() for own in samples.T], np.float64)
     spectra = [spectra_of(own) for own in samples.T]
     if not len(spectra[0]):

@@ -1,7 +1,7 @@
 """The threshold between a name and "unknown".
 
-Scores are measured from the cohort's, but a real stranger scores above the cohort: by whatever room, microphone
-or accent they share with the people enrolled. Three things tell how much that is.
+Scores are measured from the cohort's, but a real stranger scores higher, by whatever room, microphone or
+accent they share with the people enrolled. Three things tell how much that is.
 
 - The same clip's scores for the others on the roster, who are strangers to it.
 - For want of others, how unlike the background the enrolled speech is.
@@ -35,7 +35,7 @@ class Constants(NamedTuple):
     Attributes:
         usual, per_strangeness: the guess at a stranger's lift over the cohort, for perfectly clear speech.
         others_worth_the_guess: with so many others enrolled, their scores and the guess count the same.
-        quiet_db, noisy_db: an enrolment's pauses count from the first depth below its speech, and fully at the second.
+        quiet_db, noisy_db: an enrolment is not noisy, or fully so, with pauses this far below its speech.
         per_pause: what a stranger gains from each unit of the pauses' score.
         spread, spread_per_lift, widest_lift: the deviation of strangers' scores, which grows with their lift.
         others_worth_the_spread, per_others_spread: how the others' own deviation takes over from that.

@@ -1,7 +1,7 @@
 """Taking out of sums what microphones, rooms, noise and the words themselves put in.
 
-This is nuisance attribute projection (Solomonoff and others, 2005), made soft: each of the directions in which
-sums vary most is shrunk until it varies no more than the rest.
+This is nuisance attribute projection (Solomonoff and others, 2005), made soft: each of the directions in
+which sums vary most is shrunk until it varies no more than the rest.
 """
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 RANK = 64
 DAMPING, FEW_FRAMES = 0.75, 2  # a sum over this power of its count is about as noisy in every component
 KNEE = 0.7  # of the components' typical offset; a longer one is shortened, as it may be a bark or a beep
-# Voices' own main directions, such as sex, count this much too: left whole, they make half of all people alike.
+# Voices' own main directions, such as sex, count this much too, or half of all people would be alike.
 VOICES_WEIGHT = 0.15
 POWER_STEPS, SPARE_RANK = 3, 20
 
@@ -55,7 +55,7 @@ def learn_nuisances(sums: np.ndarray, speakers: np.ndarray, random: np.random.Ge
 
 
 def shrinking(rows: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The main directions of the rows, each as long as the root of the share that is to be taken out of it."""
+    """The main directions of the rows, each as long as the root of the share to take out of it."""
     rank = min(RANK, min(rows.shape) // 4)
     basis = random.standard_normal((rows.shape[1], rank + SPARE_RANK), np.float32)
     for _ in range(POWER_STEPS):

@@ -1,6 +1,6 @@
 """Which short pieces of speech share a voice, from the cosines between their voiceprints.
 
-Pieces are first put in too many groups. Then two steps alternate: each piece moves to the group that suits it,
+Pieces are first put in too many groups. Then two steps alternate: each piece moves to the likest group,
 with a cost for each change of speaker, and the two likest groups are joined. That ends when no two groups are
 about as like each other as each is like itself, a measure that needs no scale, and so holds in noise too.
 """
@@ -12,13 +12,14 @@ import numpy as np
 from jaxgmm.speakers.model.likeness import NOISE_SECONDS, clarity
 
 SECONDS_A_FIRST_GROUP, MOST_FIRST_GROUPS = 5, 24
-CENTRING = 0.3  # the share of the recording's mean that is taken out before pieces are placed; all would split a voice
+CENTRING = 0.3  # the share of the recording's mean that is taken out; all of it would split a lone voice
 SWITCH, SWITCH_AT_A_PAUSE = 0.1, 0.025  # in cosines
 MOST_MOVES = 4
 SAME_VOICE = 0.7  # the least likeness of two groups of one voice, against their own
 SMALL_GROUPS = (
     2.2  # a bonus over their seconds: small groups were chosen for being alike within, and so seem apart
 )
+CLEAREST_VOICE = 2  # speech more like itself than this is monotonous, and leaves less to chance
 TYPICAL_SECONDS = 4  # a group with less speech is taken to be as like itself as the others are
 
 
@@ -49,16 +50,15 @@ class Groups(NamedTuple):
         typical = (np.trace(self.products) + prior) / (np.trace(self.pairs) + prior)
         own = np.maximum((np.diag(self.products) + prior * typical) / (np.diag(self.pairs) + prior), 1e-3)
         scales = np.sqrt(np.outer(own, own))
-        found = self.products / pairs / scales + SMALL_GROUPS / NOISE_SECONDS / np.sqrt(pairs) / np.maximum(
-            scales, 1
-        )
+        bonus = SMALL_GROUPS / NOISE_SECONDS / np.sqrt(pairs) / np.maximum(scales / CLEAREST_VOICE, 1)
+        found = self.products / pairs / scales + bonus
         return np.where(np.eye(len(found)), -np.inf, found)
 
 
 def label_pieces(
     cosines: np.ndarray, seconds: np.ndarray, after_pause: np.ndarray, count: int | None
 ) -> np.ndarray:
-    """A label from 0 for each piece, in order of time. With a ``count``, there are so many if pieces allow."""
+    """A label from 0 for each piece, in order of time. With a ``count``, so many if the pieces allow."""
     pieces, centred = Groups.of(cosines, seconds), _centred(cosines, seconds)
     first = max(count or 1, min(int(seconds.sum() / SECONDS_A_FIRST_GROUP), MOST_FIRST_GROUPS))
     labels, costs = (

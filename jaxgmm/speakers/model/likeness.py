@@ -12,7 +12,7 @@ from jaxgmm.speakers.model.speech import Speech, shared_band
 NOISE_SECONDS = 18.0  # in this much speech, the voice and the accidents of what was said weigh the same
 CHANCE_SECONDS = 2.8  # and in this much, half of the difference in the use of components is chance
 STRANGEST_VOICE = 0.8
-ONE_VOICE = 0.65
+ONE_VOICE = 0.6
 MOST_COMPARED = 200  # among more people, a second name for one of them changes nothing
 
 
@@ -33,7 +33,7 @@ def strangeness(band: Band, counts: np.ndarray) -> np.ndarray:
 
 
 def monotony(strangeness: Any) -> Any:
-    """The strangeness that no ordinary voice has, but a chant or a synthesiser does. All such speech is alike."""
+    """The strangeness beyond any ordinary voice's, as of a synthesiser. All such speech is alike."""
     return np.maximum(strangeness - STRANGEST_VOICE, 0)
 
 
@@ -59,7 +59,7 @@ def likeness(background: Background, one: Speech, other: Speech) -> float:
 
 
 def voices_of(background: Background, speech: Sequence[Speech]) -> np.ndarray:
-    """For each, who stands for their voice: of those that are plainly one person, the one with most speech."""
+    """For each, who stands for their voice: of those plainly one person, the one with most speech."""
     voices = np.arange(len(speech))
     if 1 < len(speech) <= MOST_COMPARED:
         alike, leaders = likenesses(background, speech), list[int]()

@@ -68,7 +68,7 @@ class LinearPanel:
 
 
 class FramePanel:
-    """The same for a scorer that takes frames. Each view is scored apart, and measured from the background."""
+    """The same for a scorer that takes frames. Each view is scored apart, measured from the background."""
 
     def __init__(self, name: str, band: Band, scorer: jaxgmm.Scorer, sums: Sequence[np.ndarray]) -> None:
         self.name, self.scorer, self._backgrounds, people = name, scorer, band.mixtures.models, np.stack(sums)

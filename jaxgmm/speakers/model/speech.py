@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxgmm.speakers.frontend.pauses import QUIETEST_DB
 from jaxgmm.speakers.frontend.spectra import FRAME_RATE
-from jaxgmm.speakers.model.statistics import seconds_in
 
 MOST_FRAMES = 3000
 LEAST_WIDE_SHARE = 0.3  # a little wide speech tells less than much more of the telephone band
@@ -38,6 +37,7 @@ class Speech:
         sums: for each band that some of it has.
         pauses: the sums of the quietest frames around it. Only a clip has these, and samples.
         recordings: a short hash of each recording's samples.
+        treble_frames: how many of the frames were in stretches that have treble.
         noise_db: the level of the pauses against that of the speech.
     """
 
@@ -47,6 +47,7 @@ class Speech:
     samples: Mapping[str, Sample] = field(default_factory=dict)
     recordings: frozenset[str] = frozenset()
     noise_db: float = QUIETEST_DB
+    treble_frames: int = 0
 
     @property
     def seconds(self) -> float:
@@ -55,7 +56,7 @@ class Speech:
     @cached_property
     def bands(self) -> list[str]:
         """Those that it is worth comparing in, the best first."""
-        wide = "wide" in self.sums and seconds_in(self.sums["wide"]) >= LEAST_WIDE_SHARE * self.seconds
+        wide = "wide" in self.sums and self.treble_frames >= LEAST_WIDE_SHARE * self.frames
         return ["wide"] * wide + ["telephone"] * ("telephone" in self.sums)
 
     def __add__(self, other: "Speech") -> "Speech":
@@ -67,12 +68,16 @@ class Speech:
             self.recordings | other.recordings,
             self.noise_db
             + (other.noise_db - self.noise_db) * other.frames / (self.frames + other.frames or 1),
+            self.treble_frames + other.treble_frames,
         )
 
 
 def shared_band(one: Speech, other: Speech) -> str | None:
-    """The best that both have."""
-    return next((band for band in one.bands if band in other.bands), None)
+    """The best that both have, or failing that any in which both have sums."""
+    either = [band for band in one.bands if band in other.bands] + [
+        band for band in one.sums if band in other.sums
+    ]
+    return either[0] if either else None
 
 
 def _merged(

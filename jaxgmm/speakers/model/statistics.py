@@ -1,7 +1,7 @@
 """Speech as the mixtures of one band see it.
 
-Speech is reduced to *sums*, (V, K, 1 + D): for each of V views and K components, the count of frames, and then
-the sum of their offsets from the component's mean, in its own deviations. Sums add.
+Speech is reduced to *sums*, (V, K, 1 + D): for each of V views and K components, the count of frames, and
+then the sum of their offsets from the component's mean, in its own deviations. Sums add.
 """
 
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Mixtures:
         return np.concatenate([counts[..., None], first / self.deviations], axis=-1)
 
     def stats(self, view: int, sums: np.ndarray) -> Stats:
-        """One view of sums (..., V, K, 1 + D) as the library's statistics. Their spread is the mixture's own."""
+        """One view of sums (..., V, K, 1 + D) as the library's statistics, with the mixture's spread."""
         model, counts, offsets = self.models[view], sums[..., view, :, 0], sums[..., view, :, 1:]
         if sums.ndim > 3:
             model = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (len(sums), *leaf.shape)), model)

@@ -45,8 +45,8 @@ def train_background(
 ) -> Background:
     """A background model from a folder with a sub-folder or a file for each speaker, or ``{name: [audio]}``.
 
-    It uses at most an hour, shared equally among at most 600 speakers, and three copies of that with simulated
-    microphones, rooms and lines. ``noise`` is a folder or a list of recordings to mix into the copies.
+    It uses at most an hour, shared equally among at most 600 speakers, and three copies of that with
+    simulated microphones, rooms and lines. ``noise`` is a folder or a list of recordings to mix in.
     """
     trainer = jaxgmm.trainer(trainer)
     speakers = _at_most(list(speakers_of(speech, rate, loose_files=True).values()), MOST_SPEAKERS)
