@@ -48,12 +48,12 @@ class Constants(NamedTuple):
     quiet_db: float = 36.0
     noisy_db: float = 21.8
     per_pause: float = 0.64
-    spread: float = 1.1
-    spread_per_lift: float = 0.58
-    widest_lift: float = 1.81
+    spread: float = 1.12
+    spread_per_lift: float = 0.61
+    widest_lift: float = 1.82
     others_worth_the_spread: float = 16.5
     per_others_spread: float = 0.76
-    tail: float = 0.17
+    tail: float = 0.16
 
 
 class Evidence(NamedTuple):
