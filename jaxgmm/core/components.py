@@ -29,10 +29,10 @@ def split(model: GMM, source: Array | int, target: Array | int, offset: Array) -
     weights = model.weights[origin] / (1 + xp.abs(side[:, 0]))
     copied = components_of(model, origin).replace(weights=weights / weights.sum())
     moves = side * xp.asarray(offset, model.dtype)[None]
-    narrowing = (moves**2).mean(1, keepdims=True) if model.family.equal_over == "column" else moves**2
+    narrowing = moves**2 if model.family.shape == "V" else (moves**2).mean(1, keepdims=True)
     return copied.replace(
         means=copied.means + from_axes(copied, moves * xp.sqrt(copied.variances)),
-        variances=copied.variances * (1 if model.family.equal_over == "component" else 1 - narrowing),
+        variances=copied.variances * (1 if model.family.volume == "E" else 1 - narrowing),
     )
 
 

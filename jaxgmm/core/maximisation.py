@@ -83,7 +83,7 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
     old, counts = stats.model, stats.counts[:, None]
     move, first, second = along_axes(model, model.means - old.means), stats.first, stats.second
     products = stats.full
-    if old.family.equal_over == "component" and stats.scatter is not None:
+    if old.family.one_covariance and stats.scatter is not None:
         products = stats.scatter[None] / len(counts)  # tied variances weigh every component's sums alike
     if model.axes is not None and products is not None:
         turn = model.axes if old.axes is None else matmul(inverse_axes(old), model.axes)

@@ -60,8 +60,8 @@ class GMM:
         if covariance is None:
             shared = axes is not None and arrays[3].ndim <= arrays[1].ndim
             covariance = "diag" if axes is None else "semi-tied" if shared else "full"
-        vars(self).update(dict(zip(FIELDS, [*arrays, None], strict=False)), covariance=covariance)
-        vars(self).update(columns=_as_names(columns))
+        vars(self).update(dict(zip(FIELDS, [*arrays, None], strict=False)))
+        vars(self).update(covariance=family_named(covariance).name, columns=_as_names(columns))
         check_shapes(self)
 
     @property
@@ -95,6 +95,8 @@ class GMM:
             raise TypeError(f"a GMM has no field {min(changes.keys() - ALL_FIELDS)!r}")
         if "columns" in changes:
             changes["columns"] = _as_names(changes["columns"])
+        if "covariance" in changes:
+            changes["covariance"] = family_named(changes["covariance"]).name
         model = object.__new__(GMM)
         vars(model).update(vars(self), known_log_determinants=None, **changes)
         return model

@@ -128,8 +128,8 @@ def resolve_moments(model: GMM, moments: str | None) -> str:
         raise ValueError(f"moments must be one of {', '.join(MOMENTS)}; got {moments!r}")
     if moments is None:
         return model.family.moments
-    # Components with axes of their own have no common coordinates to pool in.
-    return "full" if moments == "scatter" and model.family.own_axes else moments
+    # Components with axes of their own have no common coordinates to pool in, and some M-steps need more.
+    return "full" if moments == "scatter" and model.family.moments == "full" else moments
 
 
 def products_about_means(products: Array, counts: Array, first: Array, means: Array) -> Array:
@@ -151,6 +151,16 @@ def within_scatter(stats: Stats) -> Array:
         raise ValueError('these statistics hold no scatter: measure them with e_step(..., moments="scatter")')
     between = matmul(stats.first.mT, stats.first / safe_counts(stats))
     return (pooled - between) / stats.counts.sum(-1)[..., None, None]
+
+
+def component_covariances(stats: Stats, shift: Array, squares: Array) -> Array:
+    """(K, D, D) about the new means, along the axes. A component that no row chose has ``squares``."""
+    if stats.full is None:
+        raise ValueError(
+            f'a {stats.model.covariance} model needs statistics from e_step(..., moments="full")'
+        )
+    matrices = stats.full / safe_counts(stats)[..., None] - outer(shift, shift)
+    return stats.model.xp.where((stats.counts > 0)[..., None, None], matrices, diagonal_matrices(squares))
 
 
 def own_statistics(model: GMM, moments: str | None) -> Stats:

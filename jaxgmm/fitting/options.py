@@ -114,6 +114,7 @@ def _given_starts(start: GMM, k: int, most: int) -> tuple[GMM, ...]:
 
 
 def _start_family(trainer: Trainer, covariance: str | None, given: tuple[GMM, ...]) -> str:
+    covariance = None if covariance is None else family_named(covariance).name
     learnt = covariance is not None and family_named(covariance).learnt_axes
     family = given[0].covariance if given else "diag" if covariance is None or learnt else covariance
     check_serves(trainer, family)

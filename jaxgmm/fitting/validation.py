@@ -143,11 +143,9 @@ def _check_values(model: GMM, name: str) -> None:
         raise ValueError(f"the variances of {name} must be positive")
     if model.weights.min() < 0 or np.abs(model.weights.sum(-1) - 1).max() > 2e-3:
         raise ValueError(f"the weights of {name} must not be negative, and must sum to 1")
-    family, axis = model.family, model.family.equal_axis
-    if axis and (model.variances.max(axis) > (1 + 1e-4) * model.variances.min(axis)).any():
-        raise ValueError(
-            f"{name} is {family.name}, so its variances must be the same for every {family.equal_over}"
-        )
+    family = model.family
+    if rule := family.broken_rule(model):
+        raise ValueError(f"{name} is {family.name}, so {rule}")
     if family.orthogonal:
         check_orthogonal(np.asarray(model.axes), f"the axes of {name}")
 

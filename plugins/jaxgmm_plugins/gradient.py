@@ -137,7 +137,15 @@ def _moved(origin: GMM, moves: dict[str, Array]) -> GMM:
         shift = jnp.matmul(
             shift[:, None, :], jnp.linalg.inv(axes).reshape(-1, *axes.shape[-2:]), precision="highest"
         )[:, 0]
-    if axes is not None and "axes" in moves:
+    if axes is not None and "axes" in moves and origin.family.orthogonal:
+        # A turn shows in the likelihood as much as the two deviations differ.
+        ratios = deviations[:, None, :] / deviations[:, :, None]
+        reach = 1 / jnp.maximum(ratios, 1 / ratios)
+        half = jnp.triu(moves["axes"] * (reach if origin.family.own_axes else reach.min(0)), 1) / 2
+        identity = jnp.broadcast_to(jnp.eye(half.shape[-1], dtype=half.dtype), half.shape)
+        turn = 2 * jnp.linalg.inv(identity - half + half.mT) - identity  # Cayley's, which is orthogonal
+        axes = jnp.matmul(axes, turn, precision="highest")
+    elif axes is not None and "axes" in moves:
         scale = deviations if origin.family.own_axes else deviations[0]
         shear = jnp.triu(moves["axes"], 1) * scale[..., None, :] / scale[..., :, None]
         axes = axes + jnp.matmul(axes, shear, precision="highest")

@@ -1,25 +1,41 @@
 """The covariance families. A new one is an entry here, of a class that says how it is fitted."""
 
 from jaxgmm.core.families.axial import Family
-from jaxgmm.core.families.matrix import MatrixFamily
+from jaxgmm.core.families.matrix import EqualVolumes, MatrixFamily, Proportional
+from jaxgmm.core.families.turning import TurningFamily
 
 FAMILIES = {
     family.name: family
     for family in (
-        Family("diag", lambda k, d: k * d, within="common-axes"),
-        Family("spherical", lambda k, d: k, within="diag", equal_over="column"),
-        Family("common-axes", lambda k, d: k * d + d * (d - 1) // 2, "semi-tied", "shared", orthogonal=True),
-        Family("semi-tied", lambda k, d: k * d + d * (d - 1), "full", "shared"),
-        MatrixFamily("tied", lambda k, d: d * (d + 1) // 2, "semi-tied", "shared", equal_over="component"),
-        MatrixFamily("full", lambda k, d: k * (d * (d + 1) // 2), None, "own"),
+        Family("EII", "E", "I", within="spherical"),
+        Family("spherical", "V", "I", within="diag"),
+        Family("EEI", "E", "E", within="VEI"),
+        Family("VEI", "V", "E", within="diag"),
+        Family("EVI", "E", "V", within="diag"),
+        Family("diag", "V", "V", within="common-axes"),
+        MatrixFamily("tied", "E", "E", "semi-tied", "shared"),
+        Proportional("VEE", "V", "E", "semi-tied", "shared"),
+        TurningFamily("EVE", "E", "V", "VVE", "shared", orthogonal=True),
+        TurningFamily("VVE", "V", "V", "common-axes", "shared", orthogonal=True),
+        TurningFamily("EEV", "E", "E", "VEV", "own", orthogonal=True),
+        TurningFamily("VEV", "V", "E", "full", "own", orthogonal=True),
+        EqualVolumes("EVV", "E", "V", "full", "own"),
+        MatrixFamily("full", "V", "V", None, "own"),
+        Family("common-axes", "V", "V", "semi-tied", "shared", orthogonal=True),
+        Family("semi-tied", "V", "V", "full", "shared"),
     )
 }
+# Celeux and Govaert's fourteen, simplest first.
+CODES = {family.code: family for family in FAMILIES.values() if family.code}
+ONE_COLUMN_CODES = {"E": CODES["EII"], "V": CODES["VII"]}
+_BY_ANY_NAME = FAMILIES | CODES | ONE_COLUMN_CODES
 
 
 def family_named(name: str) -> Family:
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise ValueError(f"covariance must be one of {', '.join(FAMILIES)}; got {name!r}")
-    return FAMILIES[name]
+    if not isinstance(name, str) or name not in _BY_ANY_NAME:
+        words = [name for name in FAMILIES if name not in CODES]
+        raise ValueError(f"covariance must be one of {', '.join([*words, *CODES])}; got {name!r}")
+    return _BY_ANY_NAME[name]
 
 
 def narrowest_holding(names: set[str]) -> Family:

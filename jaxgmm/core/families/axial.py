@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.core.backend import stop_gradient
-from jaxgmm.core.geometry import diagonal_along_axes
+from jaxgmm.core.families.pooling import pooled
+from jaxgmm.core.geometry import diagonal_along_axes, log_volumes
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -22,18 +22,18 @@ class Family:
     """What a covariance family constrains, counts, measures and clamps. Its methods take stacks too.
 
     Attributes:
-        spreads: the number of parameters in the covariances, for K components of D columns.
+        volume: whether the covariances' determinants are equal or variable.
+        shape: whether the proportions of the variances are equal, variable, or the identity's.
         within: the narrowest other family that holds all of this one's models.
         axes: whether there are any, and whose.
-        equal_over: what the variances are the same for.
     """
 
     name: str
-    spreads: Callable[[Any, int], Any]
+    volume: Literal["E", "V"]
+    shape: Literal["E", "V", "I"]
     within: str | None
     axes: Literal["shared", "own"] | None = None
     orthogonal: bool = False
-    equal_over: Literal["column", "component"] | None = None
 
     fits_axes = False  # whether the M-step does; a trainer learns any others
 
@@ -44,6 +44,22 @@ class Family:
     @property
     def learnt_axes(self) -> bool:
         return self.axes is not None and not self.fits_axes
+
+    @property
+    def code(self) -> str | None:
+        """Celeux and Govaert's letters for volume, shape and orientation."""
+        orientation = {None: "I", "shared": "E", "own": "V"}[self.axes]
+        return None if self.learnt_axes else self.volume + self.shape + orientation
+
+    @property
+    def equal_over(self) -> Literal["column", "component"] | None:
+        """What the variances are the same for; the columns, if both."""
+        return "column" if self.shape == "I" else "component" if self.volume == self.shape == "E" else None
+
+    @property
+    def one_covariance(self) -> bool:
+        """Whether all components have the very same."""
+        return self.volume == "E" and self.shape != "V" and not self.own_axes
 
     @property
     def equal_axis(self) -> int | None:
@@ -58,6 +74,12 @@ class Family:
     def axes_shape(self, means: tuple[int, ...]) -> tuple[int, ...] | None:
         return None if self.axes is None else (*means[: -1 if self.own_axes else -2], means[-1], means[-1])
 
+    def spreads(self, k: Any, dims: int) -> Any:
+        """The number of parameters in the covariances."""
+        copies: dict[Any, Any] = {"I": 0, None: 0, "E": 1, "shared": 1, "V": k, "own": k}
+        angles = dims * (dims - 1) // (1 if self.learnt_axes and not self.orthogonal else 2)
+        return copies[self.volume] + copies[self.shape] * (dims - 1) + copies[self.axes] * angles
+
     def free_parameters(self, k: Any, dims: int) -> Any:
         """How many numbers a fit chooses. Shared axes cannot add more than full covariances would."""
         excess = self.spreads(k, dims) - k * (dims * (dims + 1) // 2)
@@ -69,7 +91,7 @@ class Family:
 
     def rows_to_span(self, dims: int) -> int:
         """The fewest rows that give a component a covariance of its own; none, if it has none."""
-        return 0 if self.equal_over == "component" else dims + 1 if self.own_axes else 2
+        return 0 if self.one_covariance else dims + 1 if self.own_axes else 2
 
     def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
         """The model with its likeliest covariances above ``lowest``, (K, D) in the data's coordinates.
@@ -78,17 +100,40 @@ class Family:
         """
         # After a long move the difference is only rounding; the next step measures it from close by.
         rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(squares)
-        return self.clamp(model.replace(variances=model.xp.maximum(squares - shift**2, rounding)), lowest)
+        return self._pooled(model, model.xp.maximum(squares - shift**2, rounding), lowest)
 
     def clamp(self, model: GMM, lowest: Array) -> GMM:
-        xp, variances, lowest = model.xp, model.variances, diagonal_along_axes(model, lowest)
-        if self.equal_over == "column":
-            variances, lowest = (
-                variances.mean(-1, keepdims=True),
-                xp.zeros_like(lowest) + lowest.max(-1, keepdims=True),
-            )
-        return model.replace(variances=xp.maximum(variances, lowest))
+        """The nearest model that keeps both to the family and to the floor."""
+        return self._pooled(model, model.variances, lowest)
+
+    def _pooled(self, model: GMM, found: Array, lowest: Array) -> GMM:
+        lowest = diagonal_along_axes(model, lowest)
+        variances = pooled(self.volume, self.shape, found, lowest, model.weights, model.variances)
+        return model.replace(variances=variances)
 
     def floor_shares(self, model: GMM, lowest: Array) -> Array:
         """(K, D) the floor as a share of the variance, in each direction in which ``clamp`` compares them."""
-        return self.clamp(model.replace(variances=0 * model.variances), lowest).variances / model.variances
+        lowest = diagonal_along_axes(model, lowest)
+        if self.equal_axis:
+            lowest = lowest.max(self.equal_axis, keepdims=True)
+        return lowest / model.variances
+
+    def broken_rule(self, model: GMM) -> str | None:
+        """Which of the family's constraints a model of NumPy arrays breaks, if any."""
+        if self.volume == self.shape == "V":
+            return None
+        logs = np.log(model.variances)
+        shapes, volumes = logs - logs.mean(-1, keepdims=True), log_volumes(model)[..., None] / logs.shape[-1]
+
+        def differ(values: Any) -> bool:
+            return bool((np.ptp(values, -2) > 2e-4).any())
+
+        if self.shape == "I" and np.abs(shapes).max() > 1e-4:
+            return "its variances must be the same for every column"
+        if self.equal_over == "component" and differ(logs):
+            return "its variances must be the same for every component"
+        if self.shape == "E" and differ(shapes):
+            return "its components' variances must be in the same proportions"
+        if self.volume == "E" and differ(volumes):
+            return "its covariances must have the same determinant"
+        return None

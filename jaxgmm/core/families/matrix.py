@@ -9,7 +9,14 @@ from jax import Array
 
 from jaxgmm.core.backend import any_in_batch, cond, map_where, namespace, stop_gradient
 from jaxgmm.core.families.axial import Family
-from jaxgmm.core.geometry import diagonal_along_axes, for_each_component, matrix_along_axes, weighted_mean
+from jaxgmm.core.families.pooling import common_log_volume, volumes_for
+from jaxgmm.core.geometry import (
+    diagonal_along_axes,
+    for_each_component,
+    log_volumes,
+    matrix_along_axes,
+    weighted_mean,
+)
 from jaxgmm.core.linalg import (
     SMALL,
     cholesky,
@@ -23,7 +30,7 @@ from jaxgmm.core.linalg import (
     solve_lower,
     symmetric_product,
 )
-from jaxgmm.core.statistics import Stats, safe_counts, within_scatter
+from jaxgmm.core.statistics import Stats, component_covariances, within_scatter
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -45,11 +52,7 @@ class MatrixFamily(Family):
     def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
         if not self.own_axes:
             return self._with(model, within_scatter(stats), weighted_mean(model, squares)[..., 0, :], lowest)
-        if stats.full is None:
-            raise ValueError('a full model needs statistics from e_step(..., moments="full")')
-        matrix = stats.full / safe_counts(stats)[..., None] - outer(shift, shift)
-        matrix = model.xp.where((stats.counts > 0)[..., None, None], matrix, diagonal_matrices(squares))
-        return self._with(model, matrix, squares, lowest)
+        return self._with(model, component_covariances(stats, shift, squares), squares, lowest)
 
     def clamp(self, model: GMM, lowest: Array) -> GMM:
         variances = model.variances if self.own_axes else model.variances[..., 0, :]
@@ -97,6 +100,56 @@ class MatrixFamily(Family):
         axes = solve_lower(factor / deviations[..., None, :], model.axes.mT).mT
         variances = deviations**2 if self.own_axes else deviations[..., None, :] ** 2 + xp.zeros_like(lowest)
         return model.replace(axes=axes, variances=variances)
+
+
+class Proportional(MatrixFamily):
+    """One matrix, times a number for each component. A step fits the numbers, and then the matrix."""
+
+    @property
+    def moments(self) -> str:
+        return "full"
+
+    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
+        matrices = component_covariances(stats, shift, squares)
+        volumes = volumes_for(diagonals(matrices), diagonal_along_axes(model, lowest), model.variances)
+        shares = model.weights[..., None] / volumes
+        matrix, rounding = (shares[..., None] * matrices).sum(-3), (shares * squares).sum(-2)
+        return _scaled(self._with(model, matrix, rounding, lowest / volumes), volumes)
+
+    def clamp(self, model: GMM, lowest: Array) -> GMM:
+        volumes = volumes_for(model.variances, diagonal_along_axes(model, lowest), model.variances)
+        shape = weighted_mean(model, model.variances / volumes) + 0 * volumes
+        return _scaled(super().clamp(model.replace(variances=shape), lowest / volumes), volumes)
+
+    def _bounds(self, lowest: Array) -> Array:
+        return lowest
+
+
+class EqualVolumes(MatrixFamily):
+    """A matrix for each component, scaled to one determinant."""
+
+    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
+        return self.clamp(super().maximise(model, stats, shift, squares, lowest), lowest)
+
+    def clamp(self, model: GMM, lowest: Array) -> GMM:
+        def own(model: GMM) -> Array:
+            return 2 / model.num_dimensions * log_volumes(model)[..., None]
+
+        xp, model = model.xp, super().clamp(model, lowest)
+        volumes = own(model)
+        model = _scaled(model, xp.exp(common_log_volume(volumes, model.weights) - volumes))
+
+        def floored_again() -> GMM:
+            raised = MatrixFamily.clamp(self, model, lowest)
+            volumes = own(raised)
+            return _scaled(raised, xp.exp(volumes.max(-2, keepdims=True) - volumes))
+
+        clear = xp.all(self._axis_shares(model, lowest).sum(-1) < 1)
+        return cond(any_in_batch(~clear), floored_again, lambda: model)
+
+
+def _scaled(model: GMM, factors: Array) -> GMM:
+    return model.replace(variances=model.variances * factors)
 
 
 def _above(matrix: Array, bound: Array) -> Array:

@@ -1,0 +1,63 @@
+"""Sharing a volume or a shape among components, given their variances along axes that are already chosen.
+
+``found`` are those (K, D) variances, ``lowest`` the floor along the same axes, and ``weights`` (K,).
+"""
+
+from typing import Any
+
+from jax import Array
+
+from jaxgmm.core.backend import matmul, namespace
+
+
+def pooled(volume: str, shape: str, found: Array, lowest: Array, weights: Array, before: Array) -> Array:
+    """The likeliest of that volume and shape. If that takes iterating, a step from ``before``."""
+    xp = namespace(found)
+    if shape == "V":
+        return xp.maximum(found, lowest) if volume == "V" else _one_volume(found, lowest, weights)
+    if shape == "E" and volume == "V":
+        volumes = volumes_for(found, lowest, before)
+        shared = xp.maximum(_mean(weights, found / volumes), (lowest / volumes).max(-2, keepdims=True))
+        return volumes * shared
+    least = lowest
+    if shape == "I":
+        found, least = found.mean(-1, keepdims=True), least.max(-1, keepdims=True)
+    if volume == "E":
+        found, least = _mean(weights, found), least.max(-2, keepdims=True)
+    return xp.maximum(found, least) + xp.zeros_like(lowest)
+
+
+def volumes_for(found: Array, lowest: Array, before: Array) -> Array:
+    """(K, 1) the likeliest multiples of the shape that the variances ``before`` share."""
+    xp = namespace(found)
+    shape = xp.maximum(before, lowest).sum(-2, keepdims=True)
+    return xp.maximum(_across(found / shape), (lowest / shape).max(-1, keepdims=True))
+
+
+def common_log_volume(log_volumes: Array, weights: Array) -> Array:
+    """(1, 1) the likeliest for all, from each one's own (K, 1). A volume is a geometric mean of variances."""
+    xp, top = namespace(log_volumes), log_volumes.max(-2, keepdims=True)
+    return top + xp.log(_mean(weights, xp.exp(log_volumes - top)))
+
+
+def _one_volume(found: Array, lowest: Array, weights: Array) -> Array:
+    xp = namespace(found)
+    logs, least = xp.log(xp.maximum(found, lowest)), xp.log(lowest)
+    own = _across(logs)
+    logs = xp.maximum(logs + (common_log_volume(own, weights) - own), least)
+    # Where the floor holds a variance up, the component's others give way, each by its distance from it.
+    target = xp.maximum(common_log_volume(own, weights), _across(least).max(-2, keepdims=True))
+    room = logs - least
+    total = _across(room)
+    return xp.exp(
+        logs + (target - _across(logs)) * xp.where(total > 0, room / xp.where(total > 0, total, 1), 1)
+    )
+
+
+def _across(values: Any) -> Any:
+    """The mean over columns. NumPy's own takes three times as long on so few numbers."""
+    return values.sum(-1, keepdims=True) / values.shape[-1]
+
+
+def _mean(weights: Array, values: Array) -> Array:
+    return matmul(weights[..., None, :], values)
