@@ -11,6 +11,7 @@ from jaxgmm.core.maximisation import expected_log_likelihood, m_step, map_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.populations import stack
 from jaxgmm.core.statistics import Stats
+from jaxgmm.fitting.algebra import condition, marginal
 from jaxgmm.fitting.fit import fit, fit_stream, start
 from jaxgmm.fitting.inference import (
     adapt,
@@ -19,6 +20,7 @@ from jaxgmm.fitting.inference import (
     component_log_probs,
     e_step,
     evaluate_population,
+    impute,
     log_prob,
     predict,
     responsibilities,
@@ -49,6 +51,7 @@ __all__ = [
     "bic",
     "clamp",
     "component_log_probs",
+    "condition",
     "covariances",
     "e_step",
     "evaluate_population",
@@ -59,10 +62,12 @@ __all__ = [
     "fitness",
     "has_cpu_kernel",
     "hookimpl",
+    "impute",
     "load",
     "log_prob",
     "m_step",
     "map_step",
+    "marginal",
     "plugins",
     "predict",
     "principal_axes",

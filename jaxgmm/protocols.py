@@ -14,7 +14,9 @@ from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.statistics import Stats, own_statistics
 
-METHODS = frozenset(["update", "init", "models", "measure", "objective", "rejects", "step", "score"])
+METHODS = frozenset(
+    ["update", "init", "models", "measure", "objective", "rejects", "unfinished", "step", "score"]
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Trainer:
     @property
     def accelerate(self) -> bool:
         """Whether the loop may extrapolate from ``update``'s results. For a smooth, deterministic update."""
+        return False
+
+    @property
+    def regularised(self) -> bool:
+        """Whether a prior keeps a component from gaining by few rows, so that such a one is no fault."""
         return False
 
     @property
@@ -106,6 +113,10 @@ class Trainer:
 
     def rejects(self, state: Any, stats: Stats) -> Any:
         """Whether this pass measured only a trial that has failed. The loop then passes over it."""
+        return False
+
+    def unfinished(self, state: Any) -> Any:
+        """Whether it has more to try, so that only ``max_steps`` may end the fit."""
         return False
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:

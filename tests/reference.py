@@ -8,6 +8,7 @@ import jaxgmm
 
 FAMILIES = ["diag", "spherical", "tied", "full"]
 ALL_FAMILIES = [*FAMILIES, "common-axes", "semi-tied"]
+CODES = ["EII", "VII", "EEI", "VEI", "EVI", "VVI", "EEE", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV"]
 TRAINERS = ["em", "common-axes", "genetic", "swap", "semi-tied", "gradient"]
 
 

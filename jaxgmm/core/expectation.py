@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxgmm.core import kernel, portable
+from jaxgmm.core import missing as gaps
 from jaxgmm.core.backend import vmap
 from jaxgmm.core.kernel import passes
 from jaxgmm.core.model import GMM, check_shapes
@@ -34,17 +36,25 @@ def by_fastest_pass(
     return elsewhere(model, *rows) if fused is None else kernel.or_else(fused, elsewhere, model, *rows)
 
 
-def measure(model: GMM, x: Array, weights: Array, moments: str | None, copies: int = 1) -> Sums:
+def measure(
+    model: GMM, x: Array, weights: Array, moments: str | None, copies: int = 1, missing: bool = False
+) -> Sums:
     """One pass. With no ``moments`` it gives only the likelihood and the weight."""
-    either = partial(passes.sums, moments=moments), partial(portable.sums, moments=moments)
-    return by_fastest_pass(*either, model, x, weights, copies=copies)
+    if not missing:
+        either = partial(passes.sums, moments=moments), partial(portable.sums, moments=moments)
+        return by_fastest_pass(*either, model, x, weights, copies=copies)
+    with_gaps = partial(by_fastest_pass, None, partial(gaps.sums, moments=moments), model, copies=copies)
+    if not isinstance(x, np.ndarray) or not (whole := ~np.isnan(x).any(1)).any():
+        return with_gaps(x, weights)
+    sums = measure(model, x[whole], weights[whole], moments, copies)
+    return sums if whole.all() else jax.tree.map(np.add, sums, with_gaps(x[~whole], weights[~whole]))
 
 
-def e_step(model: GMM, x: Array, weights: Array, moments: str | None = None) -> Stats:
-    sums = partial(measure, moments=resolve_moments(model, moments))
+def e_step(model: GMM, x: Array, weights: Array, moments: str | None = None, missing: bool = False) -> Stats:
+    sums = partial(measure, moments=resolve_moments(model, moments), missing=missing)
     return Stats(model, *add_shards(sums, model, x, weights))
 
 
-def evaluate_population(models: GMM, x: Array, weights: Array) -> Array:
-    sums = add_shards(partial(measure, moments=None), models, x, weights)
+def evaluate_population(models: GMM, x: Array, weights: Array, missing: bool = False) -> Array:
+    sums = add_shards(partial(measure, moments=None, missing=missing), models, x, weights)
     return sums.total_log_likelihood / sums.total_weight

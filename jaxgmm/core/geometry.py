@@ -11,7 +11,9 @@ from jaxgmm.core.backend import matmul
 from jaxgmm.core.compilation import jitted
 from jaxgmm.core.linalg import (
     diagonal_matrices,
+    diagonals,
     inverse,
+    inverse_upper,
     log_determinant,
     positive_definite,
     symmetric_product,
@@ -46,6 +48,12 @@ def from_axes(model: GMM, vectors: Array) -> Array:
 def inverse_axes(model: GMM) -> Array:
     assert model.axes is not None
     return model.axes.mT if model.family.orthogonal else inverse(model.axes)
+
+
+def axes_of_root(root: Any) -> tuple[Array, Array]:
+    """The variances and the axes of covariances ``U.T @ U``, from upper-triangular U."""
+    deviations = diagonals(root)
+    return deviations**2, inverse_upper(root / deviations[..., None])
 
 
 def log_peaks(model: GMM) -> Array:

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxgmm.core import description
 from jaxgmm.core.backend import is_traced, namespace
 from jaxgmm.core.compilation import is_forked, runs_on_host, to_device, to_host
 from jaxgmm.core.families import FAMILIES, Family, family_named
+from jaxgmm.core.geometry import axes_of_root
+from jaxgmm.core.linalg import cholesky, diagonals, outer
 
 FIELDS = ("weights", "means", "variances", "axes")
 ALL_FIELDS = {*FIELDS, "covariance", "columns"}
@@ -22,7 +26,7 @@ ALL_FIELDS = {*FIELDS, "covariance", "columns"}
 RESOLVED_STEPS = 1000
 
 
-@dataclass(frozen=True, init=False, eq=False)
+@dataclass(frozen=True, init=False, eq=False, repr=False)
 class GMM:
     """A Gaussian mixture: an immutable pytree.
 
@@ -63,6 +67,48 @@ class GMM:
         vars(self).update(dict(zip(FIELDS, [*arrays, None], strict=False)))
         vars(self).update(covariance=family_named(covariance).name, columns=_as_names(columns))
         check_shapes(self)
+
+    @classmethod
+    def from_covariances(
+        cls, weights: Any, means: Any, covariances: Any, columns: Iterable[str] | None = None
+    ) -> GMM:
+        """A "full" model from (K, D, D) covariance matrices, or a "tied" one from one (D, D) matrix."""
+        traced = is_traced((weights, means, covariances))
+        xp: Any = jnp if traced else np
+        means, matrices = xp.asarray(means), xp.asarray(covariances)
+        shapes = (
+            [FAMILIES[name].axes_shape(means.shape) for name in ("full", "tied")] if means.ndim > 1 else []
+        )
+        if matrices.shape not in shapes:
+            raise ValueError(
+                "means must have shape (K, D), and covariances (K, D, D) or (D, D); "
+                f"got {means.shape} and {matrices.shape}"
+            )
+        root = cholesky(1.0 * matrices) if traced else _checked_cholesky(matrices.astype(np.float64))
+        variances, axes = axes_of_root(root.mT)
+        if matrices.shape == shapes[0]:
+            return cls(weights, means, variances, axes, "full", columns)
+        return cls(
+            weights, means, xp.broadcast_to(variances[..., None, :], means.shape), axes, "tied", columns
+        )
+
+    def summary(self) -> description.Report:
+        """The family, and each component's weight, means and deviations: text, or tables in a notebook."""
+        return self._report(None)
+
+    def _report(self, most: int | None) -> description.Report:
+        if description.is_describable(self):
+            return description.Report.of(description.heading(self), *description.components(self, most=most))
+        shapes = (
+            f"{name}={getattr(value, 'shape', value)!r}" for name in FIELDS for value in [getattr(self, name)]
+        )
+        return description.Report.of(f"GMM({', '.join(shapes)}, covariance={self.covariance!r})")
+
+    def __repr__(self) -> str:
+        return str(self._report(description.BRIEF))
+
+    def _repr_html_(self) -> str:
+        return self._report(description.BRIEF)._repr_html_()
 
     @property
     def num_components(self) -> int:
@@ -148,6 +194,20 @@ def _as_names(columns: Iterable[str] | None) -> tuple[str, ...] | None:
     if isinstance(columns, str):
         raise ValueError(f"columns must list a name for each column; got {columns!r}")
     return None if columns is None else tuple(map(str, columns))
+
+
+def _checked_cholesky(matrices: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        deviations, root = np.sqrt(np.abs(diagonals(matrices))), cholesky(matrices)
+    for fault, faulty in (
+        ("finite", ~np.isfinite(matrices)),
+        ("symmetric", np.abs(matrices - matrices.mT) > 1e-4 * outer(deviations, deviations)),
+        ("positive definite", ~np.isfinite(root)),
+    ):
+        if faulty.any():
+            place = "".join(f"[{index}]" for index in np.argwhere(faulty)[0][:-2])
+            raise ValueError(f"covariances{place} must be {fault}")
+    return root
 
 
 def _in_one_dtype(values: list[Any]) -> list[Any]:

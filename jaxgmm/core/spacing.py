@@ -44,6 +44,16 @@ def column_moments(x: Any, weights: Any) -> tuple[Any, Any]:
     return anchor + shift, matmul(shares, centred * centred)
 
 
+def observed_moments(x: Any, weights: Any) -> tuple[Any, Any, Any]:
+    """(D,) each column's weight, mean and variance, over its cells that are not NaN."""
+    xp = namespace(x)
+    each = xp.where(xp.isnan(x), 0, weights[:, None])
+    totals, anchors = each.sum(0), xp.nan_to_num(xp.take_along_axis(x, each.argmax(0)[None], 0))
+    shares, centred = each / xp.where(totals > 0, totals, 1)[None], xp.where(each != 0, x - anchors, 0)
+    shift = (shares * centred).sum(0)
+    return totals, anchors[0] + shift, (shares * (centred - shift[None]) ** 2).sum(0)
+
+
 def weighted_rows(x: Array, weights: Array) -> Array:
     """A row without weight may hold anything, so each becomes a copy of one that has."""
     return namespace(x).where(weights[:, None] != 0, x, x[weights.argmax()][None])

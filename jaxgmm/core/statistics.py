@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxgmm.core.backend import is_traced, matmul
 from jaxgmm.core.compilation import jitted
-from jaxgmm.core.geometry import diagonal_along_axes, matrix_along_axes
-from jaxgmm.core.linalg import diagonal_matrices, outer
+from jaxgmm.core.geometry import along_axes, diagonal_along_axes, for_each_component, matrix_along_axes
+from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -107,6 +107,40 @@ class Stats:
             second=self.second + diagonal_along_axes(self.model, added),
             scatter=None if self.scatter is None else self.scatter + matrix_along_axes(axes, added.sum(-2)),
             full=None if self.full is None else self.full + matrix_along_axes(axes, added),
+        )
+
+    def with_prior(self, rows: Any, scatter: Any, mean_rows: Any = 0.0, mean: Any = None) -> Stats:
+        """These statistics and a conjugate prior's, so that ``m_step`` gives the posterior's model.
+
+        Each component's covariance gains ``rows`` rows whose products sum to ``scatter``: a (D, D) matrix, or
+        its (D,) diagonal. Its mean gains ``mean_rows`` rows at the (D,) ``mean``. The new counts include
+        ``rows``, so take the weights from the old ones. For one model, not a stack.
+        """
+        model, xp = self.model, self.model.xp
+        scatter = xp.asarray(scatter, model.dtype)
+        gaps = (
+            0 * self.first
+            if mean is None
+            else along_axes(model, xp.asarray(mean, model.dtype)[None] - model.means)
+        )
+        held, counts = (self.counts + mean_rows)[:, None], self.counts + rows
+        shift = (self.first + mean_rows * gaps) / xp.where(held > 0, held, 1)
+        sums = {"counts": counts, "first": counts[:, None] * shift}
+        if scatter.ndim == 1 and self.full is None and self.scatter is None:
+            spread = diagonal_along_axes(model, xp.broadcast_to(scatter, gaps.shape))
+            return self.replace(
+                **sums, second=self.second + spread + mean_rows * gaps**2 + (rows - mean_rows) * shift**2
+            )
+        added = (diagonal_matrices(scatter) if scatter.ndim == 1 else scatter)[None]
+        if model.axes is not None:
+            axes = for_each_component(model, model.axes)
+            added = matmul(axes.mT, matmul(added, axes))
+        added = added + mean_rows * outer(gaps, gaps) + (rows - mean_rows) * outer(shift, shift)
+        return self.replace(
+            **sums,
+            second=self.second + diagonals(added),
+            scatter=None if self.scatter is None else self.scatter + added.sum(0),
+            full=None if self.full is None else self.full + added,
         )
 
 

@@ -33,7 +33,7 @@ def fit(
     trainer: str | Trainer = "em",
     covariance: str | None = None,
     weights: Any = None,
-    start: str | GMM = "k-means++",
+    start: Any = "k-means++",
     restarts: int = 1,
     max_steps: int | None = None,
     tolerance: float | None = None,
@@ -42,6 +42,7 @@ def fit(
     progress: Progress = False,
     mesh: Mesh | None = None,
     compiled: bool | None = None,
+    missing: bool = False,
 ) -> FitResult:
     """Fit a mixture of ``k`` Gaussians to the rows of ``x``.
 
@@ -50,9 +51,11 @@ def fit(
             The model remembers a DataFrame's column names.
         k: the number of components.
         trainer: a name, or an instance from ``jaxgmm.trainer(name, **options)``.
-        covariance: "diag", "spherical", "tied" or "full". By default "diag", or a given start's family.
+        covariance: "diag", "spherical", "tied", "full", or any of the fourteen codes for volume, shape and
+            orientation, such as "VEV". By default "diag", or a given start's family.
         weights: (N,) how much each row counts. Whole numbers act as repeats.
-        start: "k-means++", "lbg", a model, or a stack of models to use first.
+        start: "k-means++", "lbg", a model, a stack of models to use first, or a label for each row. The
+            components then begin in the labels' sorted order.
         restarts: the number of fits from different starts, run as one batch; the best wins.
         max_steps: the most updates, each with one pass over the data. By default the trainer's.
         tolerance: stop once the trainer's objective gains less than this a step, averaged over its
@@ -63,6 +66,7 @@ def fit(
         progress: True for a bar, or a function that receives the best result so far every so often.
         mesh: devices to share the rows among. With several processes, each passes only its own rows.
         compiled: True for compiled JAX, False for the same code on NumPy arrays. By default the size decides.
+        missing: whether NaN cells are unobserved. The fit is then exact EM on the cells that were observed.
 
     Raises:
         ValueError: for bad input, naming the argument or the row.
@@ -79,12 +83,15 @@ def fit(
         floor=floor,
         key=key,
         compiled=compiled,
+        missing=missing,
     )
     devices = Devices.of(mesh)
     streamed = devices.gather(np.array([isinstance(x, np.memmap) and x.nbytes > LARGEST_LOADED_MAP])).any()
     with devices.failing_together():
         mapped = streamed and isinstance(x, np.memmap)
-        source = MappedSource.of(x, weights) if mapped else ArraySource.of(x, weights)
+        source = (
+            MappedSource.of(x, weights, missing) if mapped else ArraySource.of(x, weights, missing=missing)
+        )
     source.streamed = bool(streamed)
     return _fit(options, source, devices, progress)
 
@@ -111,7 +118,8 @@ def fit_stream(
         raise ValueError(
             "a stream's weights come with its chunks: yield (rows, weights), and pass weighted=True"
         )
-    return _fit(checked_options(k, **options), ChunkSource(chunks, weighted), Devices.of(mesh), progress)
+    checked = checked_options(k, **options)
+    return _fit(checked, ChunkSource(chunks, weighted, checked.missing), Devices.of(mesh), progress)
 
 
 def _fit(options: Options, source: Source, devices: Devices, progress: Progress) -> FitResult:
@@ -122,7 +130,14 @@ def _fit(options: Options, source: Source, devices: Devices, progress: Progress)
 
 
 def start(
-    key: Any, x: Any, k: int, method: str = "k-means++", covariance: str = "diag", weights: Any = None
+    key: Any,
+    x: Any,
+    k: int,
+    method: str = "k-means++",
+    covariance: str = "diag",
+    weights: Any = None,
+    *,
+    missing: bool = False,
 ) -> GMM:
     """A starting model, by "k-means++" or "lbg": the one that ``fit`` would begin with.
 
@@ -130,9 +145,11 @@ def start(
     """
     starts.check_method(method)
     if is_traced((key, x, weights)):
-        return traced_start(key, x, weights, k, method, covariance)
-    options = checked_options(k, trainer=Trainer(), covariance=covariance, start=method, key=key)
-    (problem,) = routed([Problem.of(options, ArraySource.of(x, weights), Devices())])
+        return traced_start(key, x, weights, k, method, covariance, missing)
+    options = checked_options(
+        k, trainer=Trainer(), covariance=covariance, start=method, key=key, missing=missing
+    )
+    (problem,) = routed([Problem.of(options, ArraySource.of(x, weights, missing=missing), Devices())])
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
         problem = in_enough_precision(problem, problem.starts[0])
         return to_device(problem.starts[0].replace(columns=problem.columns))

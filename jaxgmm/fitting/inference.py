@@ -16,7 +16,7 @@ from jax import Array
 from jaxgmm.core import axes as core_axes
 from jaxgmm.core import densities, expectation
 from jaxgmm.core.backend import is_traced
-from jaxgmm.core.columns import unnamed
+from jaxgmm.core.columns import positions, unnamed
 from jaxgmm.core.compilation import compiled, keeps_float64
 from jaxgmm.core.maximisation import PARAMETERS, map_step
 from jaxgmm.core.model import GMM
@@ -24,6 +24,7 @@ from jaxgmm.core.populations import stack
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import validation
 from jaxgmm.fitting.data.rows import Rows, like, rows_for
+from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.execution.routes import compiles_scoring
 
 Models = GMM | Sequence[GMM]
@@ -46,9 +47,9 @@ def call(function: Callable[..., Any], compiles: bool, *arguments: Any, options:
         return function(*arguments, *options)
 
 
-def _ready(model: GMM, host: GMM | None, rows: Rows) -> tuple[bool, GMM, Any, Any]:
+def _ready(model: GMM, host: GMM | None, rows: Rows, missing: bool) -> tuple[bool, GMM, Any, Any]:
     """Whether to compile, and the model, rows and weights for that route."""
-    if host is None or isinstance(rows.x, Array) or compiles_scoring(host, len(rows.x)):
+    if host is None or isinstance(rows.x, Array) or compiles_scoring(host, len(rows.x), missing=missing):
         return True, unnamed(model), *rows.for_jax(model.dtype)
     return False, host, *rows.for_numpy(model.dtype)
 
@@ -64,47 +65,74 @@ def finite(values: Any, model: GMM, name: str = "x") -> Any:
 
 
 def _per_row(
-    function: Callable[[GMM, Array], Array], model: Models, x: Any, sound: Callable[[Any], Any] | None = None
+    function: Callable[..., Array],
+    model: Models,
+    x: Any,
+    missing: bool,
+    sound: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Where ``sound`` tells a bad row by its answer, the rows are searched only once there is a fault."""
-    models = as_models(model)
+    models, missing = as_models(model), validation.as_flag(missing, "missing")
     host = validation.check_model(models)
-    rows = rows_for(models, x, None, may_be_empty=True, checked=sound is None)
-    compiles, ready, padded, _ = _ready(models, host, rows)
-    values = call(function, compiles, ready, padded)
+    rows = rows_for(models, x, None, may_be_empty=True, checked=missing or sound is None, missing=missing)
+    compiles, ready, padded, _ = _ready(models, host, rows, missing)
+    values = call(function, compiles, ready, padded, options=(missing,))
     if len(padded) != len(rows.x):
         kept = (slice(None),) * (models.weights.ndim - 1) + (slice(len(rows.x)),)
         values = values[kept] if is_traced(values) else np.asarray(values)[kept]
     if is_traced(values):
-        rows_for(models, x, None, may_be_empty=True)
+        rows_for(models, x, None, may_be_empty=True, missing=missing)
     elif sound is not None and not sound(np.asarray(values)).all():
-        rows_for(models, x, None)
+        rows_for(models, x, None, missing=missing)
         finite(np.nan, models)
     return like(models, values)
 
 
 @keeps_float64
-def log_prob(model: Models, x: Any) -> Array:
-    """(N,) each row's log-density; for a stack or a list of models, (S, N)."""
-    return _per_row(densities.log_prob, model, x, np.isfinite)
+def log_prob(model: Models, x: Any, *, missing: bool = False) -> Array:
+    """(N,) each row's log-density; for a stack or a list of models, (S, N).
+
+    With ``missing``, here and wherever rows are scored, NaN cells are unobserved and the others count.
+    """
+    return _per_row(densities.log_prob, model, x, missing, np.isfinite)
 
 
 @keeps_float64
-def component_log_probs(model: Models, x: Any) -> Array:
+def component_log_probs(model: Models, x: Any, *, missing: bool = False) -> Array:
     """(N, K) the log of each component's weight times its density."""
-    return _per_row(densities.component_log_probs, model, x)
+    return _per_row(densities.component_log_probs, model, x, missing)
 
 
 @keeps_float64
-def responsibilities(model: Models, x: Any) -> Array:
+def responsibilities(model: Models, x: Any, *, missing: bool = False) -> Array:
     """(N, K) the probability that each row came from each component."""
-    return _per_row(densities.responsibilities, model, x, lambda shares: np.isfinite(shares[..., 0]))
+    return _per_row(densities.responsibilities, model, x, missing, lambda shares: np.isfinite(shares[..., 0]))
 
 
 @keeps_float64
-def predict(model: Models, x: Any) -> Array:
+def predict(model: Models, x: Any, *, missing: bool = False) -> Array:
     """(N,) each row's likeliest component."""
-    return _per_row(densities.predict, model, x, lambda labels: labels >= 0)
+    return _per_row(densities.predict, model, x, missing, lambda labels: labels >= 0)
+
+
+@keeps_float64
+def impute(model: GMM, x: Any) -> Any:
+    """The rows, with each NaN cell replaced by its expectation given the row's other cells.
+
+    A column of NaN makes this mixture regression. Observed cells are returned exactly as they are, so
+    concrete rows give a NumPy array, with the columns in the order of ``x``; a pandas table gives a table.
+    """
+    validation.check_model(model, single=True)
+    expected = _per_row(densities.expectations, model, x, True, np.isfinite)
+    if is_traced(expected):
+        rows = jnp.asarray(rows_for(model, x, None, may_be_empty=True, missing=True).x, model.dtype)
+        return jnp.where(jnp.isnan(rows), expected, rows)
+    table = read_table(x, missing=True)
+    order = positions(model.columns, table.columns, "x") if model.columns and table.columns else None
+    filled = np.where(np.isnan(table.rows), np.asarray(expected)[:, order or slice(None)], table.rows)
+    if hasattr(x, "iloc") and hasattr(x, "columns"):
+        return type(x)(filled, index=x.index, columns=x.columns)
+    return filled[:, 0] if np.ndim(x) == 1 else filled
 
 
 @keeps_float64
@@ -118,29 +146,33 @@ def sample(key: Any, model: GMM, n: int, *, labels: bool = False) -> Any:
 
 
 @keeps_float64
-def e_step(model: GMM, x: Any, weights: Any = None, moments: str | None = None) -> Stats:
+def e_step(
+    model: GMM, x: Any, weights: Any = None, moments: str | None = None, *, missing: bool = False
+) -> Stats:
     """The statistics of ``x`` under a model, or under each of a stack, from one blocked pass.
 
     ``moments`` is "diagonal", "scatter" (for ``principal_axes``) or "full"; by default, the family's need.
+    With ``missing``, they are what the whole rows are expected to have, given their observed cells.
     """
-    host = validation.check_model(model)
-    rows = rows_for(model, x, weights, may_be_empty=True)
-    sums = call(expectation.e_step, *_ready(model, host, rows), options=(moments,)).sums
+    host, missing = validation.check_model(model), validation.as_flag(missing, "missing")
+    rows = rows_for(model, x, weights, may_be_empty=True, missing=missing)
+    sums = call(expectation.e_step, *_ready(model, host, rows, missing), options=(moments, missing)).sums
     finite(sums.total_log_likelihood, model)
     return Stats(model, *like(model, sums))
 
 
-def _evaluate(models: GMM, x: Any, weights: Any) -> tuple[Any, Rows]:
-    host = validation.check_model(models, "models")
-    rows = rows_for(models, x, weights)
-    return finite(call(expectation.evaluate_population, *_ready(models, host, rows)), models), rows
+def _evaluate(models: GMM, x: Any, weights: Any, missing: bool) -> tuple[Any, Rows]:
+    host, missing = validation.check_model(models, "models"), validation.as_flag(missing, "missing")
+    rows = rows_for(models, x, weights, missing=missing)
+    ready = _ready(models, host, rows, missing)
+    return finite(call(expectation.evaluate_population, *ready, options=(missing,)), models), rows
 
 
 @keeps_float64
-def evaluate_population(models: Models, x: Any, weights: Any = None) -> Array:
+def evaluate_population(models: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Array:
     """(P,) each model's mean log-likelihood, from one pass."""
     stacked = as_models(models)
-    return like(stacked, _evaluate(stacked, x, weights)[0])
+    return like(stacked, _evaluate(stacked, x, weights, missing)[0])
 
 
 def penalised(criterion: str, model: GMM, log_likelihood: Any, rows: Any) -> Any:
@@ -159,24 +191,30 @@ def penalised(criterion: str, model: GMM, log_likelihood: Any, rows: Any) -> Any
 
 
 @keeps_float64
-def _criterion(name: str, model: Models, x: Any, weights: Any) -> Any:
+def _criterion(name: str, model: Models, x: Any, weights: Any, missing: bool) -> Any:
     models = as_models(model)
-    likelihood, rows = _evaluate(models, x, weights)
+    likelihood, rows = _evaluate(models, x, weights, missing)
     return penalised(name, models, likelihood, rows.total_weight)
 
 
-def bic(model: Models, x: Any, weights: Any = None) -> Any:
+def bic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Any:
     """The Bayesian information criterion; lower is better. Weights count as repeats of their rows."""
-    return _criterion("bic", model, x, weights)
+    return _criterion("bic", model, x, weights, missing)
 
 
-def aic(model: Models, x: Any, weights: Any = None) -> Any:
+def aic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Any:
     """Akaike's information criterion; lower is better. Weights count as repeats of their rows."""
-    return _criterion("aic", model, x, weights)
+    return _criterion("aic", model, x, weights, missing)
 
 
 def adapt(
-    background: GMM, x: Any, relevance: float = 12.0, weights: Any = None, update: Sequence[str] = PARAMETERS
+    background: GMM,
+    x: Any,
+    relevance: float = 12.0,
+    weights: Any = None,
+    update: Sequence[str] = PARAMETERS,
+    *,
+    missing: bool = False,
 ) -> GMM:
     """The background model moved towards ``x``, each component by ``count / (count + relevance)``.
 
@@ -185,7 +223,7 @@ def adapt(
     validation.check_model(background, "background")
     if not is_traced(relevance) and not 0 <= relevance < math.inf:
         raise ValueError(f"relevance must be a finite number, zero or more; got {relevance}")
-    stats = e_step(background, x, weights)
+    stats = e_step(background, x, weights, missing=missing)
     if not is_traced(stats) and not np.asarray(stats.total_weight).all():
         raise ValueError("x has no rows with weight")
     return map_step(stats, relevance, update)

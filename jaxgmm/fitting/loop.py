@@ -39,6 +39,7 @@ class Loop:
     copies: int = 1
     axis: str | None = None
     devices: int = 1
+    missing: bool = False  # whether NaN cells are unobserved
 
     def begin(self, key: Array, starts: GMM, settings: Settings) -> LoopState:
         state = jax.tree.map(
@@ -60,10 +61,8 @@ class Loop:
         )
 
     def _sums(self, models: GMM, state: Any, x: Array, weights: Array, stepping: bool) -> tuple[Sums, Any]:
-        sums, measured = (
-            measure(models, x, weights, resolve_moments(models, self.trainer.moments), self.copies),
-            None,
-        )
+        moments = resolve_moments(models, self.trainer.moments)
+        sums, measured = measure(models, x, weights, moments, self.copies, self.missing), None
         if stepping and measures(self.trainer):
             rows = block_rows(self.copies * models.means.size)
             measured = sum_blocks(
@@ -119,7 +118,7 @@ class Loop:
             )
         else:
             verdict = stopping.climbing(fit.standing, outcome, searching=len(models.weights) > 1)
-        standing = stopping.judge(fit.standing, outcome, verdict, fit.settings, trainer.patience)
+        standing = stopping.judge(fit.standing, outcome, verdict, fit.settings, trainer.unfinished(state))
         reported = choose(rejected, fit.standing.log_likelihood, outcome.log_likelihood)
         return LoopState(fit.key, fit.settings, state, standing), reported
 

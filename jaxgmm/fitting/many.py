@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import replace
@@ -23,6 +23,7 @@ from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitInterrupted, FitResult
 from jaxgmm.fitting.validation import as_members
+from jaxgmm.protocols import name_of
 
 # Padding that costs less than compiling for one more length.
 SPARE_ROWS = 2**19
@@ -33,52 +34,108 @@ TINY_PASS_SECONDS = 1e-5
 
 
 def fit_many(
-    arrays: Iterable[Any],
+    arrays: Any,
     k: int,
     *,
-    weights: Sequence[Any] | None = None,
+    weights: Any = None,
     progress: Progress = False,
     mesh: Mesh | None = None,
     **options: Any,
-) -> list[FitResult]:
+) -> Any:
     """A result for each array, as ``fit`` with the same options would give, with few compilations.
 
-    The arrays may have any lengths; all are checked before any is fitted. ``weights`` has one for each.
-    A ``progress`` function receives each result as it finishes. ``mesh`` shares the fits among its devices.
+    A list gives a list. A mapping, or a pandas groupby, gives a dict with the same keys; the columns that
+    were grouped by are left out. ``weights`` has an entry for each array, held in the same way.
+
+    The arrays may have any lengths; all are checked before any is fitted. A ``progress`` function receives
+    each result as it finishes. ``mesh`` shares the fits among its devices.
     """
-    checked = checked_options(k, **options)
+    checked, keys = checked_options(k, **options), None
+    if checked.labels is not None:
+        raise ValueError("a start from labels serves one array; call fit for each")
+    if (groups := _by_key(arrays)) is not None:
+        keys, arrays = list(groups), list(groups.values())
+        weights = None if weights is None else _weights_for(keys, _by_key(weights))
     sources: list[ArraySource] = []
     columns = None
-    for member in as_members(arrays, weights):
-        sources.append(source := ArraySource.of(*member, expected=columns))
+    for member in as_members(arrays, weights, keys):
+        sources.append(source := ArraySource.of(*member, expected=columns, missing=checked.missing))
         columns, widths = columns or source.columns, [s.table.rows.shape[1] for s in (source, sources[0])]
         if len(source.table.rows) and widths[0] != widths[1]:
-            raise ValueError(f"{source.name} has {widths[0]} columns, but member 0 has {widths[1]}")
-    return fit_all([Problem.of(checked, source, Devices()) for source in sources], Devices.of(mesh), progress)
+            raise ValueError(f"{source.name} has {widths[0]} columns, but {sources[0].name} has {widths[1]}")
+
+    def as_given(results: list[Any]) -> Any:
+        return results if keys is None else dict(zip(keys, results, strict=True))
+
+    problems = [Problem.of(checked, source, Devices()) for source in sources]
+    try:
+        return as_given(fit_all(problems, Devices.of(mesh), progress))
+    except FitInterrupted as interruption:
+        raise FitInterrupted(as_given(interruption.result)) from None
 
 
-def fit_all(problems: list[Problem], devices: Devices, progress: Progress) -> list[FitResult]:
-    """Compiled batches go to threads, which keep every core and device busy."""
+def _by_key(arrays: Any) -> Mapping[Any, Any] | None:
+    if not hasattr(arrays, "ngroups"):
+        return arrays if isinstance(arrays, Mapping) else None
+    # pandas leaves the columns that were grouped by in each group, unless others were picked.
+    labels = list(arrays.exclusions)
+    return {
+        key: group.drop(columns=labels, errors="ignore") if group.ndim == 2 else group
+        for key, group in arrays
+        if len(group)
+    }
+
+
+def _weights_for(keys: list[Any], weights: Mapping[Any, Any] | None) -> list[Any]:
+    if weights is None:
+        raise ValueError("the arrays have keys, so weights must be a mapping or a groupby with the same keys")
+    if lacking := [key for key in keys if key not in weights]:
+        raise ValueError(f"weights has no entry for member {lacking[0]!r}")
+    return [weights[key] for key in keys]
+
+
+def fit_all(
+    problems: list[Problem], devices: Devices, progress: Progress, tolerant: bool = False
+) -> list[Any]:
+    """Compiled batches go to threads, which keep every core and device busy.
+
+    If ``tolerant``, a problem that raises ValueError has that error for its result.
+    """
     problems = _with_shared_lengths(problems)
-    for members in _grouped(problems, lambda problem: problem.options.k):
+    for members in _grouped(problems, _shape):
         for member, problem in zip(
             members, routed([problems[m] for m in members], devices.mesh is not None), strict=True
         ):
             problems[member] = problem
     warn_once_if_slow(problems, devices)
-    results: dict[int, FitResult] = {}
-    with reporter(progress, len(problems)) as report, closing(_as_fitted(problems, devices)) as fitted:
+    results: dict[int, Any] = {}
+    fitting = _as_fitted(problems, devices, _drive_or_fail if tolerant else drive)
+    with reporter(progress, len(problems)) as report, closing(fitting) as fitted:
         try:
             for member, result in fitted:
                 results[member] = result
-                if report is not None:
+                if report is not None and isinstance(result, FitResult):
                     report(result)
         except KeyboardInterrupt:
-            raise FitInterrupted([results.get(member) for member in range(len(problems))]) from None
+            finished = {member: fit for member, fit in results.items() if isinstance(fit, FitResult)}
+            raise FitInterrupted([finished.get(member) for member in range(len(problems))]) from None
     return [results[member] for member in range(len(problems))]
 
 
-def _as_fitted(problems: list[Problem], devices: Devices) -> Generator[tuple[int, FitResult], None, None]:
+def _shape(problem: Problem) -> tuple[int, str]:
+    return problem.options.k, problem.options.covariance + name_of(problem.options.trainer)
+
+
+def _drive_or_fail(problems: list[Problem], abandoned: threading.Event | None = None) -> list[Any]:
+    try:
+        return drive(problems, abandoned=abandoned)
+    except ValueError as error:
+        return [error] * len(problems)
+
+
+def _as_fitted(
+    problems: list[Problem], devices: Devices, drive: Callable[..., list[Any]]
+) -> Generator[tuple[int, FitResult], None, None]:
     abandoned, x64, places = threading.Event(), jax.enable_x64.value, devices.local
 
     def run_batch(members: list[int], device: Any) -> list[FitResult]:
@@ -132,7 +189,7 @@ def _batches(problems: list[Problem], devices: int) -> list[list[int]]:
     """Compiled problems in batches of one shape and width, largest first. A short one repeats a member."""
     batches = []
     for members in _grouped(
-        problems, lambda problem: (problem.length, problem.options.k, problem.dtype.itemsize)
+        problems, lambda problem: (problem.length, _shape(problem), problem.dtype.itemsize)
     ):
         if not problems[members[0]].compiled_loop:
             continue

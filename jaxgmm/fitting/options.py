@@ -15,8 +15,8 @@ from jaxgmm.core.families import FAMILIES, family_named
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.core.starts import check_method
 from jaxgmm.fitting.data.padding import padded_length
-from jaxgmm.fitting.validation import as_count, as_key_words, as_numbers, check_model
-from jaxgmm.fitting.wrappers import as_run
+from jaxgmm.fitting.validation import as_count, as_flag, as_key_words, as_labels, as_numbers, check_model
+from jaxgmm.fitting.wrappers import as_run, measures
 from jaxgmm.protocols import Trainer, name_of, runs_eagerly
 
 SAMPLE_ROWS = 4096
@@ -36,6 +36,9 @@ class Options:
     floor: np.ndarray | None
     key: np.ndarray
     compiled: bool | None
+    missing: bool = False
+    labels: np.ndarray | None = None  # each row's component in the first start
+    patience: int | None = None  # in place of the trainer's
 
     @property
     def run_as(self) -> Trainer:
@@ -70,20 +73,25 @@ def checked_options(
     *,
     trainer: str | Trainer = "em",
     covariance: str | None = None,
-    start: str | GMM = "k-means++",
+    start: Any = "k-means++",
     restarts: int = 1,
     max_steps: int | None = None,
     tolerance: float | None = None,
     floor: Any = None,
     key: Any = 0,
     compiled: bool | None = None,
+    missing: bool = False,
     **unknown: Any,
 ) -> Options:
     if unknown:
         raise TypeError(f"a fit has no option {min(unknown)!r}; see help(jaxgmm.fit)")
     k, restarts = as_count(k, "the number of components"), as_count(restarts, "restarts")
     trainer = registry.trainer(trainer)
-    given = () if isinstance(start, str) else _given_starts(start, k, restarts * trainer.num_starts)
+    is_model = isinstance(start, GMM) or hasattr(start, "model")
+    given = _given_starts(start, k, restarts * trainer.num_starts) if is_model else ()
+    labels = None if is_model or isinstance(start, str) else _given_labels(start, k)
+    if (missing := as_flag(missing, "missing")) and measures(trainer):
+        raise ValueError(f"{name_of(trainer)} measures the rows itself, so it cannot take missing=True")
     method = start if isinstance(start, str) else "k-means++"
     check_method(method)
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
@@ -99,8 +107,27 @@ def checked_options(
     )
     family = _start_family(trainer, covariance, given)
     return Options(
-        k, trainer, family, method, given, restarts, max_steps, tolerance, floor, as_key_words(key), compiled
+        k,
+        trainer,
+        family,
+        method,
+        given,
+        restarts,
+        max_steps,
+        tolerance,
+        floor,
+        as_key_words(key),
+        compiled,
+        missing,
+        labels,
     )
+
+
+def _given_labels(start: Any, k: int) -> np.ndarray:
+    labels, count = as_labels(start, "start")
+    if count != k:
+        raise ValueError(f"start has {count} different labels, but {k} components were asked for")
+    return labels
 
 
 def _given_starts(start: GMM, k: int, most: int) -> tuple[GMM, ...]:

@@ -68,5 +68,5 @@ def _rounded_columns(problem: Problem) -> np.ndarray:
     """(D,) whether float32 changes any value in each column."""
     rounded = np.zeros(problem.dims, bool)
     for x, weights in pieces(problem.source.parts()):
-        rounded |= (x.astype(np.float32) != x)[weights > 0].any(0)
+        rounded |= (np.abs(x.astype(np.float32) - x) > 0)[weights > 0].any(0)
     return problem.devices.gather(rounded).max(0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import jax
@@ -15,6 +16,7 @@ from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.floors import default_floor
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import Spacing, spacing_of
+from jaxgmm.fitting.data.donors import filled
 from jaxgmm.fitting.data.padding import pad, padded_length
 from jaxgmm.fitting.data.samples import Interest, Sample, Sampler, interest_beyond
 from jaxgmm.fitting.data.sources import Source, pieces
@@ -25,6 +27,7 @@ from jaxgmm.fitting.precision import FLOAT64, dtype_for
 from jaxgmm.fitting.stopping import Settings, default_tolerance
 
 T = TypeVar("T")
+Memo = dict[Any, Any] | None
 
 _compiled_start = compiled("k", "method", "covariance", effort="least")(starts.start)
 _eager_start = np.errstate(all="ignore")(starts.start)
@@ -41,6 +44,30 @@ def once(method: Callable[["Problem"], T]) -> T:
     return cast(T, property(get, doc=method.__doc__))
 
 
+def _remembered(memo: Memo, name: Any, make: Callable[[], T]) -> T:
+    if memo is None:
+        return make()
+    if name not in memo:
+        memo[name] = make()
+    return memo[name]
+
+
+def _check_labels(labels: np.ndarray, source: Source, devices: Devices) -> None:
+    if source.streamed or devices.is_shared:
+        raise ValueError(
+            "a start from labels needs all rows in memory; fit some of them, and start from that model"
+        )
+    ((x, weights),) = source.parts()
+    if len(labels) != len(x):
+        raise ValueError(
+            f"start must have a label for each of the {len(x)} rows of {source.name}; got {len(labels)}"
+        )
+    if not (held := np.bincount(labels, weights)).all():
+        raise ValueError(
+            f"the label in start's row {np.argmax(labels == held.argmin())} has no rows with weight"
+        )
+
+
 @dataclass(frozen=True)
 class Problem:
     options: Options
@@ -53,15 +80,18 @@ class Problem:
     compiled_loop: bool = True
     compiled_start: bool = True
     reruns: tuple[str, ...] = ()
+    memo: Memo = None  # shared with the other sizes and families that are tried on these rows
 
     @classmethod
-    def of(cls, options: Options, source: Source, devices: Devices) -> "Problem":
+    def of(cls, options: Options, source: Source, devices: Devices, memo: Memo = None) -> "Problem":
         # A process learns its rows' positions, and so their luck, only from the summary.
         sampler = (
             Sampler(options.key, options.sample_rows) if source.streamed and not devices.is_shared else None
         )
-        summary = summarise(source, devices, sampler)
+        summary = _remembered(memo, "summary", lambda: summarise(source, devices, sampler, options.missing))
         options.check_data(source.name, summary.counted, len(summary.means), source.columns)
+        if options.labels is not None:
+            _check_labels(options.labels, source, devices)
         drawn = None if sampler is None else sampler.sample(len(summary.means), devices)
         return cls(
             options,
@@ -71,6 +101,7 @@ class Problem:
             dtype_for(summary, options, devices),
             padded_length(summary.length),
             drawn,
+            memo=memo,
         )
 
     @property
@@ -96,35 +127,64 @@ class Problem:
             sampler.add(*piece)
         return sampler.sample(self.dims, self.devices)
 
+    def _whole(self, sample: Sample) -> Sample:
+        x, weights = sample
+        return filled(x, self.summary.means, self.summary.variances) if self.options.missing else x, weights
+
+    def _shared(self, name: Any, make: Callable[[], T]) -> T:
+        """For what depends on the rows and on the size of their sample alone."""
+        return _remembered(self.memo, (name, self.is_small or self.options.sample_rows(self.dims)), make)
+
     @once
     def plain_sample(self) -> Sample:
-        return self.drawn or self._draw()
+        return self._shared("sample", lambda: self._whole(self.drawn or self._draw()))
 
     @once
     def spacing(self) -> Spacing:
-        return spacing_of(self.plain_sample[0])
+        return self._shared("spacing", lambda: spacing_of(self.plain_sample[0]))
 
-    def _start(self, sample: Sample, index: int, care: starts.Care) -> GMM:
+    def _start(self, sample: Sample, index: int, care: starts.Care, covariance: str, drawn_for: Any) -> GMM:
+        """``drawn_for`` tells this sample and use from the others of this size."""
         options, (x, weights) = self.options, sample
         length = min(self.length, options.sample_rows(self.dims)) if self.compiled_start else len(x)
         rows = *pad(x, weights / weights.mean(), length, self.dtype), self.spacing.steps.astype(self.dtype)
-        start: Any = _compiled_start if self.compiled_start else _eager_start
+
+        def remember(name: Any, make: Callable[[], Any]) -> Any:
+            return self._shared((name, options.k, self.dtype, index, drawn_for), make)
+
+        start: Any = _compiled_start if self.compiled_start else partial(_eager_start, remember=remember)
         with self.devices.computing(self.dtype), jax.enable_x64(self.dtype == FLOAT64):
             # The first start uses the key as it is, so that `start(key, x, k)` gives the same one.
-            key, family = fold_in(options.key, index), options.covariance
-            return start(key, *rows, care, k=options.k, method=options.method, covariance=family)
+            key = fold_in(options.key, index)
+            return start(key, *rows, care, k=options.k, method=options.method, covariance=covariance)
+
+    def _focused_sample(self, judge: str) -> Sample:
+        """One in which remote rows are likelier to be."""
+        pilot = self._start(self.plain_sample, 0, starts.PILOT, judge, "pilot")
+        return self._whole(self._draw(interest_beyond(pilot, self.plain_sample)))
+
+    @np.errstate(all="ignore")
+    def _labelled_start(self, labels: np.ndarray) -> GMM:
+        x, weights = map(np.concatenate, zip(*pieces(self.source.parts()), strict=True))
+        rows: Any = labels, *self._whole((x, weights)), self.spacing.steps
+        return starts.from_labels(*rows, k=self.options.k, covariance=self.options.covariance)
 
     @once
     def starts(self) -> GMM:
         """A stack, on the host, of every start that the options need. The first is the most careful."""
-        count = self.options.num_starts
-        made = [unnamed(in_order(model, self.columns, "start")) for model in self.options.given]
+        options, count = self.options, self.options.num_starts
+        made = [unnamed(in_order(model, self.columns, "start")) for model in options.given]
+        if options.labels is not None:
+            made.append(self._labelled_start(options.labels))
         if len(made) < count:
-            sample, first = self.plain_sample, self.reruns.count("collapse") * count
+            sample, judge, first = self.plain_sample, None, self.reruns.count("collapse") * count
             if not self.is_small:
-                sample = self._draw(interest_beyond(self._start(sample, 0, starts.PILOT), sample))
+                judge = starts.judge_for(options.covariance).name
+                sample = self._shared((judge, options.k, self.dtype), partial(self._focused_sample, judge))
             for index in range(first + len(made), first + count):
-                made.append(self._start(sample, index, starts.care_for(self.options.k, index)))
+                made.append(
+                    self._start(sample, index, starts.care_for(options.k, index), options.covariance, judge)
+                )
         return jax.tree.map(
             lambda *leaves: np.array([np.asarray(leaf) for leaf in leaves], self.dtype), *made
         )
@@ -145,4 +205,5 @@ class Problem:
         if tolerance is None:
             tolerance = default_tolerance(options.trainer, options.k, self.dims)
         floor, number = np.full(self.dims, floor, self.dtype), self.dtype.type
-        return Settings(floor, number(self.summary.rows), np.int32(options.max_steps), number(tolerance))
+        steps, patience = np.int32(options.max_steps), np.int32(options.patience or options.trainer.patience)
+        return Settings(floor, number(self.summary.rows), steps, number(tolerance), patience)

@@ -6,13 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgmm.core import description
 from jaxgmm.core.backend import is_traced
+from jaxgmm.core.compilation import to_host
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
+from jaxgmm.fitting.inference import penalised
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class FitResult:
     """From ``run`` every field is an array; elsewhere the scalars are Python numbers.
 
@@ -26,16 +29,18 @@ class FitResult:
         start_log_likelihood: the likelihood before the first step.
         reruns: why the fit was run again, each time: "float32" if that blurred the model, and "collapse" if a
             component ended on too few rows or on one point.
+        total_weight: the sum of the rows' weights; without any, the number of rows.
     """
 
-    model: GMM = field(repr=False)
+    model: GMM
     log_likelihood: Any
-    history: Any = field(repr=False)
+    history: Any
     steps: Any
     converged: Any
-    floor: Any = field(default=None, repr=False, kw_only=True)
-    start_log_likelihood: Any = field(default=None, repr=False, kw_only=True)
-    reruns: tuple[str, ...] = field(default=(), repr=False, kw_only=True, metadata={"static": True})
+    floor: Any = field(default=None, kw_only=True)
+    start_log_likelihood: Any = field(default=None, kw_only=True)
+    reruns: tuple[str, ...] = field(default=(), kw_only=True, metadata={"static": True})
+    total_weight: Any = field(default=None, kw_only=True)
 
     @property
     def floored(self) -> Any:
@@ -43,11 +48,52 @@ class FitResult:
         directions = floored_directions(self.model, self.floor)
         return (directions if is_traced(directions) else np.asarray(directions)) > 0
 
+    @property
+    def bic(self) -> Any:
+        """The Bayesian information criterion on the fitted rows; lower is better."""
+        return penalised("bic", self.model, self.log_likelihood, self.total_weight)
+
+    def summary(self) -> description.Report:
+        """The family, likelihood and BIC, and each component's size, means and deviations by column.
+
+        It is a string, which shows as tables in a notebook.
+        """
+        return self._report(brief=False)
+
+    def __repr__(self) -> str:
+        return str(self._report(brief=True))
+
+    def _repr_html_(self) -> str:
+        return self._report(brief=True)._repr_html_()
+
+    def _report(self, brief: bool) -> description.Report:
+        if not description.is_describable(self.model) or self.total_weight is None or is_traced(self):
+            fields = f"log_likelihood={self.log_likelihood}, steps={self.steps}, converged={self.converged}"
+            return description.Report.of(f"{type(self).__name__}({fields})")
+        model, rows, mean = to_host(self.model), float(self.total_weight), float(self.log_likelihood)
+        parameters = model.family.free_parameters(np.count_nonzero(model.weights), model.num_dimensions)
+        # Weights that sum to 1 say nothing of the number of rows.
+        bic = f"{penalised('bic', model, mean, rows):.2f}" if rows > 1.001 else "undefined"
+        steps = description.counted(int(self.steps), "step")
+        lines = [
+            description.heading(model),
+            f"Log-likelihood: {rows * mean:.2f} on {description.counted(rows, 'row')} ({mean:.4f} a row)",
+            f"BIC: {bic} (lower is better), with {description.counted(parameters, 'parameter')}",
+            f"{'Converged' if self.converged else 'Not converged'} after {steps}",
+        ]
+        if len(floored := np.flatnonzero(self.floored)):
+            lines.append(f"Held up by the variance floor: component {', '.join(map(str, floored))}")
+        table = description.components(model, rows, description.BRIEF if brief else None)
+        return description.Report.of("\n".join(lines), *table, *self._further(brief))
+
+    def _further(self, brief: bool) -> list[str | description.Grid]:
+        return []
+
 
 class FitInterrupted(KeyboardInterrupt):
     """Ctrl-C during a fit. ``result`` is the best so far: pass ``start=result.model`` to go on from it.
 
-    From ``fit_many`` or ``select``, it is a list of the finished results, with None for the others.
+    From ``fit_many`` or ``select``, it holds the finished results, with None for the others.
     """
 
     def __init__(self, result: Any) -> None:

@@ -13,7 +13,7 @@ from jaxgmm.core.columns import unnamed
 from jaxgmm.core.compilation import compiled, keeps_float64
 from jaxgmm.core.floors import default_floor
 from jaxgmm.core.model import GMM
-from jaxgmm.core.spacing import column_moments, traced_spacing, weighted_rows
+from jaxgmm.core.spacing import column_moments, observed_moments, traced_spacing, weighted_rows
 from jaxgmm.fitting.data.rows import traced_rows, traced_weights
 from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.loop import Loop
@@ -27,14 +27,20 @@ from jaxgmm.protocols import Trainer
 _start = compiled("k", "method", "covariance")(core_starts.start)
 
 
-def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance: str) -> GMM:
+def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance: str, missing: bool) -> GMM:
     x = jnp.asarray(x)
     x = x.reshape(len(x), -1).astype(x.dtype if x.dtype == np.float64 else np.float32)
     weights = traced_weights(x, weights)
+    x = _filled(x, weights) if missing else x
     rows = x, weights, traced_spacing(x, weights).steps
     return _start(
         as_key_words(key), *rows, core_starts.care_for(k), k=k, method=method, covariance=covariance
     )
+
+
+def _filled(x: Array, weights: Array) -> Array:
+    """For a start or a floor: each gap has its column's mean."""
+    return jnp.where(jnp.isnan(x), observed_moments(x, weights)[1][None], x)
 
 
 @keeps_float64
@@ -48,6 +54,7 @@ def run(
     max_steps: int | None = None,
     tolerance: Array | float | None = None,
     floor: Array | float | None = None,
+    missing: bool = False,
 ) -> FitResult:
     """The compiled fit, with no checks on values, for use inside your own ``jit`` and ``vmap``.
 
@@ -64,7 +71,7 @@ def run(
     if tolerance is None:
         tolerance = default_tolerance(trainer, starts.num_components, starts.num_dimensions)
     max_steps = trainer.max_steps if max_steps is None else max_steps
-    x = x if isinstance(x, Array) else read_table(x, "x", expected=starts.columns).rows
+    x = x if isinstance(x, Array) else read_table(x, "x", expected=starts.columns, missing=missing).rows
     result = _run(
         as_key_words(key),
         unnamed(starts),
@@ -74,11 +81,12 @@ def run(
         floor,
         trainer=as_run(trainer),
         max_steps=max_steps,
+        missing=missing,
     )
     return replace(result, model=result.model.replace(columns=starts.columns))
 
 
-@compiled("trainer", "max_steps")
+@compiled("trainer", "max_steps", "missing")
 def _run(
     key: Array,
     starts: GMM,
@@ -88,19 +96,25 @@ def _run(
     floor: Any,
     trainer: Trainer,
     max_steps: int,
+    missing: bool,
 ) -> FitResult:
     starts = starts if starts.is_stack else starts[None]
     x, weights = traced_rows(starts, x, weights)
     if floor is None:
-        variances = column_moments(weighted_rows(x, weights), weights)[1]
-        floor = default_floor(starts.family, variances, traced_spacing(x, weights))
+        whole = _filled(x, weights) if missing else x
+        variances = column_moments(weighted_rows(whole, weights), weights)[1]
+        floor = default_floor(starts.family, variances, traced_spacing(whole, weights))
     floor = jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:])
     rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
-    loop, settings = Loop(trainer), Settings(floor, rows, max_steps, jnp.asarray(tolerance, x.dtype))
+    loop, settings = (
+        Loop(trainer, missing=missing),
+        Settings(floor, rows, max_steps, jnp.asarray(tolerance, x.dtype), jnp.int32(trainer.patience)),
+    )
     fit, history = loop.advance(loop.begin(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
     standing, history = fit.standing, jnp.where(history > -jnp.inf, history, jnp.nan)
     return FitResult(
         *(standing.best, standing.log_likelihood, history[1:], standing.steps, standing.converged),
         floor=floor,
         start_log_likelihood=history[0],
+        total_weight=weights.sum(),
     )

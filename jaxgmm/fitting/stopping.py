@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     rows: Any
     max_steps: Any
     tolerance: Any
+    patience: Any
 
 
 class Outcome(NamedTuple):
@@ -99,9 +100,11 @@ def settling(standing: Standing, outcome: Outcome, states: tuple[Any, Any]) -> V
 
 
 def judge(
-    standing: Standing, outcome: Outcome, verdict: Verdict, settings: Settings, patience: int
+    standing: Standing, outcome: Outcome, verdict: Verdict, settings: Settings, unfinished: Any
 ) -> Standing:
-    steps, enough, gained = standing.steps + 1, settings.tolerance * patience, standing.gained + verdict.gain
+    patience = settings.patience
+    enough = settings.tolerance * patience.astype(settings.tolerance.dtype)
+    steps, gained = standing.steps + 1, standing.gained + verdict.gain
     rose, zero = gained > enough, 0 * settings.tolerance
     idle = choose(rose, 0 * steps, standing.idle + 1)
     slack = choose(steps == 0, outcome.slack, choose(rose, zero, standing.slack))
@@ -110,7 +113,7 @@ def judge(
     ended = (idle >= patience) | (
         (arrived | (steps >= settings.max_steps)) & (verdict.change < settings.tolerance)
     )
-    ended &= (settings.tolerance > 0) & ~outcome.failed
+    ended &= (settings.tolerance > 0) & ~(outcome.failed | unfinished)
     stalled = ended & (slack > STALLED + 10 * enough)
     peak = choose(outcome.usable & (outcome.objective >= standing.peak[2]), outcome[:3], standing.peak)
     return Standing(

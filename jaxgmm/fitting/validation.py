@@ -1,7 +1,7 @@
 """Checks on what callers pass in. They run on the host, before any compiled code."""
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -69,7 +69,9 @@ def as_weights(weights: Any, rows: int, name: str = "weights") -> np.ndarray | N
     return array
 
 
-def as_members(arrays: Any, weights: Any) -> list[tuple[Any, Any, str, str]]:
+def as_members(
+    arrays: Any, weights: Any, keys: Sequence[Any] | None = None
+) -> list[tuple[Any, Any, str, str]]:
     """Each of several arrays with its weights, and the names that errors give the two."""
     if isinstance(arrays, Mapping | str) or hasattr(arrays, "columns") or getattr(arrays, "ndim", 0) == 2:
         raise ValueError(
@@ -81,14 +83,36 @@ def as_members(arrays: Any, weights: Any) -> list[tuple[Any, Any, str, str]]:
         raise ValueError(
             f"weights must have an entry for each of the {len(arrays)} arrays; got {len(weights)}"
         )
-    pairs = enumerate(zip(arrays, weights, strict=True))
-    return [(x, own, f"member {index}", f"the weights of member {index}") for index, (x, own) in pairs]
+    members = zip(range(len(arrays)) if keys is None else keys, arrays, weights, strict=True)
+    return [(x, own, f"member {key!r}", f"the weights of member {key!r}") for key, x, own in members]
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
     return int(value)
+
+
+def as_flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def as_labels(labels: Any, name: str) -> tuple[np.ndarray, int]:
+    """Each label's place among the different ones, in sorted order; and how many there are."""
+    array = np.asarray(labels)
+    if array.ndim != 1:
+        found = f"shape {array.shape}" if array.ndim else f"a {type(labels).__name__}"
+        raise ValueError(f"{name} must be a method's name, a GMM, or a label for each row; got {found}")
+    gaps = np.asarray(labels.isna()) if hasattr(labels, "isna") else (array != array) | (array == None)  # noqa: E711 (cell by cell)
+    if gaps.any():
+        raise ValueError(f"{name} has no label for row {gaps.argmax()}; every row needs one")
+    try:
+        different, places = np.unique(array, return_inverse=True)
+    except TypeError:
+        raise ValueError(f"the labels in {name} must be all numbers or all text") from None
+    return places.astype(np.int32), len(different)
 
 
 def as_key_words(key: Any) -> Any:

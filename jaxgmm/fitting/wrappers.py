@@ -26,8 +26,9 @@ class Wrapper(Trainer):
 
     num_starts, moments, batch_rows = map(_delegated, ("num_starts", "moments", "batch_rows"))
     max_steps, tolerance, patience = map(_delegated, ("max_steps", "tolerance", "patience"))
-    families, accelerate = map(_delegated, ("families", "accelerate"))
+    families, accelerate, regularised = map(_delegated, ("families", "accelerate", "regularised"))
     init, models, measure, rejects = map(_delegated, ("init", "models", "measure", "rejects"))
+    unfinished = _delegated("unfinished")
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,9 @@ class Accelerated(Wrapper):
 
     def objective(self, state: Momentum, stats: Stats) -> Array | None:
         return self.trainer.objective(state.trial, stats)
+
+    def unfinished(self, state: Momentum) -> Any:
+        return self.trainer.unfinished(state.trial)
 
     def _height(self, state: Momentum, stats: Stats) -> Array:
         stated = self.objective(state, stats)

@@ -118,6 +118,7 @@ class Family:
             lowest = lowest.max(self.equal_axis, keepdims=True)
         return lowest / model.variances
 
+    @np.errstate(all="ignore")
     def broken_rule(self, model: GMM) -> str | None:
         """Which of the family's constraints a model of NumPy arrays breaks, if any."""
         if self.volume == self.shape == "V":

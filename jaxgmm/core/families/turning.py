@@ -10,7 +10,7 @@ from jax import Array
 from jaxgmm.core.backend import matmul, namespace, stop_gradient
 from jaxgmm.core.families.axial import Family
 from jaxgmm.core.families.pooling import pooled
-from jaxgmm.core.geometry import diagonal_along_axes, for_each_component
+from jaxgmm.core.geometry import diagonal_along_axes, for_each_component, matrix_along_axes
 from jaxgmm.core.linalg import diagonal_matrices, diagonals, eigh, inverse
 from jaxgmm.core.statistics import Stats, component_covariances
 
@@ -32,12 +32,15 @@ class TurningFamily(Family):
     def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
         assert model.axes is not None
         xp, matrices = model.xp, component_covariances(stats, shift, squares)
-        # Turning is the best for any small change, so it adds nothing to the likelihood's derivatives.
-        fixed, before = stop_gradient(matrices), model.variances
+        before = model.variances
         if self.own_axes:
-            turn, before = _principal(fixed), xp.sort(before, axis=-1)[..., ::-1]
+            # Directions at the floor must be ranked by it, or each would raise another's shared variance.
+            bound = matrix_along_axes(model.axes, stop_gradient(lowest))
+            binds = (diagonals(matrices) < diagonals(bound)).any(-1)[..., None, None]
+            turn = _principal(xp.where(binds, matrices + bound, matrices))
+            before = xp.sort(before, axis=-1)[..., ::-1]
         else:
-            turn = self._common_turn(model, fixed, stop_gradient(diagonal_along_axes(model, lowest)))
+            turn = self._common_turn(model, matrices, diagonal_along_axes(model, lowest))
         each, axes = for_each_component(model, turn), matmul(model.axes, turn)
         axes = 1.5 * axes - 0.5 * matmul(axes, matmul(axes.mT, axes))  # or rounding would add up over steps
         rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(squares)
@@ -46,11 +49,13 @@ class TurningFamily(Family):
 
     def _common_turn(self, model: GMM, matrices: Array, lowest: Array) -> Array:
         """The best of a few: Jacobi's rotations of all pairs, at some strides, and the pooled axes."""
-        xp, weights, spreads = model.xp, stop_gradient(model.weights), diagonals(matrices)
+        xp, weights, spreads = model.xp, model.weights, diagonals(matrices)
         precisions = weights[..., None] / pooled(self.volume, self.shape, spreads, lowest, weights, spreads)
         contrasts = precisions[..., None, :] - precisions[..., :, None]
         cosines = (contrasts * (spreads[..., :, None] - spreads[..., None, :])).sum(-3)
-        angles = xp.triu(xp.arctan2(2 * (contrasts * matrices).sum(-3), cosines), 1) / 2
+        sines = 2 * (contrasts * matrices).sum(-3)
+        # At (0, 0), as on the diagonal, the angle has no derivative.
+        angles = xp.triu(xp.arctan2(sines, xp.where((sines == 0) & (cosines == 0), 1, cosines)), 1) / 2
         halves = xp.tan(xp.stack([stride / 2 * (angles.mT - angles) for stride in STRIDES]))
         identity = diagonal_matrices(xp.ones_like(halves[..., 0]))
         principal = _principal((weights[..., None, None] * matrices).sum(-3))

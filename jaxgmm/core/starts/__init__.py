@@ -1,6 +1,7 @@
 """Starting models, which do not depend on the columns' units or origins."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from jaxgmm.core.families import Family, family_named
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.spacing import column_moments, rounding_variances, weighted_rows
 from jaxgmm.core.starts import partitions, scalings
-from jaxgmm.core.starts.cells import Rows
+from jaxgmm.core.starts.cells import Cells, Rows
 
 METHODS = ("k-means++", "lbg")
 # The scaling of each run of k-means: by range, by clumps, and by clumps across slanted bands.
@@ -56,27 +57,67 @@ def check_method(method: str) -> None:
         raise ValueError(f"the start must be {' or '.join(map(repr, METHODS))}, or a GMM; got {method!r}")
 
 
+def judge_for(covariance: str) -> Family:
+    """The family under which divisions are compared. There are few, so that families can share a start."""
+    family = family_named(covariance)
+    if family.fits_axes:
+        return family_named("full" if family.own_axes else "tied")
+    return family_named("spherical" if family.shape == "I" else "diag")
+
+
+def afresh(name: Any, make: Callable[[], Any]) -> Any:
+    return make()
+
+
 def start(
-    key: Any, x: Array, weights: Array, steps: Array, care: Care, k: int, method: str, covariance: str
+    key: Any,
+    x: Array,
+    weights: Array,
+    steps: Array,
+    care: Care,
+    k: int,
+    method: str,
+    covariance: str,
+    remember: Callable[[Any, Callable[[], Any]], Any] = afresh,
 ) -> GMM:
-    """``steps`` are what the columns were rounded to."""
-    xp = namespace(x)
-    family = family_named("diag" if family_named(covariance).learnt_axes else covariance)
-    weights = weights * ((weights != 0).sum().astype(x.dtype) / weights.sum())  # so that counts are in rows
-    x = weighted_rows(x, weights)
-    means, spread = column_moments(x, weights)
-    rows, centred = Rows(x, weights, k, spread, rounding_variances(steps, spread)), x - means[None]
-    z = scalings.standardised(centred, spread)
-    if k == 1:
-        labels = xp.zeros(len(x), np.int32)
-    elif method == "lbg":
-        labels = partitions.nearest(partitions.lbg(key, z, weights, k), z)
-    else:
+    """``steps`` are what the columns were rounded to. ``remember`` may keep what serves other families."""
+    rows, judge = remember("rows", lambda: _rows(x, weights, steps, k)), judge_for(covariance)
+
+    def divisions() -> Array:
+        x, weights, xp = rows.x, rows.weights, namespace(rows.x)
+        centred = x - rows.means[None]
+        z = scalings.standardised(centred, rows.spread)
+        if method == "lbg":
+            return partitions.nearest(partitions.lbg(key, z, weights, k), z)[None]
         if scalings.has_few_columns(x):
             z = scalings.by_clumps(scalings.invariant_coordinates(z, weights), weights)
         scaled = xp.stack([scalings.by_range(centred, steps), scalings.by_clumps(x, weights), z])
-        labels = _choose(rows, _divide(key, scaled, weights, k, care), family, care.challenges)
-    return in_family(reseed(rows.model(rows.statistics(rows.cells(labels), family))), covariance)
+        return _divide(key, scaled, weights, k, care)
+
+    def cells() -> Cells:
+        if k == 1:
+            return rows.cells(namespace(x).zeros(len(x), np.int32))
+        found = remember("divisions", divisions)
+        return rows.cells(found[0] if len(found) == 1 else _choose(rows, found, judge, care.challenges))
+
+    return _of_cells(rows, remember(judge.name, cells), covariance)
+
+
+def from_labels(labels: Array, x: Array, weights: Array, steps: Array, *, k: int, covariance: str) -> GMM:
+    rows = _rows(x, weights, steps, k)
+    return _of_cells(rows, rows.cells(labels), covariance)
+
+
+def _rows(x: Array, weights: Array, steps: Array, k: int) -> Rows:
+    weights = weights * ((weights != 0).sum().astype(x.dtype) / weights.sum())  # so that counts are in rows
+    x = weighted_rows(x, weights)
+    means, spread = column_moments(x, weights)
+    return Rows(x, weights, k, means, spread, rounding_variances(steps, spread))
+
+
+def _of_cells(rows: Rows, cells: Cells, covariance: str) -> GMM:
+    family = family_named("diag" if family_named(covariance).learnt_axes else covariance)
+    return in_family(reseed(rows.model(rows.statistics(cells, family))), covariance)
 
 
 def _divide(key: Array, scaled: Array, weights: Array, k: int, care: Care) -> Array:

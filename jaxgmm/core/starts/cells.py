@@ -34,13 +34,15 @@ class Rows:
     """What a start is made from. The weights are about 1 a row, and rows without any are copies of others.
 
     Attributes:
-        spread: (D,) the columns' variances.
+        means: (D,) the columns' means.
+        spread: (D,) their variances.
         rounding: (D,) the variances of their rounding.
     """
 
     x: Array
     weights: Array
     k: int
+    means: Array
     spread: Array
     rounding: Array
 

@@ -64,11 +64,16 @@ def rows_for(
     names: tuple[str, str] = ("x", "weights"),
     may_be_empty: bool = False,
     checked: bool = True,
+    missing: bool | None = None,
 ) -> Rows:
     """Unless they are ``checked``, they may not be finite."""
     if is_traced((x, weights)):
-        return Rows(*traced_rows(model, x if isinstance(x, Array) else _read(model, x, names[0]), weights))
-    x = x if _stays_on_device(model, x) else _read(model, x, names[0], checked)
+        return Rows(
+            *traced_rows(
+                model, x if isinstance(x, Array) else _read(model, x, names[0], True, missing), weights
+            )
+        )
+    x = x if _stays_on_device(model, x) else _read(model, x, names[0], checked, missing)
     rows = Rows(x, validation.as_weights(weights, len(x), names[1]))
     if not may_be_empty and not rows.total_weight:
         raise ValueError(f"{names[0]} has no rows with weight")
@@ -77,8 +82,8 @@ def rows_for(
     return rows
 
 
-def _read(model: GMM, x: Any, name: str, checked: bool = True) -> np.ndarray:
-    table = read_table(x, name, model.num_dimensions, model.columns)
+def _read(model: GMM, x: Any, name: str, checked: bool, missing: bool | None) -> np.ndarray:
+    table = read_table(x, name, model.num_dimensions, model.columns, missing)
     if checked:
         table.check_finite()
     return table.rows

@@ -79,6 +79,7 @@ def interest_beyond(pilot: GMM, sample: Sample) -> Interest:
     @np.errstate(all="ignore")
     def surprise(x: np.ndarray) -> np.ndarray:
         z: Any = ((x - origin) * scales).astype(np.float32)
+        z[np.isnan(z)] = 0  # a missing cell
         return np.clip(np.nan_to_num(peak - log_prob(heavy, z), nan=np.inf), 0, 1e30).astype(np.float64) ** 2
 
     usual = np.average(surprise(sample[0]), weights=sample[1]) + 1

@@ -44,9 +44,15 @@ class ArraySource:
 
     @classmethod
     def of(
-        cls, x: Any, weights: Any, name: str = "x", weights_name: str = "weights", expected: Names = None
+        cls,
+        x: Any,
+        weights: Any,
+        name: str = "x",
+        weights_name: str = "weights",
+        expected: Names = None,
+        missing: bool = False,
     ) -> "ArraySource":
-        table = read_table(x, name, expected=expected)
+        table = read_table(x, name, expected=expected, missing=missing)
         return cls(table, as_weights(weights, len(table.rows), weights_name))
 
     @property
@@ -57,10 +63,13 @@ class ArraySource:
     def columns(self) -> Names:
         return self.table.columns
 
-    def parts(self) -> Iterator[Part]:
+    def check(self) -> None:
         if not self.checked:
             self.table.check_finite()
             self.checked = True
+
+    def parts(self) -> Iterator[Part]:
+        self.check()
         yield self.table.rows, self.weights
 
 
@@ -76,13 +85,14 @@ class MappedSource:
     checked: bool = False
 
     @classmethod
-    def of(cls, x: np.memmap, weights: Any) -> "MappedSource":
+    def of(cls, x: np.memmap, weights: Any, missing: bool) -> "MappedSource":
         base: Any = x
         while isinstance(base, np.ndarray):
             base = base.base
         # Pages of a read-only map can be handed back; a copy-on-write map's would lose its edits.
         return cls(
-            ArraySource.of(x, weights), base if x.mode == "r" and hasattr(mmap, "MADV_DONTNEED") else None
+            ArraySource.of(x, weights, missing=missing),
+            base if x.mode == "r" and hasattr(mmap, "MADV_DONTNEED") else None,
         )
 
     def parts(self) -> Iterator[Part]:
@@ -103,6 +113,7 @@ class ChunkSource:
 
     chunks: Callable[[], Iterable[Any]]
     weighted: bool
+    missing: bool = False
     name: str = "the stream"
     columns: Names = None
     streamed: bool = True
@@ -142,7 +153,7 @@ class ChunkSource:
                 "if it is (rows, labels), yield the rows alone"
             )
         rows, weights = chunk if is_pair else (chunk, None)
-        table = read_table(rows, name, self.width, self.columns)
+        table = read_table(rows, name, self.width, self.columns, self.missing)
         if self.width is None and np.ndim(rows) == 1:
             raise ValueError(
                 f"{name} is 1-D, and might be a row or a column; yield arrays of (rows, columns)"

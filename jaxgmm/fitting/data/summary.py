@@ -4,10 +4,11 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
-from jaxgmm.core.spacing import column_moments
+from jaxgmm.core.spacing import column_moments, observed_moments
 from jaxgmm.fitting.data.samples import Sampler
 from jaxgmm.fitting.data.sources import Part, Source, pieces
 from jaxgmm.fitting.execution.devices import Devices
@@ -34,23 +35,29 @@ class Summary:
         return sum(self.rows_by_process)
 
 
-def _moments(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Rows, counted rows, weight, means and variances, end to end."""
-    counted = np.count_nonzero(weights)
-    moments = column_moments(x, weights) if counted else np.zeros((2, x.shape[1]))
-    return np.concatenate([[len(x), counted, weights.sum()], *moments])
+def _moments(x: np.ndarray, weights: np.ndarray, missing: bool) -> np.ndarray:
+    """Rows, counted rows and weight; and each column's observed weight, mean and variance, end to end."""
+    counted, total = np.count_nonzero(weights), weights.sum()
+    moments: Any = np.zeros((3, x.shape[1]))
+    if counted:
+        moments = (
+            observed_moments(x, weights) if missing else (moments[0] + total, *column_moments(x, weights))
+        )
+    return np.concatenate([[len(x), counted, total], *moments])
 
 
 def _merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    (means_a, variances_a), (means_b, variances_b) = a[3:].reshape(2, -1), b[3:].reshape(2, -1)
-    if a[2] == 0 or b[2] == 0:
-        return np.concatenate([a[:3] + b[:3], (a if a[2] else b)[3:]])
-    share, gap = b[2] / (a[2] + b[2]), means_b - means_a
-    variances = (1 - share) * variances_a + share * variances_b + share * (1 - share) * gap**2
-    return np.concatenate([a[:3] + b[:3], means_a + share * gap, variances])
+    (held_a, means_a, variances_a), (held_b, means_b, variances_b) = (
+        a[3:].reshape(3, -1),
+        b[3:].reshape(3, -1),
+    )
+    held = held_a + held_b
+    share, gap = held_b / np.where(held > 0, held, 1), means_b - means_a
+    variances = (1 - share) * variances_a + share * variances_b + share * (1 - share) * gap * gap
+    return np.concatenate([a[:3] + b[:3], held, means_a + share * gap, variances])
 
 
-def summarise(source: Source, devices: Devices, sampler: Sampler | None) -> Summary:
+def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing: bool) -> Summary:
     dtypes: set[np.dtype] = set()
     own = np.zeros(3)
 
@@ -63,10 +70,11 @@ def summarise(source: Source, devices: Devices, sampler: Sampler | None) -> Summ
         for piece in pieces(parts()):
             if sampler is not None:
                 sampler.add(*piece)
-            own = _merge(own, _moments(*piece)) if len(own) > 3 else _moments(*piece)
+            moments = _moments(*piece, missing)
+            own = _merge(own, moments) if len(own) > 3 else moments
     lengths = devices.gather(np.array([len(own)]))[:, 0]
     if len(set(lengths) - {3}) > 1:
-        raise ValueError(f"the processes' rows have different numbers of columns: {(lengths - 3) // 2}")
+        raise ValueError(f"the processes' rows have different numbers of columns: {(lengths - 3) // 3}")
     if len(set(devices.gather(np.array([zlib.crc32(repr(source.columns).encode())]))[lengths > 3, 0])) > 1:
         raise ValueError("the processes' tables have other columns, or have them in other orders")
     wide = any(not np.can_cast(dtype, np.float32) for dtype in dtypes)
@@ -77,5 +85,8 @@ def summarise(source: Source, devices: Devices, sampler: Sampler | None) -> Summ
             f"{source.name} holds values or weights too large to square even in float64; rescale them"
         )
     rows = tuple(int(count) for count in everyone[:, 1])
-    means, variances = total[3:].reshape(2, -1)
+    held, means, variances = total[3:].reshape(3, -1)
+    if total[1] and not held.all():
+        column = repr(source.columns[held.argmin()]) if source.columns else held.argmin()
+        raise ValueError(f"{source.name} has no observed value in column {column}; drop that column")
     return Summary(rows, int(total[1]), total[2], means, variances, wide=bool(everyone[:, 0].any()))

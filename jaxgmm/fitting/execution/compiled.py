@@ -23,7 +23,9 @@ class Compiled:
         refuse_if_forked()
         self.problem = first = problems[0]
         self.devices, options = first.devices, first.options
-        self.layout = programs.Layout(options.run_as, len(problems), options.restarts, self.devices)
+        self.layout = programs.Layout(
+            options.run_as, len(problems), options.restarts, self.devices, options.missing
+        )
         each = [(*problem.restarts, problem.settings) for problem in problems]
         self.fits = programs.begin(*jax.tree.map(lambda *leaves: np.array(leaves), *each), layout=self.layout)
         counts = self.devices.gather(np.array([len(self.devices.local)]))[:, 0]

@@ -85,6 +85,8 @@ def _may_avoid_collapse(problem: Problem, model: GMM) -> bool:
     rows = problem.summary.rows
     if (
         problem.options.given
+        or problem.options.labels is not None
+        or problem.options.trainer.regularised
         or not problem.is_small
         or model.num_components == 1
         or not collapse.has_room(model, rows)
@@ -101,7 +103,9 @@ def _best(problem: Problem, runs: list[Run]) -> Run:
 
     def merit(standing: Standing) -> float:
         model = standing.best
-        starved = collapse.avoidable_gain(model, problem.summary.rows)
+        starved = (
+            0 if problem.options.trainer.regularised else collapse.avoidable_gain(model, problem.summary.rows)
+        )
         return float(standing.objective - starved) - collapse.floored_gain(model, problem.settings.floor)
 
     merits = np.array([merit(run.standing) for run in usable])
@@ -157,6 +161,7 @@ def _result(problem: Problem, run: Run) -> FitResult:
         floor=problem.settings.floor,
         start_log_likelihood=float(likelihoods[0]),
         reruns=problem.reruns,
+        total_weight=float(problem.summary.weight),
     )
 
 

@@ -20,7 +20,8 @@ class Eager:
 
     def __init__(self, problem: Problem) -> None:
         options = problem.options  # a tolerance of 0 turns momentum off, and then its bookkeeping can go too
-        self.problem, self.loop = problem, Loop(options.trainer if options.tolerance == 0 else options.run_as)
+        trainer = options.trainer if options.tolerance == 0 else options.run_as
+        self.problem, self.loop = problem, Loop(trainer, missing=options.missing)
         keys, starts = problem.restarts
         with np.errstate(all="ignore"):
             self.fits = [self.loop.begin(key, starts[at], problem.settings) for at, key in enumerate(keys)]

@@ -31,12 +31,13 @@ class Layout:
     members: int
     restarts: int
     devices: Devices
+    missing: bool
 
     @property
     def loop(self) -> Loop:
         mesh = self.devices.mesh
-        copies = self.members * self.restarts
-        return Loop(self.trainer, copies) if mesh is None else Loop(self.trainer, copies, AXIS, mesh.size)
+        axis, devices = (None, 1) if mesh is None else (AXIS, mesh.size)
+        return Loop(self.trainer, self.members * self.restarts, axis, devices, self.missing)
 
     def spread(
         self, function: Callable[[Any, Any, Any], Any], own: Any, rows: Any = (), shared: Any = ()

@@ -41,12 +41,16 @@ def fit_pass_seconds(problem: "Problem", fused: bool = True) -> float:
     return pass_seconds(problem.summary.length, options.num_starts * options.k, problem.dims, products, fused)
 
 
-def compiles_scoring(models: GMM, rows: int, calls: int = 1, fused: bool = True) -> bool:
+def compiles_scoring(
+    models: GMM, rows: int, calls: int = 1, fused: bool = True, missing: bool = False
+) -> bool:
     """For ``calls`` calls with so many rows in all."""
     if models.dtype == np.float64 and not is_forked() and compilation.platform() == "tpu":  # which has none
         return False
     seconds = pass_seconds(rows, models.weights.size, models.num_dimensions, models.family.own_axes, fused)
     python = PYTHON_A_SCORE * calls * (models.weights.size // models.num_components)
+    if missing and models.axes is not None:  # NumPy can size each matrix by its row's gaps
+        return _compiles(False)
     return _compiles(python + PASS_SHARE * seconds > COMPILING_A_PASS)
 
 
@@ -58,8 +62,10 @@ def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["
     batches = -(-problems[0].summary.length // trainer.batch_rows) if trainer.batch_rows else 1
     starting = PYTHON_A_START * len(problems) * (options.num_starts - len(options.given))
     looping = steps * (PYTHON_A_STEP * fits * batches + PASS_SHARE * sum(map(fit_pass_seconds, problems)))
-    loop = needs_devices or not runs_eagerly(trainer) or _compiles(starting + looping > COMPILING_A_FIT)
-    start = loop and _compiles(len(problems) > 1 and starting + looping > COMPILING_A_FIT)
+    # With missing cells, NumPy can size each matrix by its row's gaps, which compiled code cannot.
+    large = starting + looping > COMPILING_A_FIT and not options.missing
+    loop = needs_devices or not runs_eagerly(trainer) or _compiles(large)
+    start = loop and _compiles(len(problems) > 1 and large)
     if options.compiled is not None:
         if loop and not options.compiled and (needs_devices or not runs_eagerly(trainer)):
             cause = "a mesh is given" if needs_devices else f"{name_of(trainer)} does not set eager = True"
