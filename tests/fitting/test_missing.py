@@ -105,7 +105,7 @@ def test_every_way_to_fit_takes_the_same_steps():
         np.testing.assert_allclose(other.floor, plain.floor, rtol=1e-3)
     for criterion in ("icl", "held-out"):
         assert jaxgmm.select(x, [1, 2], criterion, covariance="tied", missing=True).components == 2
-    for trainer in ("swap", "semi-tied"):
+    for trainer in ("map", "variational", "swap", "semi-tied"):
         assert (
             jaxgmm.fit(x, 3, trainer, missing=True, max_steps=12).log_likelihood > plain.start_log_likelihood
         )

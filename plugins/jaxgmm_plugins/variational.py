@@ -1,0 +1,271 @@
+"""Variational Bayes (Bishop, "Pattern Recognition and Machine Learning", section 10.2)."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+import jaxgmm
+from jaxgmm import GMM, backend
+from jaxgmm_plugins._options import at_least, fix_numbers, for_columns
+from jaxgmm_plugins._special import digamma, log_gamma
+
+matmul = backend.matmul
+
+LEAST_LOG_WEIGHT = -60.0  # an emptied component keeps a weight, so that it still has a posterior
+RIDGE = 1e-6  # of the default prior's diagonal, for columns that depend on each other
+UNKNOWN = -1e30  # the bound of a start, which is no posterior
+OVERLAP = 1e-4  # two halves of one Gaussian have about 0.03
+LIGHT = 2  # rows for each of a component's parameters
+REST = 3  # steps between one removal and the next trial
+
+
+class Prior(NamedTuple):
+    mean: Array  # (D,)
+    scatter: Array  # (D, D) for the families that have matrices, and else (D,)
+
+
+class Posterior(NamedTuple):
+    """``model`` has the components' expected means, and the inverses of their expected precisions."""
+
+    model: GMM
+    counts: Array  # (K,) the rows that each has taken
+
+
+class Proposal(NamedTuple):
+    """A posterior, as the loop measures it."""
+
+    models: GMM  # the mixture that has its responsibilities
+    bonus: Array  # the bound, less that mixture's mean log-likelihood
+
+
+class Pruning(NamedTuple):
+    kept: Proposal  # to go back to if the trial fails
+    bar: Array  # the bound that it must pass
+    left: Array  # its remaining steps; 0 outside a trial
+    rested: Array  # steps since the last removal
+    tried: Array  # (K,) whose removal has failed since then
+    pending: Array  # whether any are still to try
+
+
+class Belief(NamedTuple):
+    prior: Prior
+    proposal: Proposal
+    pruning: Pruning
+
+
+@dataclass(frozen=True)
+class Variational(jaxgmm.Trainer):
+    """A posterior over mixtures, in which components that the data does not need empty themselves.
+
+    The priors and their defaults are those of scikit-learn's ``BayesianGaussianMixture``. The E-step of a
+    posterior is that of an ordinary mixture with other weights, and that mixture is what a fit returns.
+
+    Attributes:
+        concentration: of the prior on the weights; lower favours fewer components. By default 1 / K.
+        process: True for a Dirichlet process, by breaking a stick; False for a Dirichlet distribution.
+        mean: where the means are expected. By default the data's mean.
+        mean_rows: how many rows that is worth.
+        scatter: the Wishart prior's inverse scale: a number, one for each column, or a matrix. By default
+            the data's covariance.
+        rows: its degrees of freedom, more than D - 1. By default D.
+        prune: two components that share a cluster part ever more slowly as rows grow. So each that overlaps
+            another, or is light, is removed in turn, and comes back unless the bound has risen within
+            ``trial_steps``. False, or a tolerance of 0, gives the plain updates.
+    """
+
+    concentration: float | None = None
+    process: bool = True
+    mean: Any = None
+    mean_rows: float = 1.0
+    scatter: Any = None
+    rows: float | None = None
+    prune: bool = True
+    trial_steps: int = 5
+
+    eager = True
+    regularised = True
+    families = ("diag", "spherical", "tied", "full")
+    max_steps = 2000
+    patience = 2
+
+    def __post_init__(self) -> None:
+        given = {name: 1e-30 for name in ("concentration", "rows") if getattr(self, name) is not None}
+        at_least(self, mean_rows=1e-30, trial_steps=1, **given)
+        fix_numbers(self, "mean")
+        fix_numbers(self, "scatter", positive=True)
+
+    def prior(self, start: GMM) -> Prior:
+        """The defaults are the mean and covariance of the start, which are the data's."""
+        xp, dims = start.xp, start.num_dimensions
+        if self.rows is not None and self.rows <= dims - 1:
+            raise ValueError(f"rows must be more than {dims - 1} for {dims} columns; got {self.rows}")
+        centre = matmul(start.weights, start.means)
+        gaps, identity = start.means - centre[None], xp.eye(dims, dtype=start.dtype)
+        each = jaxgmm.covariances(start) + gaps[:, :, None] * gaps[:, None]
+        scatter = (start.weights[:, None, None] * each).sum(0) * (1 + RIDGE * identity)
+        if np.ndim(self.scatter) == 2:
+            scatter = for_columns(self, "scatter", scatter)
+        elif self.scatter is not None:
+            scatter = for_columns(self, "scatter", centre)[None] * identity
+        if start.axes is None:
+            scatter = scatter.diagonal()
+            scatter = scatter.mean() + 0 * scatter if start.family.shape == "I" else scatter
+        return Prior(for_columns(self, "mean", centre), scatter)
+
+    def posterior(self, prior: Prior, stats: jaxgmm.Stats) -> Posterior:
+        rows = self._rows(stats.model)
+        return Posterior(
+            jaxgmm.m_step(stats.with_prior(rows, prior.scatter, self.mean_rows, prior.mean)), stats.counts
+        )
+
+    def _rows(self, model: GMM) -> float:
+        return float(model.num_dimensions if self.rows is None else self.rows)
+
+    def degrees(self, posterior: Posterior) -> Array:
+        """(K,) of freedom."""
+        model, counts = posterior
+        return self._rows(model) + (counts.mean() + 0 * counts if model.family.one_covariance else counts)
+
+    def concentrations(self, counts: Array) -> tuple[Array, Array]:
+        """The parameters of the Dirichlet distributions on the weights, after the data and before.
+
+        A Dirichlet process has (K, 2) for the breaks of its stick, and a distribution (1, K).
+        """
+        xp, ones = backend.namespace(counts), backend.namespace(counts).ones_like(counts)
+        prior = ones * (1 / len(counts) if self.concentration is None else self.concentration)
+        if not self.process:
+            return (prior + counts)[None], prior[None]
+        later = xp.concatenate([xp.cumsum(counts[::-1])[::-1][1:], 0 * counts[:1]])
+        return xp.stack([1 + counts, prior + later], 1), xp.stack([ones, prior], 1)
+
+    def mixture(self, posterior: Posterior) -> tuple[GMM, Array]:
+        """The mixture with the posterior's responsibilities, and the log of its weights' divisor."""
+        model, counts = posterior
+        xp, dims = model.xp, model.num_dimensions
+        logs = _expected_logs(self.concentrations(counts)[0])
+        before = xp.concatenate([0 * logs[:1, -1], xp.cumsum(logs[:-1, -1])])
+        degrees = self.degrees(posterior)
+        spread = digamma(_halves(degrees, dims)).sum(1) - dims * xp.log(degrees / 2)
+        logs = (logs[:, 0] + before if self.process else logs[0]) + (
+            spread - dims / (self.mean_rows + counts)
+        ) / 2
+        shares = xp.exp(xp.maximum(logs - logs.max(), LEAST_LOG_WEIGHT))
+        return model.replace(weights=shares / shares.sum()), logs.max() + xp.log(shares.sum())
+
+    def divergence(self, prior: Prior, posterior: Posterior) -> Array:
+        """Kullback and Leibler's, of the posterior from the prior."""
+        (model, counts), xp, dims = posterior, posterior.model.xp, posterior.model.num_dimensions
+        after, before = self.concentrations(counts)
+        weights = _log_beta(before) - _log_beta(after) + ((after - before) * _expected_logs(after)).sum()
+
+        gaps, log_ratios = model.means - prior.mean[None], xp.log(model.variances).sum(1)
+        if model.axes is None:
+            widths, log_ratios = prior.scatter[None], log_ratios - xp.log(prior.scatter).sum()
+        else:
+            axes = model.axes.reshape(-1, dims, dims)
+            gaps, widths = (
+                matmul(gaps[:, None], axes)[:, 0],
+                (matmul(prior.scatter[None], axes) * axes).sum(1),
+            )
+            log_ratios = log_ratios - 2 * xp.linalg.slogdet(axes)[1] - xp.linalg.slogdet(prior.scatter)[1]
+        shares = self.mean_rows / (self.mean_rows + counts)
+        means = dims * (shares - 1 - xp.log(shares)) + self.mean_rows * (gaps**2 / model.variances).sum(1)
+
+        rows, degrees = self._rows(model), self.degrees(posterior)
+        halves = _halves(degrees, dims)
+        precisions = (
+            rows * (log_ratios + dims * xp.log(degrees)) + (widths / model.variances).sum(1) - dims * degrees
+        )
+        gammas = log_gamma(_halves(rows + 0 * degrees, dims)) - log_gamma(halves)
+        precisions += 2 * gammas.sum(1) + (degrees - rows) * digamma(halves).sum(1)
+        return weights + (means + precisions).sum() / 2
+
+    def init(self, key: Array, starts: GMM) -> Belief:
+        xp = starts.xp
+        first, zero = Proposal(starts, xp.full((), UNKNOWN, starts.dtype)), xp.zeros((), np.int32)
+        return Belief(
+            self.prior(starts[0]),
+            first,
+            Pruning(first, first.bonus, zero, zero, starts.weights[0] < 0, zero > 0),
+        )
+
+    def models(self, state: Belief) -> GMM:
+        return state.proposal.models
+
+    def objective(self, state: Belief, stats: jaxgmm.Stats) -> Array:
+        """The lower bound on the log of the evidence, for each row."""
+        return stats.log_likelihood + state.proposal.bonus
+
+    def rejects(self, state: Belief, stats: jaxgmm.Stats) -> Any:
+        return (state.pruning.left > 0) & ~(self.objective(state, stats)[0] > state.pruning.bar)
+
+    def unfinished(self, state: Belief) -> Any:
+        return state.pruning.pending
+
+    def step(self, key: Array, state: Belief, stats: jaxgmm.Stats, measured: None) -> Belief:
+        own = jax.tree.map(lambda leaf: leaf[0], stats)
+        posterior = self.posterior(state.prior, own)
+        model, log_total = self.mixture(posterior)
+        update = Proposal(model[None], log_total - self.divergence(state.prior, posterior) / own.total_weight)
+        if not self.prune:
+            return state._replace(proposal=update)
+        before = state.pruning
+        failing = backend.choose(before.left > 1, update, before.kept), before._replace(left=before.left - 1)
+        onward = self._onward(before, update, own, self.objective(state, stats)[0])
+        return Belief(state.prior, *backend.choose(self.rejects(state, stats), failing, onward))
+
+    def _onward(
+        self, before: Pruning, update: Proposal, stats: jaxgmm.Stats, bound: Array
+    ) -> tuple[Proposal, Pruning]:
+        """After a pass that stands: the update, or a trial without the most doubtful component."""
+        assert stats.tolerance is not None
+        model, xp, won = update.models[0], stats.model.xp, before.left > 0
+        tried, rested = before.tried & ~won, xp.where(won, 0, before.rested + 1)
+        overlaps = _overlaps(model)
+        light = stats.counts < LIGHT * model.family.component_parameters(model.num_dimensions)
+        holding = stats.counts > 0.5
+        doubtful = (
+            ~tried & holding & (holding.sum() > 1) & (light | (overlaps > OVERLAP)) & (stats.tolerance > 0)
+        )
+        removed = xp.arange(len(tried)) == xp.where(doubtful, overlaps, -1).argmax()
+        plain = before._replace(left=0 * before.left, rested=rested, tried=tried, pending=doubtful.any())
+        without = Proposal(
+            model.replace(weights=xp.where(removed, 0, model.weights))[None], xp.full_like(bound, UNKNOWN)
+        )
+        trial = plain._replace(
+            kept=update, bar=bound, left=plain.left + self.trial_steps + 1, tried=tried | removed
+        )
+        return backend.choose(plain.pending & (rested >= REST), (without, trial), (update, plain))
+
+
+def _overlaps(model: GMM) -> Array:
+    """(K,) the other components' share of the density at each one's mean."""
+    xp, gaps = model.xp, model.means[None] - model.means[:, None]
+    peaks = xp.log(model.weights) - xp.log(model.variances).sum(1) / 2
+    if model.axes is not None:
+        axes = model.axes.reshape(-1, *model.axes.shape[-2:])
+        gaps, peaks = matmul(gaps, axes), peaks + xp.linalg.slogdet(axes)[1]
+    logs = peaks[:, None] - (gaps**2 / model.variances[:, None]).sum(2) / 2
+    shares = xp.exp(logs - logs.max(0, keepdims=True))
+    return 1 - shares.diagonal() / shares.sum(0)
+
+
+def _halves(degrees: Array, dims: int) -> Array:
+    """(K, D) the arguments of a multivariate gamma function's factors."""
+    return (degrees[:, None] - np.arange(dims, dtype=degrees.dtype)[None]) / 2
+
+
+def _expected_logs(concentrations: Array) -> Array:
+    return digamma(concentrations) - digamma(concentrations.sum(1, keepdims=True))
+
+
+def _log_beta(concentrations: Array) -> Array:
+    return log_gamma(concentrations).sum() - log_gamma(concentrations.sum(1)).sum()
+
+
+@jaxgmm.hookimpl
+def register_trainers(register: jaxgmm.Register) -> None:
+    register("variational", Variational)
