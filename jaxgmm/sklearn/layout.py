@@ -84,13 +84,13 @@ def factors_of(precisions: Any, family: str, k: int, dims: int) -> np.ndarray:
         raise ValueError("precisions_init must be positive definite") from None
 
 
-def factors_of_covariances(covariances: Any, family: str) -> np.ndarray:
+def factors_of_covariances(covariances: Any, family: str, name: str = "covariances_") -> np.ndarray:
     covariances = np.asarray(covariances, np.float64)
     if covariances.ndim < 3 and family != "tied":
         if not (covariances > 0).all():
-            raise ValueError("covariances_ must be positive")
+            raise ValueError(f"{name} must be positive")
         return covariances**-0.5
     try:
         return np.triu(np.linalg.inv(np.linalg.cholesky(covariances)).mT)
     except np.linalg.LinAlgError:
-        raise ValueError("covariances_ must be positive definite") from None
+        raise ValueError(f"{name} must be positive definite") from None

@@ -1,0 +1,239 @@
+"""What the two density estimators share: checks, starts, attributes and scoring."""
+
+import numbers
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import jaxgmm
+from jaxgmm.core.compilation import to_host
+from jaxgmm.core.families import FAMILIES
+from jaxgmm.core.floors import floored_directions
+from jaxgmm.core.geometry import column_variances
+from jaxgmm.core.model import GMM, assemble, in_family
+from jaxgmm.fitting import validation
+from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.fitting.options import check_serves
+from jaxgmm.fitting.wrappers import Ridge
+from jaxgmm.sklearn import layout
+
+COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
+STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
+
+
+def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    weights = validation.as_weights(sample_weight, rows, "sample_weight")
+    if weights is not None and not weights.any():
+        raise ValueError("sample_weight is zero for every row; at least one weight must be positive")
+    return weights
+
+
+class Mixture(DensityMixin, BaseEstimator):
+    """A subclass brings the parameters, and ``_fit``."""
+
+    converged_: bool
+    n_iter_: int
+    lower_bound_: float
+    lower_bounds_: list[float]
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the mixture. Whole-number weights act as repeats of their rows."""
+        resumed = self.warm_start and hasattr(self, "converged_")
+        X, weights = self._checked(X, sample_weight, ensure_min_samples=2, reset=not resumed)
+        with jax.enable_x64(X.dtype == np.float64):
+            self._fit(X, weights, check_random_state(self.random_state), resumed)
+        if not self.converged_ and self.max_iter != 0:
+            message = f"the fit had not converged after {self.n_iter_} steps; raise max_iter or tol"
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        return self
+
+    def _fit(
+        self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
+    ) -> None:
+        raise NotImplementedError
+
+    def _checked(self, X: Any, sample_weight: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        self._check_parameters()
+        X = self._rows(X, **checks)
+        read_table(X, "X").check_finite()
+        return X, checked_weights(sample_weight, len(X))
+
+    def _rows(self, X: Any, **checks: Any) -> np.ndarray:
+        """scikit-learn's checks, but for finiteness: its message does not name the cell."""
+        if hasattr(X, "columns"):
+            read_table(X, "X").check_finite()
+        return validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
+
+    @property
+    def _ridge(self) -> float:
+        return 0.0 if self.reg_covar == "auto" else float(self.reg_covar)
+
+    def _options(
+        self,
+        trainer: jaxgmm.Trainer,
+        X: np.ndarray,
+        weights: np.ndarray | None,
+        random: np.random.RandomState,
+        resumed: GMM | None,
+    ) -> dict[str, Any]:
+        family = self.covariance_type
+        options = {
+            "trainer": Ridge(trainer, self._ridge) if self._ridge else trainer,
+            "floor": None if self.reg_covar == "auto" else 0,
+            "weights": weights,
+            "max_steps": self.max_iter,
+            "tolerance": self.tol,
+            "progress": bool(self.verbose),
+            "key": int(random.randint(2**31 - 1)),
+        }
+        check_serves(trainer, resumed.covariance if resumed else family)
+        if resumed:
+            learnt = FAMILIES[vars(self).get("_learnt_family", family)]
+            if learnt.name != family and not learnt.learnt_axes:
+                raise ValueError(
+                    f"a warm start cannot change covariance_type from {learnt.name!r} to {family!r}"
+                )
+            return options | {"start": resumed}
+        given = any(part is not None for part in self._given_parts())
+        if given or self.init_params.startswith("random"):
+            starts = [self._start(X, weights, random) for _ in range(self.n_init)]
+            return options | {"start": jaxgmm.stack(starts), "restarts": self.n_init}
+        return options | {"start": self._method, "restarts": self.n_init, "covariance": family}
+
+    @property
+    def _method(self) -> str:
+        return "lbg" if self.init_params == "lbg" else "k-means++"
+
+    def _check_parameters(self) -> None:
+        for name, known in (("covariance_type", COVARIANCE_TYPES), ("init_params", STARTS)):
+            if getattr(self, name) not in known:
+                raise ValueError(f"{name} must be one of {', '.join(known)}; got {getattr(self, name)!r}")
+        for name, default in (("reg_covar", "auto"), ("tol", None)):
+            value = getattr(self, name)
+            if value != default and not (isinstance(value, numbers.Real) and 0 <= float(value) < np.inf):
+                raise ValueError(f"{name} must be {default!r} or a number, zero or more; got {value!r}")
+        validation.as_count(self.n_components, "n_components")
+        validation.as_count(self.n_init, "n_init")
+        validation.as_count(self.max_iter or 0, "max_iter", 0)
+
+    def _start(self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState) -> GMM:
+        family, k, dims = self.covariance_type, self.n_components, X.shape[1]
+        shares, means, precisions = self._given_parts()
+        if means is None and self.init_params.startswith("random"):
+            chances = None if weights is None else weights / weights.sum()
+            means = X[random.choice(len(X), k, replace=False, p=chances)]
+        if means is not None and np.shape(means) != (k, dims):
+            raise ValueError(f"means_init must have shape {(k, dims)}; got {np.shape(means)}")
+        if shares is not None and np.shape(shares) != (k,):
+            raise ValueError(f"weights_init must have shape {(k,)}; got {np.shape(shares)}")
+        if precisions is None or means is None:
+            found = to_host(jaxgmm.start(int(random.randint(2**31 - 1)), X, k, self._method, family, weights))
+        if precisions is not None:
+            factors = layout.factors_of(precisions, family, k, dims)
+        elif means is None:
+            factors = layout.to_arrays(found)[2]
+        else:  # the cells that were found are not those of these means, so only their pooled spread is used
+            variances = np.broadcast_to(_pooled(found), (k, dims))
+            factors = layout.to_arrays(in_family(assemble(found.weights, found.means, variances), family))[2]
+        if shares is None:
+            shares = found.weights if means is None else np.full(k, 1 / k)
+        model = layout.from_arrays(family, shares, found.means if means is None else means, factors, X.dtype)
+        validation.check_model(model, "the start (weights_init, means_init, precisions_init)")
+        return model
+
+    def _given_parts(self) -> tuple[Any, Any, Any]:
+        """The start's weights, means and precisions, where the caller chose them."""
+        return None, None, None
+
+    def _set_attributes(self, result: jaxgmm.FitResult, model: GMM) -> None:
+        self._set_model(model, result.floor)
+        self.converged_, self.n_iter_ = result.converged, result.steps
+
+    def _set_model(self, model: GMM, floor: Any) -> None:
+        self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
+        self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
+        self._learnt_family, self.floored_ = (
+            model.covariance,
+            np.asarray(floored_directions(model, floor)) > 0,
+        )
+
+    def _factors(self, to_sample: bool = False) -> np.ndarray:
+        """scikit-learn scores with ``precisions_cholesky_``, samples with ``covariances_``. Either serves."""
+        if hasattr(self, "precisions_cholesky_") and not (to_sample and hasattr(self, "covariances_")):
+            return self.precisions_cholesky_
+        return layout.factors_of_covariances(self.covariances_, self.covariance_type)
+
+    def _model(self, dtype: Any = None, to_sample: bool = False) -> GMM:
+        """Built from the attributes each time, since people do assign to them."""
+        check_is_fitted(self)
+        dtype = dtype or np.result_type(np.asarray(self.means_), np.float32)
+        return layout.from_arrays(
+            self.covariance_type, self.weights_, self.means_, self._factors(to_sample), dtype
+        )
+
+    @property
+    def model_(self) -> GMM:
+        """The fitted mixture as a ``jaxgmm.GMM``."""
+        return self._model().replace(columns=getattr(self, "feature_names_in_", None))
+
+    def _for_scoring(self, dtype: np.dtype) -> GMM:
+        return layout.for_scoring(self.covariance_type, self.weights_, self.means_, self._factors(), dtype)
+
+    def _log_total(self) -> float:
+        """What scikit-learn's scores have beyond that mixture's, where its weights do not sum to 1."""
+        return 0.0
+
+    def _apply(self, function: Callable[[GMM, np.ndarray], Any], X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = self._rows(X, reset=False)
+        dtype = np.result_type(X, np.asarray(self.means_))
+        model = self._for_scoring(dtype)
+        try:
+            values = np.asarray(function(model, X))
+        except ValueError as error:
+            fault = error
+        else:
+            return values if values.flags.writeable else values.copy()
+        read_table(X, "X").check_finite()  # to name a bad cell as this caller does
+        raise fault
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, sample_weight=sample_weight).predict(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._apply(jaxgmm.predict, X).astype(np.intp)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._apply(jaxgmm.responsibilities, X)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        return self._apply(jaxgmm.log_prob, X) + self._log_total()
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The mean log-likelihood."""
+        return (
+            float(self._apply(partial(jaxgmm.evaluate_population, weights=sample_weight), X))
+            + self._log_total()
+        )
+
+    def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Rows drawn from the mixture, grouped by component, and each one's component."""
+        key = int(check_random_state(self.random_state).randint(2**31 - 1))
+        drawn = jaxgmm.sample(
+            key, self._model(to_sample=True), validation.as_count(n_samples, "n_samples"), labels=True
+        )
+        rows, labels = map(np.asarray, drawn)
+        order = np.argsort(labels.astype(np.min_scalar_type(labels.max())), kind="stable")  # a radix sort
+        return rows.take(order, 0), labels[order].astype(np.intp)
+
+
+def _pooled(model: GMM) -> np.ndarray:
+    return np.asarray(model.weights @ column_variances(model))

@@ -1,0 +1,181 @@
+"""A drop-in replacement for ``sklearn.mixture.BayesianGaussianMixture``."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+import jaxgmm
+from jaxgmm.core.backend import matmul
+from jaxgmm.core.compilation import to_host
+from jaxgmm.core.floors import CONSTANT_COLUMN_FLOOR, FLOOR_SHARE
+from jaxgmm.core.model import GMM
+from jaxgmm.fitting.data.sources import pieces
+from jaxgmm.fitting.validation import vouched_for
+from jaxgmm.sklearn import layout
+from jaxgmm.sklearn.base import Mixture
+
+PRIOR_TYPES = ("dirichlet_process", "dirichlet_distribution")
+# scikit-learn's parameter for each option of the trainer.
+PRIORS = {
+    "concentration": "weight_concentration_prior",
+    "mean_rows": "mean_precision_prior",
+    "rows": "degrees_of_freedom_prior",
+}
+
+
+class BayesianGaussianMixture(Mixture):
+    """scikit-learn's variational mixture, with its parameters, attributes and methods, fitted by jaxgmm.
+
+    Parameters that differ:
+        tol, max_iter: None leaves stopping to the trainer.
+        reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
+        prune: whether to try removing components, which the plain updates empty only slowly. A removal is
+            kept only if it raises the lower bound. With False, or ``tol=0``, the steps are scikit-learn's.
+
+    ``lower_bound_`` bounds the log of the evidence: it has the constants that scikit-learn drops.
+    """
+
+    def __init__(
+        self,
+        *,
+        n_components: int = 1,
+        covariance_type: str = "full",
+        tol: float | None = None,
+        reg_covar: float | str = "auto",
+        max_iter: int | None = None,
+        n_init: int = 1,
+        init_params: str = "kmeans",
+        weight_concentration_prior_type: str = "dirichlet_process",
+        weight_concentration_prior: float | None = None,
+        mean_precision_prior: float | None = None,
+        mean_prior: Any = None,
+        degrees_of_freedom_prior: float | None = None,
+        covariance_prior: Any = None,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        verbose_interval: int = 10,
+        prune: bool = True,
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.tol = tol
+        self.reg_covar = reg_covar
+        self.max_iter = max_iter
+        self.n_init = n_init
+        self.init_params = init_params
+        self.weight_concentration_prior_type = weight_concentration_prior_type
+        self.weight_concentration_prior = weight_concentration_prior
+        self.mean_precision_prior = mean_precision_prior
+        self.mean_prior = mean_prior
+        self.degrees_of_freedom_prior = degrees_of_freedom_prior
+        self.covariance_prior = covariance_prior
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.verbose = verbose
+        self.verbose_interval = verbose_interval
+        self.prune = prune
+
+    def _set_priors(self, X: np.ndarray, weights: np.ndarray | None) -> None:
+        dims, family = X.shape[1], self.covariance_type
+        if self.weight_concentration_prior_type not in PRIOR_TYPES:
+            kind = self.weight_concentration_prior_type
+            raise ValueError(
+                f"weight_concentration_prior_type must be {' or '.join(PRIOR_TYPES)}; got {kind!r}"
+            )
+        defaults = (1 / self.n_components, 0), (1.0, 0), (dims, dims - 1)
+        for name, (default, bound) in zip(PRIORS.values(), defaults, strict=True):
+            value = default if getattr(self, name) is None else getattr(self, name)
+            if not (isinstance(value, numbers.Real) and bound < float(value) < np.inf):
+                raise ValueError(f"{name} must be a number greater than {bound}; got {value!r}")
+            setattr(self, f"{name}_", value)
+        mean, covariance = _moments(X, weights)
+        covariance = {"diag": covariance.diagonal(), "spherical": covariance.diagonal().mean()}.get(
+            family, covariance
+        )
+        for name, found in (("mean_prior", mean), ("covariance_prior", covariance)):
+            given = found if getattr(self, name) is None else np.array(getattr(self, name), np.float64)
+            if np.shape(given) != np.shape(found):
+                raise ValueError(f"{name} must have shape {np.shape(found)}; got {np.shape(given)}")
+            setattr(self, f"{name}_", given[()])
+        layout.factors_of_covariances(
+            np.atleast_1d(self.covariance_prior_),
+            family if np.ndim(covariance) < 2 else "tied",
+            "covariance_prior",
+        )
+
+    def _trainer(self) -> Any:
+        return jaxgmm.trainer(
+            "variational",
+            process=self.weight_concentration_prior_type == PRIOR_TYPES[0],
+            mean=self.mean_prior_,
+            scatter=self.covariance_prior_,
+            **{option: float(getattr(self, f"{name}_")) for option, name in PRIORS.items()},
+            prune=self.prune,
+        )
+
+    def _fit(
+        self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
+    ) -> None:
+        start = self._mixture(self._model(X.dtype)) if resumed else None
+        self._set_priors(X, weights)
+        trainer, total = self._trainer(), len(X) if weights is None else float(weights.sum())
+        options = self._options(trainer, X, weights, random, start)
+        # The fit returns a mixture, and not the counts behind it; so the last update is made here.
+        options["max_steps"] = None if self.max_iter is None else max(self.max_iter - 1, 0)
+        options["tolerance"] = None if self.tol is None else self.tol / total
+        result = jaxgmm.fit(X, self.n_components, **options)
+        model, ridge = to_host(result.model).replace(columns=None), self._ridge
+        stats = jaxgmm.e_step(model, X, weights).replace(floor=result.floor)
+        stats, prior = to_host(stats).widened(np.full_like(model.variances, ridge)), trainer.prior(model)
+        posterior = trainer.posterior(prior, stats)
+        self._set_attributes(result, posterior.model)
+        self._set_posterior(trainer, posterior)
+        mixture, log_total = trainer.mixture(posterior)
+        likelihood = float(jaxgmm.evaluate_population(mixture, X, weights) + log_total)
+        earlier, self.lower_bound_ = (
+            getattr(self, "lower_bound_", np.inf),
+            total * likelihood - float(trainer.divergence(prior, posterior)),
+        )
+        self.converged_ |= bool(resumed and abs(self.lower_bound_ - earlier) < (self.tol or 0))
+        self.n_iter_, self.lower_bounds_ = result.steps + (self.max_iter != 0), [self.lower_bound_]
+
+    def _set_posterior(self, trainer: Any, posterior: Any) -> None:
+        concentrations, degrees = trainer.concentrations(posterior.counts)[0], trainer.degrees(posterior)
+        shares = concentrations / concentrations.sum(1, keepdims=True)
+        if trainer.process:
+            weights = shares[:, 0] * np.cumprod(np.append(1, shares[:-1, 1])).astype(shares.dtype)
+        else:
+            weights = shares[0]
+        self.weights_ = weights / weights.sum()
+        self.weight_concentration_ = tuple(concentrations.T) if trainer.process else concentrations[0]
+        self.mean_precision_ = self.mean_precision_prior_ + posterior.counts
+        self.degrees_of_freedom_ = degrees[0] if self.covariance_type == "tied" else degrees
+
+    def _posterior_mixture(self, model: GMM) -> tuple[GMM, Any]:
+        counts = np.maximum(self.mean_precision_ - self.mean_precision_prior_, 0).astype(model.dtype)
+        return self._trainer().mixture((model, counts))
+
+    def _mixture(self, model: GMM) -> GMM:
+        return self._posterior_mixture(model)[0]
+
+    def _for_scoring(self, dtype: np.dtype) -> GMM:
+        model = super()._for_scoring(dtype)
+        return vouched_for(self._mixture(model), model.known_log_determinants)
+
+    def _log_total(self) -> float:
+        return float(self._posterior_mixture(self._model(np.float64))[1])
+
+
+def _moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The mean, and the unbiased covariance; kept invertible if columns are constant or dependent."""
+    origin = X[0 if weights is None else weights.argmax()].astype(np.float64)
+    total, first, products = 0.0, 0.0, 0.0
+    for x, own in pieces([(X, weights)]):
+        gaps = x - origin
+        total, first, products = total + own.sum(), first + own @ gaps, products + matmul(gaps.T * own, gaps)
+    covariance = (products - np.outer(first, first) / total) / (total - 1 if total >= 2 else total)
+    spreads = covariance.diagonal()
+    margins = np.where(spreads > 0, FLOOR_SHARE * spreads, CONSTANT_COLUMN_FLOOR)
+    return origin + first / total, (covariance + covariance.T) / 2 + np.diag(margins)

@@ -1,0 +1,163 @@
+"""Classifying with a mixture for each class."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import jaxgmm
+from jaxgmm.core.compilation import to_host
+from jaxgmm.core.floors import CONSTANT_COLUMN_FLOOR
+from jaxgmm.core.spacing import observed_moments
+from jaxgmm.fitting import validation
+from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.sklearn.base import checked_weights
+
+# Of a column's variance: the least that the default prior pulls towards, if no class varies in it.
+LEAST_SCALE = 1e-6
+
+
+class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
+    """Bayes's rule on a Gaussian mixture for each class, also known as mixture discriminant analysis.
+
+    Args:
+        n_components: in each class. Given several, such as ``range(1, 6)``, BIC chooses for each class.
+        covariance_type: any jaxgmm family. Given a list, or "all", BIC chooses for each class.
+        priors: the classes' probabilities, in sorted order. By default their shares of the weight.
+        trainer: by default ``map``, pulling towards the variances within the classes, so that a class with
+            fewer rows than columns is still scored well. "em" gives maximum likelihood.
+        n_init, max_iter, tol: each fit's restarts, most steps and tolerance.
+        missing: whether NaN cells are unobserved, in fitting and in predicting.
+
+    Attributes:
+        classes_: the labels, sorted.
+        class_prior_: their probabilities.
+        models_: a ``jaxgmm.GMM`` for each.
+        converged_, n_iter_: for each, whether its fit converged, and after how many steps.
+    """
+
+    def __init__(
+        self,
+        n_components: int | Iterable[int] = 1,
+        *,
+        covariance_type: str | Iterable[str] = "full",
+        priors: Any = None,
+        trainer: str | jaxgmm.Trainer | None = None,
+        n_init: int = 1,
+        max_iter: int | None = None,
+        tol: float | None = None,
+        missing: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.n_components = n_components
+        self.covariance_type = covariance_type
+        self.priors = priors
+        self.trainer = trainer
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.missing = missing
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Whole-number weights act as repeats. A class whose rows have no weight is left out."""
+        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32], ensure_all_finite=False)
+        self._check_cells(X)
+        check_classification_targets(y)
+        weights = checked_weights(sample_weight, len(X))
+        weights = np.ones(len(X)) if weights is None else weights.astype(np.float64)
+        weights /= min(1, weights[weights > 0].mean())  # priors and BIC count them as rows
+        self.classes_ = np.unique(y[weights > 0])
+        groups = [(X[own], weights[own]) for label in self.classes_ for own in [(y == label) & (weights > 0)]]
+        self.class_prior_ = self._priors(np.array([own.sum() for _, own in groups]))
+        options = {
+            "trainer": self.trainer or jaxgmm.trainer("map", scale=_variances_within(groups)),
+            "restarts": self.n_init,
+            "max_steps": self.max_iter,
+            "tolerance": self.tol,
+            "missing": self.missing,
+            "key": int(check_random_state(self.random_state).randint(2**31 - 1)),
+        }
+        fits = [self._fit_class(*pair, options) for pair in zip(self.classes_.tolist(), groups, strict=True)]
+        names = getattr(self, "feature_names_in_", None)
+        self.models_ = [to_host(fit.model).replace(columns=names) for fit in fits]
+        self.converged_ = np.array([fit.converged for fit in fits])
+        self.n_iter_ = np.array([fit.steps for fit in fits])
+        return self
+
+    def _fit_class(self, label: Any, group: tuple[np.ndarray, np.ndarray], options: dict[str, Any]) -> Any:
+        sizes: Any
+        family: Any
+        (x, weights), sizes, family = group, self.n_components, self.covariance_type
+        if weights.sum() < 2 and _is_search(sizes, family):  # BIC needs more, and the simplest would win
+            sizes, family = 1, "spherical"
+        try:
+            with jax.enable_x64(x.dtype == np.float64):
+                if not _is_search(sizes, family):
+                    return jaxgmm.fit(x, sizes, weights=weights, covariance=family, **options)
+                return jaxgmm.select(
+                    x,
+                    sizes if isinstance(sizes, Iterable) else [sizes],
+                    weights=weights,
+                    covariance=family,
+                    **options,
+                )
+        except ValueError as error:
+            raise ValueError(f"class {label!r} cannot be fitted: {error}") from None
+
+    def _priors(self, totals: np.ndarray) -> np.ndarray:
+        if self.priors is None:
+            return totals / totals.sum()
+        priors = validation.as_numbers(self.priors, "priors").astype(np.float64)
+        if priors.shape != totals.shape or not (priors >= 0).all() or not abs(priors.sum() - 1) < 1e-5:
+            raise ValueError(f"priors must be {len(totals)} probabilities that sum to 1; got {self.priors!r}")
+        return priors
+
+    def _check_cells(self, X: np.ndarray) -> None:
+        table = read_table(X, "X", missing=self.missing)
+        names = getattr(self, "feature_names_in_", None)
+        table._replace(columns=None if names is None else tuple(names)).check_finite()
+
+    def predict_joint_log_proba(self, X: Any) -> np.ndarray:
+        """(N, classes) the log of each class's prior times its density."""
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, reset=False)
+        self._check_cells(X)
+        densities = [jaxgmm.log_prob(model, X, missing=self.missing) for model in self.models_]
+        with np.errstate(divide="ignore"):
+            return np.array(densities, np.float64).T + np.log(self.class_prior_)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        joint = self.predict_joint_log_proba(X)
+        return joint - np.logaddexp.reduce(joint, axis=1, keepdims=True)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        likeliest = self.predict_joint_log_proba(X).argmax(1)
+        return self.classes_[likeliest]
+
+
+def _is_search(sizes: Any, family: Any) -> bool:
+    return isinstance(sizes, Iterable) or not isinstance(family, str) or family == "all"
+
+
+def _variances_within(groups: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    totals, means, variances = np.array(
+        [observed_moments(x.astype(np.float64), w) for x, w in groups]
+    ).swapaxes(0, 1)
+    shares = totals / np.maximum(totals.sum(0), np.finfo(np.float64).tiny)
+    within, gaps = (shares * variances).sum(0), means - means[:1]
+    between = (shares * (gaps - (shares * gaps).sum(0)) ** 2).sum(0)
+    return np.where(within > 0, within, np.where(between > 0, LEAST_SCALE * between, CONSTANT_COLUMN_FLOOR))

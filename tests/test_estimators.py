@@ -1,0 +1,115 @@
+"""The Bayesian estimator, the classifier and ``partial_fit``."""
+
+import copy
+
+import numpy as np
+import pytest
+from reference import FAMILIES, clusters
+from scipy.special import multigammaln, softmax
+from scipy.stats import multivariate_normal
+from sklearn import datasets, mixture
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from jaxgmm.sklearn import BayesianGaussianMixture, GaussianMixture, GaussianMixtureClassifier
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+X, Y = datasets.load_iris(return_X_y=True)
+
+
+@parametrize_with_checks([BayesianGaussianMixture(), GaussianMixtureClassifier()])
+def test_scikit_learn_s_own_checks(estimator, check):
+    check(estimator)
+
+
+def fitted_attributes(estimator):
+    return {name: value for name, value in vars(estimator).items() if name.endswith("_")}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kind", ["dirichlet_process", "dirichlet_distribution"])
+def test_from_one_start_the_bayesian_steps_are_scikit_learn_s(family, kind):
+    options = {"n_components": 5, "covariance_type": family, "weight_concentration_prior_type": kind}
+    options |= {
+        "tol": 0,
+        "reg_covar": 1e-4,
+        "warm_start": True,
+        "random_state": 0,
+        "mean_precision_prior": 0.5,
+    }
+    theirs = mixture.BayesianGaussianMixture(max_iter=1, **options).fit(X)
+    ours = BayesianGaussianMixture(max_iter=20, **options)
+    vars(ours).update(copy.deepcopy(fitted_attributes(theirs)))
+    ours.fit(X), theirs.set_params(max_iter=20).fit(X)
+    assert set(theirs.get_params()) <= set(ours.get_params())
+    for name, value in fitted_attributes(theirs).items():
+        if not name.startswith("lower_bound"):
+            np.testing.assert_allclose(getattr(ours, name), value, 1e-5, 1e-6, err_msg=name)
+    for method in ("predict_proba", "score_samples", "score"):
+        np.testing.assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), 1e-5, 1e-6)
+
+
+def test_the_bound_of_one_component_is_the_evidence():
+    x = X[::10, :2]
+    ours = BayesianGaussianMixture(weight_concentration_prior_type="dirichlet_distribution").fit(x)
+    n, prior = len(x), ours.covariance_prior_
+    after = prior + (n - 1) * np.cov(x.T)
+    evidence = -n * np.log(np.pi) - np.log(1 + n) + multigammaln(1 + n / 2, 2) - multigammaln(1, 2)
+    evidence += np.linalg.slogdet(prior)[1] - (1 + n / 2) * np.linalg.slogdet(after)[1]
+    assert ours.lower_bound_ == pytest.approx(evidence, abs=1e-5)
+
+
+def test_by_default_it_empties_spare_components_and_names_bad_priors():
+    ours = BayesianGaussianMixture(n_components=8, random_state=0).fit(clusters(spread=6, rows=3000))
+    assert ours.converged_ and (ours.weights_ > 0.01).sum() == 3 and ours.sample(5)[0].shape == (5, 3)
+    for name, value in (
+        ("mean_prior", [0]),
+        ("covariance_prior", -np.eye(4)),
+        ("degrees_of_freedom_prior", 2),
+    ):
+        with pytest.raises(ValueError, match=name):
+            BayesianGaussianMixture(**{name: value}).fit(X)
+
+
+def test_the_classifier_is_bayes_s_rule():
+    priors = [0.2, 0.3, 0.5]
+    ours = GaussianMixtureClassifier(trainer="em", priors=priors).fit(X, np.array(list("abc"))[Y])
+    logs = [
+        multivariate_normal(X[c == Y].mean(0), np.cov(X[c == Y].T, bias=True)).logpdf(X) for c in range(3)
+    ]
+    np.testing.assert_allclose(
+        ours.predict_proba(X), softmax(np.transpose(logs) + np.log(priors), 1), atol=1e-6
+    )
+    assert ours.predict(X[:1]) == ["a"]
+
+
+def test_the_classifier_chooses_sizes_and_takes_gaps_and_tiny_classes():
+    random = np.random.default_rng(0)
+    corners = random.integers(2, size=(400, 2))
+    x, y = 8 * corners + random.normal(size=(400, 2)), corners.sum(1) % 2
+    x, y = np.vstack([x, [4, 30]]), np.append(y, 2)
+    x[:20, 0] = np.nan
+    ours = GaussianMixtureClassifier(range(1, 4), covariance_type=["EII", "full"], missing=True).fit(x, y)
+    assert [model.num_components for model in ours.models_] == [2, 2, 1] and ours.score(x[20:], y[20:]) == 1
+    with pytest.raises(ValueError, match=r"class 2 cannot be fitted.*too few"):
+        GaussianMixtureClassifier(2).fit(x[20:], y[20:])
+
+
+@pytest.mark.parametrize(
+    ("family", "size"), [("full", 20), ("tied", 100), ("diag", 500), ("spherical", 5000)]
+)
+def test_partial_fit_ends_near_a_whole_fit(family, size):
+    x = clusters(rows=10_000, k=4, spread=4)
+    online = GaussianMixture(4, covariance_type=family, random_state=0)
+    for batch in np.split(x, len(x) // size):
+        online.partial_fit(batch)
+    whole = GaussianMixture(4, covariance_type=family, random_state=0).fit(x)
+    assert online.score(x) > whole.score(x) - 0.02 and online._learner.kept is None
+
+
+def test_partial_fit_goes_on_from_a_fit_with_weights_as_repeats():
+    first = GaussianMixture(2, random_state=0).fit(X)
+    weighted = copy.deepcopy(first).partial_fit(X[:20] + 0.3, sample_weight=np.full(20, 2))
+    repeated = copy.deepcopy(first).partial_fit(np.tile(X[:20] + 0.3, (2, 1)))
+    np.testing.assert_allclose(weighted.covariances_, repeated.covariances_)
+    assert np.abs(weighted.means_ - first.means_).max() > 0.1
+    assert not hasattr(GaussianMixture(trainer="swap"), "partial_fit")
