@@ -10,11 +10,17 @@ from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
 import jaxgmm
+from jaxgmm.core.compilation import to_host
 from jaxgmm.fitting import validation
+from jaxgmm.fitting.algebra import column_positions
 from jaxgmm.fitting.data.tables import read_table
 
 MOST_POINTS = 20_000
 DEVIATIONS = (1, 2)
+MOST_PAIRED = 6
+UNCERTAIN_AREA = 120  # in square points, for a row that is certainly not its likeliest component's
+MARKERS = "osD^vP*X"
+EMPTY_WEIGHT = 1e-6  # as of the components that a variational fit has emptied
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -29,48 +35,111 @@ def _colours(indices: Any) -> np.ndarray:
     return np.asarray(colormaps["tab10"](np.asarray(indices) % 10))
 
 
+def _in_use(model: jaxgmm.GMM) -> np.ndarray:
+    return np.flatnonzero(np.asarray(model.weights) > EMPTY_WEIGHT)
+
+
+def _table(model: jaxgmm.GMM, x: Any, missing: bool) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The rows to show, and the columns' names."""
+    validation.check_model(model, single=True)
+    dims = model.num_dimensions
+    table = read_table(np.empty((0, dims)) if x is None else x, "x", dims, model.columns, missing)
+    table.check_finite()
+    rows = table.rows
+    if len(rows) > MOST_POINTS:
+        rows = rows[np.random.default_rng(0).choice(len(rows), MOST_POINTS, replace=False)]
+    return rows, model.columns or table.columns or tuple(f"column {index}" for index in range(dims))
+
+
 def components(
-    model: jaxgmm.GMM, x: Any = None, columns: Sequence[Any] = (0, 1), ax: Axes | None = None
+    model: jaxgmm.GMM,
+    x: Any = None,
+    columns: Sequence[Any] = (0, 1),
+    ax: Axes | None = None,
+    *,
+    missing: bool = False,
 ) -> Axes:
     """Ellipses at one and two deviations, over the rows coloured by component, in two of the columns.
 
-    A model of one column is drawn as densities over a histogram. At most 20,000 rows are shown.
+    A model of one column is drawn as ``density`` draws it. At most 20,000 rows are shown.
     """
-    validation.check_model(model, single=True)
-    dims = model.num_dimensions
-    table = read_table(np.empty((0, dims)) if x is None else x, "x", dims, model.columns)
-    table.check_finite()
-    rows, names = table.rows, model.columns or table.columns or [f"column {index}" for index in range(dims)]
-    shown: list[Any] = [0] if dims == 1 else [names.index(c) if c in names else c for c in columns]
-    if dims > 1 and (len(shown) != 2 or not set(shown) <= set(range(dims)) or shown[0] == shown[1]):
-        raise ValueError(
-            f"columns must be two different names, or numbers from 0 to {dims - 1}; got {columns!r}"
-        )
-    if len(rows) > MOST_POINTS:
-        rows = rows[np.random.default_rng(0).choice(len(rows), MOST_POINTS, replace=False)]
+    rows, names = _table(model, x, missing)
+    if len(names) == 1:
+        return density(model, x, ax=ax, missing=missing)
+    if len(shown := column_positions(columns, names, len(names))) != 2:
+        raise ValueError(f"columns must be two different names or numbers; got {columns!r}")
     ax = _axes(ax)
-    if dims == 1:
-        _draw_densities(ax, model, rows)
-    else:
-        _draw_ellipses(ax, model, rows, shown)
+    _draw_rows(ax, rows[:, shown], jaxgmm.responsibilities(model, rows, missing=missing), uncertainty=False)
+    _draw_ellipses(ax, jaxgmm.marginal(model, shown))
     ax.set_xlabel(names[shown[0]], parse_math=False)
-    ax.set_ylabel("density" if dims == 1 else names[shown[1]], parse_math=False)
+    ax.set_ylabel(names[shown[1]], parse_math=False)
     return ax
 
 
-def _draw_ellipses(ax: Axes, model: jaxgmm.GMM, rows: np.ndarray, shown: list[int]) -> None:
-    if len(rows):
-        ax.scatter(
-            rows[:, shown[0]],
-            rows[:, shown[1]],
-            c=_colours(jaxgmm.predict(model, rows)),
-            s=6,
-            alpha=0.4,
-            linewidths=0,
-        )
-    means = np.asarray(model.means, np.float64)[:, shown]
-    covariances = np.asarray(jaxgmm.covariances(model), np.float64)[:, shown][:, :, shown]
-    for index in np.flatnonzero(np.asarray(model.weights)):
+def density(
+    model: jaxgmm.GMM, x: Any = None, column: int | str = 0, ax: Axes | None = None, *, missing: bool = False
+) -> Axes:
+    """The mixture's density in one column, and each component's part of it, over the rows' histogram."""
+    rows, names = _table(model, x, missing)
+    ax, (shown,) = _axes(ax), column_positions([column], names, len(names))
+    _draw_densities(ax, jaxgmm.marginal(model, shown), rows[:, shown])
+    ax.set_xlabel(names[shown], parse_math=False)
+    ax.set_ylabel("density")
+    return ax
+
+
+def pairs(
+    model: jaxgmm.GMM,
+    x: Any = None,
+    columns: Sequence[Any] | None = None,
+    axes: Any = None,
+    *,
+    missing: bool = False,
+) -> np.ndarray:
+    """Every pair of the columns, by default the first six, with each one's density on the diagonal.
+
+    A row is drawn larger the less certain its component is. ``axes`` is a square grid, as is the result.
+    """
+    rows, names = _table(model, x, missing)
+    shown = column_positions(
+        range(len(names))[:MOST_PAIRED] if columns is None else columns, names, len(names)
+    )
+    size, shares = len(shown), jaxgmm.responsibilities(model, rows, missing=missing)
+    if axes is None:
+        from matplotlib import pyplot
+
+        inches = (max(5.0, 2.2 * size),) * 2
+        axes = pyplot.subplots(size, size, figsize=inches, sharex="col", squeeze=False, layout="constrained")[
+            1
+        ]
+    if np.shape(axes) != (size, size):
+        raise ValueError(f"axes must be a grid of shape {(size, size)}; got {np.shape(axes)}")
+    for (row, column), ax in np.ndenumerate(axes):
+        across, up = shown[column], shown[row]
+        if row == column:
+            _draw_densities(ax, jaxgmm.marginal(model, across), rows[:, across])
+            ax.set_yticks([])
+        else:
+            _draw_rows(ax, rows[:, [across, up]], shares, uncertainty=True)
+            _draw_ellipses(ax, jaxgmm.marginal(model, [across, up]))
+        ax.set_xlabel(names[across] if row == size - 1 else "", parse_math=False)
+        ax.set_ylabel(names[up] if column == 0 else "", parse_math=False)
+    return np.asarray(axes)
+
+
+def _draw_rows(ax: Axes, points: np.ndarray, shares: Any, uncertainty: bool) -> None:
+    if len(points):
+        shares = np.asarray(shares)
+        sizes = 6 + UNCERTAIN_AREA * (1 - shares.max(1)) if uncertainty else 6
+        ax.scatter(points[:, 0], points[:, 1], c=_colours(shares.argmax(1)), s=sizes, alpha=0.5, linewidths=0)
+
+
+def _draw_ellipses(ax: Axes, model: jaxgmm.GMM) -> None:
+    means, covariances = (
+        np.asarray(model.means, np.float64),
+        jaxgmm.covariances(to_host(model).astype(np.float64)),
+    )
+    for index in _in_use(model):
         variances, directions = np.linalg.eigh(covariances[index])
         width, height = 2 * np.sqrt(np.maximum(variances, 0))
         angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
@@ -84,13 +153,22 @@ def _draw_ellipses(ax: Axes, model: jaxgmm.GMM, rows: np.ndarray, shown: list[in
     ax.autoscale_view()
 
 
-def _draw_densities(ax: Axes, model: jaxgmm.GMM, rows: np.ndarray) -> None:
+def _bins(values: np.ndarray) -> Any:
+    """For rounded values, a whole number of steps wide: other bins would make a comb of them."""
+    count, different = int(np.clip(2 * np.sqrt(len(values)), 5, 60)), np.unique(values)
+    if len(different) < 2 or (step := np.diff(different).min()) < np.ptp(values) / (20 * count):
+        return count
+    width = step * max(1, round(np.ptp(values) / count / step))
+    return np.arange(different[0] - step / 2, different[-1] + width, width)
+
+
+def _draw_densities(ax: Axes, model: jaxgmm.GMM, values: np.ndarray) -> None:
     deviations = np.sqrt(np.asarray(jaxgmm.covariances(model), np.float64))[:, 0]
-    grid = np.sort((np.asarray(model.means) + deviations * np.linspace(-4, 4, 129)).ravel())
-    if len(rows):
-        ax.hist(rows[:, 0], bins=60, density=True, color="0.85")
+    grid = np.sort((np.asarray(model.means) + deviations * np.linspace(-4, 4, 129))[_in_use(model)].ravel())
+    if len(values := values[~np.isnan(values)].astype(np.float64)):
+        ax.hist(values, bins=_bins(values), density=True, color="0.85")
     densities = np.exp(np.asarray(jaxgmm.component_log_probs(model, grid)))
-    for index in np.flatnonzero(np.asarray(model.weights)):
+    for index in _in_use(model):
         ax.plot(grid, densities[:, index], color=_colours(index), linewidth=1)
     ax.plot(grid, densities.sum(1), color="black", linestyle="--", linewidth=1)
 
@@ -116,10 +194,39 @@ def histories(
 
 
 def criterion(selection: jaxgmm.Selection, ax: Axes | None = None) -> Axes:
-    """The criterion by number of components, from ``jaxgmm.select``, with the winner ringed."""
-    ax, best = _axes(ax), selection.components
-    ax.plot(list(selection.scores), list(selection.scores.values()), marker="o")
-    ax.plot(best, selection.scores[best], "o", markersize=14, fillstyle="none", color="C3")
+    """The criterion by number of components, from ``jaxgmm.select``: a line a family, and the winner ringed.
+
+    A candidate that could not be fitted is a gap in its line, and a cross along the foot of the plot.
+    """
+    ax, best = _axes(ax), (selection.covariance, selection.components)
+    scores = {key if isinstance(key, tuple) else (best[0], key): v for key, v in selection.scores.items()}
+    for index, family in enumerate(families := dict.fromkeys(family for family, _ in scores)):
+        line = {k: score for (own, k), score in scores.items() if own == family}
+        style: dict[str, Any] = {
+            "marker": MARKERS[index % len(MARKERS)],
+            "linestyle": "--" if index >= 10 else "-",
+        }
+        ax.plot(
+            list(line),
+            list(line.values()),
+            color=_colours(index),
+            markersize=4,
+            linewidth=1,
+            label=family,
+            **style,
+        )
+    ax.plot(best[1], scores[best], "o", markersize=14, fillstyle="none", color="black")
+    if failed := sorted({k for (_, k), score in scores.items() if np.isnan(score)}):
+        ax.plot(
+            failed,
+            [0.02] * len(failed),
+            "x",
+            color="0.4",
+            transform=ax.get_xaxis_transform(),
+            label="not fitted",
+        )
+    if len(families) > 1 or failed:
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", frameon=False)
     held_out = selection.criterion == "held-out"
     name = "held-out log-likelihood (higher" if held_out else f"{selection.criterion.upper()} (lower"
     ax.set(xlabel="components", ylabel=f"{name} is better)")

@@ -52,3 +52,29 @@ def test_criterion(ax):
     assert (
         ax.lines[1].get_xydata().tolist() == [[3, min(chosen.scores.values())]] and "BIC" in ax.get_ylabel()
     )
+
+
+def test_criterion_has_a_line_a_family_and_shows_failures(ax):
+    chosen = jaxgmm.select(clusters(rows=30), [1, 2, 31], covariance=["EII", "VEV"])
+    plots.criterion(chosen, ax=ax)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["EII", "VEV", "not fitted"]
+    np.testing.assert_array_equal(ax.lines[1].get_ydata(), [chosen.scores["VEV", k] for k in (1, 2, 31)])
+
+
+def test_density_of_a_named_column(ax):
+    model = random_model("full").replace(columns=["a", AWKWARD, "c"])
+    plots.density(model, clusters().round(), AWKWARD, ax=ax)
+    grid, density = ax.lines[-1].get_data()
+    mean = np.asarray(model.weights) @ np.asarray(model.means)[:, 1]
+    assert np.trapezoid(grid * density, grid) == pytest.approx(mean, abs=2e-3) and ax.get_xlabel() == AWKWARD
+    assert {patch.get_width() for patch in ax.patches} == {1}
+
+
+def test_pairs_draw_uncertain_rows_larger():
+    model, x, figure = random_model("full").replace(columns=["a", AWKWARD, "c"]), clusters(rows=50), Figure()
+    axes = plots.pairs(model, x, ["c", AWKWARD], figure.subplots(2, 2))
+    figure.savefig(io.BytesIO())
+    points = axes[1, 0].collections[0]
+    np.testing.assert_array_equal(points.get_offsets(), x[:, [2, 1]])
+    doubts = 1 - reference.responsibilities(model, x).max(1)
+    assert np.corrcoef(points.get_sizes(), doubts)[0, 1] > 0.999 and axes[1, 0].get_ylabel() == AWKWARD
