@@ -23,6 +23,7 @@ METHODS = frozenset(
         "measure",
         "objective",
         "rejects",
+        "unfinished",
         "step",
         "score",
         "model_vectors",
@@ -74,6 +75,11 @@ class Trainer:
         return False
 
     @property
+    def regularised(self) -> bool:
+        """Whether a prior keeps a component from gaining by few rows, so that such a one is no fault."""
+        return False
+
+    @property
     def max_steps(self) -> int:
         return 1000
 
@@ -120,6 +126,10 @@ class Trainer:
 
     def rejects(self, state: Any, stats: Stats) -> Any:
         """Whether this pass measured only a trial that has failed. The loop then passes over it."""
+        return False
+
+    def unfinished(self, state: Any) -> Any:
+        """Whether it has more to try, so that only ``max_steps`` may end the fit."""
         return False
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:

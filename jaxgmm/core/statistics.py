@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from jaxgmm.core.backend import is_traced, matmul
 from jaxgmm.core.compilation import jitted
-from jaxgmm.core.geometry import diagonal_along_axes, matrix_along_axes
-from jaxgmm.core.linalg import diagonal_matrices, outer
+from jaxgmm.core.geometry import along_axes, diagonal_along_axes, for_each_component, matrix_along_axes
+from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -109,6 +109,40 @@ class Stats:
             full=None if self.full is None else self.full + matrix_along_axes(axes, added),
         )
 
+    def with_prior(self, rows: Any, scatter: Any, mean_rows: Any = 0.0, mean: Any = None) -> Stats:
+        """These statistics and a conjugate prior's, so that ``m_step`` gives the posterior's model.
+
+        Each component's covariance gains ``rows`` rows whose products sum to ``scatter``: a (D, D) matrix, or
+        its (D,) diagonal. Its mean gains ``mean_rows`` rows at the (D,) ``mean``. The new counts include
+        ``rows``, so take the weights from the old ones. For one model, not a stack.
+        """
+        model, xp = self.model, self.model.xp
+        scatter = xp.asarray(scatter, model.dtype)
+        gaps = (
+            0 * self.first
+            if mean is None
+            else along_axes(model, xp.asarray(mean, model.dtype)[None] - model.means)
+        )
+        held, counts = (self.counts + mean_rows)[:, None], self.counts + rows
+        shift = (self.first + mean_rows * gaps) / xp.where(held > 0, held, 1)
+        sums = {"counts": counts, "first": counts[:, None] * shift}
+        if scatter.ndim == 1 and self.full is None and self.scatter is None:
+            spread = diagonal_along_axes(model, xp.broadcast_to(scatter, gaps.shape))
+            return self.replace(
+                **sums, second=self.second + spread + mean_rows * gaps**2 + (rows - mean_rows) * shift**2
+            )
+        added = (diagonal_matrices(scatter) if scatter.ndim == 1 else scatter)[None]
+        if model.axes is not None:
+            axes = for_each_component(model, model.axes)
+            added = matmul(axes.mT, matmul(added, axes))
+        added = added + mean_rows * outer(gaps, gaps) + (rows - mean_rows) * outer(shift, shift)
+        return self.replace(
+            **sums,
+            second=self.second + diagonals(added),
+            scatter=None if self.scatter is None else self.scatter + added.sum(0),
+            full=None if self.full is None else self.full + added,
+        )
+
 
 @jitted()
 def _ratio(total: Array, weight: Array) -> Array:
@@ -128,8 +162,8 @@ def resolve_moments(model: GMM, moments: str | None) -> str:
         raise ValueError(f"moments must be one of {', '.join(MOMENTS)}; got {moments!r}")
     if moments is None:
         return model.family.moments
-    # Components with axes of their own have no common coordinates to pool in.
-    return "full" if moments == "scatter" and model.family.own_axes else moments
+    # Components with axes of their own have no common coordinates to pool in, and some M-steps need more.
+    return "full" if moments == "scatter" and model.family.moments == "full" else moments
 
 
 def products_about_means(products: Array, counts: Array, first: Array, means: Array) -> Array:
@@ -151,6 +185,16 @@ def within_scatter(stats: Stats) -> Array:
         raise ValueError('these statistics hold no scatter: measure them with e_step(..., moments="scatter")')
     between = matmul(stats.first.mT, stats.first / safe_counts(stats))
     return (pooled - between) / stats.counts.sum(-1)[..., None, None]
+
+
+def component_covariances(stats: Stats, shift: Array, squares: Array) -> Array:
+    """(K, D, D) about the new means, along the axes. A component that no row chose has ``squares``."""
+    if stats.full is None:
+        raise ValueError(
+            f'a {stats.model.covariance} model needs statistics from e_step(..., moments="full")'
+        )
+    matrices = stats.full / safe_counts(stats)[..., None] - outer(shift, shift)
+    return stats.model.xp.where((stats.counts > 0)[..., None, None], matrices, diagonal_matrices(squares))
 
 
 def own_statistics(model: GMM, moments: str | None) -> Stats:
