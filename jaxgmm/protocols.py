@@ -15,21 +15,8 @@ from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.statistics import Stats, own_statistics
 
-METHODS = frozenset(
-    [
-        "update",
-        "init",
-        "models",
-        "measure",
-        "objective",
-        "rejects",
-        "unfinished",
-        "step",
-        "score",
-        "model_vectors",
-        "stats_vector",
-    ]
-)
+TRAINER_METHODS = {"update", "init", "models", "measure", "objective", "rejects", "unfinished", "step"}
+METHODS = TRAINER_METHODS | {"score", "model_vectors", "stats_vector"}
 
 
 @dataclass(frozen=True)

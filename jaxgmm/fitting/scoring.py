@@ -1,6 +1,7 @@
 """Comparing models on sequences of frames, with any scorer."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxgmm.core.model import GMM
 from jaxgmm.fitting.data.rows import like, rows_for
 from jaxgmm.fitting.execution.routes import compiles_scoring
 from jaxgmm.fitting.inference import Models, as_models, call, finite
-from jaxgmm.fitting.validation import as_members, check_model
+from jaxgmm.fitting.validation import as_flag, as_members, check_model
 from jaxgmm.protocols import Scorer, runs_eagerly
 
 
@@ -26,10 +27,14 @@ def score(
     scorer: str | Scorer = "likelihood",
     background: GMM | None = None,
     weights: Any = None,
+    *,
+    missing: bool = False,
 ) -> Array:
     """(S,) a score for each model, in a list or a stack, on one sequence of frames. Higher is likelier."""
     models, background = _comparable(models, background)
-    return like(models, _score_each(models, [(x, weights, "x", "weights")], scorer, background)[0])
+    return like(
+        models, _score_each(models, [(x, weights, "x", "weights")], _chosen(scorer, missing), background)[0]
+    )
 
 
 @keeps_float64
@@ -39,20 +44,35 @@ def score_many(
     scorer: str | Scorer = "likelihood",
     background: GMM | None = None,
     weights: Sequence[Any] | None = None,
+    *,
+    missing: bool = False,
 ) -> Array:
     """(C, S) ``score`` for each of many sequences, of any lengths. ``weights`` has an entry for each."""
     models, background = _comparable(models, background)
-    scores = _score_each(models, as_members(arrays, weights), scorer, background)
+    scores = _score_each(models, as_members(arrays, weights), _chosen(scorer, missing), background)
     if is_traced(scores):
         return jnp.stack(scores)
     return like(models, np.array(to_host(scores), models.dtype).reshape(len(scores), len(models.weights)))
 
 
+def _chosen(scorer: str | Scorer, missing: bool) -> Scorer:
+    """A scorer can take NaN cells if it has an option ``missing``."""
+    chosen: Any = registry.scorer(scorer)
+    if as_flag(missing, "missing") and not hasattr(chosen, "missing"):
+        raise ValueError(
+            f"missing=True needs a scorer like likelihood; {type(chosen).__name__} has no such option"
+        )
+    return replace(chosen, missing=True) if missing else chosen
+
+
 def _score_each(
-    models: GMM, members: list[tuple[Any, Any, str, str]], scorer: Any, background: GMM | None
+    models: GMM, members: list[tuple[Any, Any, str, str]], scorer: Scorer, background: GMM | None
 ) -> list[Any]:
-    scorer, shared = registry.scorer(scorer), (unnamed(models), background)
-    clips = [rows_for(models, x, weights, (name, weights_name)) for x, weights, name, weights_name in members]
+    missing, shared = getattr(scorer, "missing", None), (unnamed(models), background)
+    clips = [
+        rows_for(models, x, weights, (name, weights_name), missing=missing)
+        for x, weights, name, weights_name in members
+    ]
     held = is_traced(shared) or any(isinstance(clip.x, Array) for clip in clips)
     size = sum(len(clip.x) for clip in clips), len(clips)
     if compiles := held or not runs_eagerly(scorer) or compiles_scoring(models, *size):

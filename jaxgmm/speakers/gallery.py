@@ -52,17 +52,12 @@ class Bench:
 
     def measure(self, clips: Sequence[Speech]) -> np.ndarray:
         """(clips, members, 6) the chosen scorer's score, and then the ``Evidence``."""
-        parts = [clip.sums[self.name] for clip in clips] + [
-            clip.pauses.get(self.name, 0 * clip.sums[self.name]) for clip in clips
-        ]
-        scores, pause_scores = np.split(self._standard.scores_of_sums(parts), 2)
+        sums = [clip.sums[self.name] for clip in clips]
+        pauses = [clip.pauses.get(self.name, 0 * own) for clip, own in zip(clips, sums, strict=True)]
+        scores, pause_scores = np.split(self._standard.scores_of_sums(sums + pauses), 2)
         chosen = self._chosen.scores(clips) if self._chosen else scores
-        clarity = np.outer(
-            clip_clarity(np.array([seconds_in(clip.sums[self.name]) for clip in clips])), self._traits[0]
-        )
-        return np.stack(
-            np.broadcast_arrays(chosen, scores, pause_scores, clarity, *self._traits[1:]), axis=-1
-        )
+        clarity = np.outer(clip_clarity(np.array([*map(seconds_in, sums)])), self._traits[0])
+        return np.stack(np.broadcast_arrays(chosen, scores, pause_scores, clarity, *self._traits[1:]), -1)
 
 
 class Gallery:
@@ -124,13 +119,10 @@ class Gallery:
         if not (scored := ~np.isnan(measured[:, 0])).any():
             return Identification(None, None, None, None, clip.seconds, NO_BAND)
         names, closest = list(self.people), int(np.nanargmax(measured[:, 0]))
-        others = np.flatnonzero(
-            scored & (self.voices == np.arange(len(names))) & (self.voices != self.voices[closest])
-        )
+        others = scored & (self.voices == np.arange(len(names))) & (self.voices != self.voices[closest])
+        evidence = Evidence(*measured[[closest, *np.flatnonzero(others)], 1:].T)
         score, standard = measured[closest, :2].tolist()
-        needed = float(threshold(Evidence(*measured[[closest, *others], 1:].T), false_accept)) + (
-            score - standard
-        )
+        needed = float(threshold(evidence, false_accept)) + (score - standard)
         unfit = any(not set(clip.bands) & set(own.bands) for own in self._speech)
         reason = None if score >= needed else NO_BAND if unfit else NOT_CLOSE
         scores = dict(compress(zip(names, measured[:, 0].tolist(), strict=True), scored))

@@ -56,9 +56,8 @@ class Listener:
                 len(rows), noise_db=noise_db(spectra, rows, quiet), treble_frames=len(rows) * (band == "wide")
             )
         for name in self.background.bands:
-            if chosen := [
-                pair for pair, band in zip(pairs, best, strict=True) if name in (band, *self.always)
-            ]:
+            chosen = [pair for pair, band in zip(pairs, best, strict=True) if name in (band, *self.always)]
+            if chosen:
                 speech += self.in_band(name, spectra, chosen)
         return speech
 
@@ -69,11 +68,8 @@ class Listener:
         mixtures, parts = self.background.bands[name].mixtures, []
         for rows, quiet in stretches:
             wanted = np.concatenate([rows, quiet]) if self.keeps_pauses else rows
-            parts.append(
-                np.split(
-                    mixtures.front_end.frames(spectra, rows, wanted) @ mixtures.axes, [len(rows)], axis=1
-                )
-            )
+            turned = mixtures.front_end.frames(spectra, rows, wanted) @ mixtures.axes
+            parts.append(np.split(turned, [len(rows)], axis=1))
         frames, pauses = (np.hstack(part) for part in zip(*parts, strict=True))
         return Speech(
             sums={name: mixtures.sums(frames)},

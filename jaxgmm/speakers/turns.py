@@ -124,20 +124,17 @@ def _voices(
                     voices += _sorted(listener.background, own[:PIECES_A_PART], speakers)
                     del own[:PIECES_A_PART]
             done += len(samples)
-    return voices + [
-        v for own in waiting.values() for v in _sorted(listener.background, own, speakers)
-    ], done / RATE
+    for own in waiting.values():
+        voices += _sorted(listener.background, own, speakers)
+    return voices, done / RATE
 
 
 def _pieces(listener: Listener, samples: np.ndarray, offset: float) -> Iterator[Piece]:
     for channel, spectra, pieces in tracks_of(samples):
         for rows in pieces:
             if len(rows) >= LEAST_SECONDS * FRAME_RATE:
-                pair = [(rows, pauses_in(spectra, rows))]
-                speech = sum(
-                    (listener.in_band(band, spectra, pair) for band in listener.background.bands),
-                    Speech(len(rows)),
-                )
+                pair, bands = [(rows, pauses_in(spectra, rows))], listener.background.bands
+                speech = sum((listener.in_band(band, spectra, pair) for band in bands), Speech(len(rows)))
                 span = Span(channel, offset + rows[0] * HOP / RATE, offset + (rows[-1] * HOP + WINDOW) / RATE)
                 yield Piece(span, speech, has_treble(spectra[rows]))
 
@@ -154,40 +151,28 @@ def _sorted(background: Background, pieces: list[Piece], speakers: int | None) -
         name: band.voiceprints(np.stack([p.speech.sums[name] for p in pieces]))
         for name, band in background.bands.items()
     }
-    best, seconds = (
-        prints["wide" if _is_wide(pieces) else "telephone"],
-        np.array([p.speech.seconds for p in pieces]),
-    )
+    best = prints["wide" if _is_wide(pieces) else "telephone"]
+    seconds = np.array([piece.speech.seconds for piece in pieces])
     _, starts, ends = np.array([piece.span for piece in pieces]).T
     labels = label_pieces(best @ best.T, seconds, starts - np.roll(ends, 1) > PAUSE - WINDOW / RATE, speakers)
 
     def voice(members: np.ndarray) -> Voice:
         own, weights = [pieces[index] for index in members], clarity(seconds[members]).astype(np.float32)
-        speech, bands = (
-            sum((piece.speech for piece in own), Speech()),
-            list(prints) if _is_wide(own) else ["telephone"],
-        )
-        speech = replace(speech, treble_frames=speech.frames * ("wide" in bands))
-        return Voice(
-            pieces[0].span,
-            [piece.span for piece in own],
-            speech,
-            {b: weights @ prints[b][members] for b in bands},
-            weights**2,
-        )
+        speech, bands = sum((piece.speech for piece in own), Speech()), ["telephone"]
+        if _is_wide(own):
+            speech, bands = replace(speech, treble_frames=speech.frames), list(prints)
+        summed = {band: weights @ prints[band][members] for band in bands}
+        return Voice(pieces[0].span, [piece.span for piece in own], speech, summed, weights**2)
 
     return [voice(np.flatnonzero(labels == label)) for label in range(labels.max() + 1)]
 
 
 def _link(voices: list[Voice], speakers: int | None) -> np.ndarray:
     band = "wide" if all("wide" in voice.prints for voice in voices) else "telephone"
-    prints, (channels, parts, _) = (
-        np.stack([v.prints[band] for v in voices]),
-        np.array([v.part for v in voices]).T,
-    )
-    masses, squares = np.array(
-        [[voice.weights.sum(), np.square(voice.weights).sum()] for voice in voices], float
-    ).T
+    prints = np.stack([voice.prints[band] for voice in voices])
+    channels, parts, _ = np.array([voice.part for voice in voices]).T
+    masses = np.array([voice.weights.sum() for voice in voices], float)
+    squares = np.array([voice.weights @ voice.weights for voice in voices], float)
     groups = Groups(prints @ prints.T - np.diag(masses), np.outer(masses, masses) - np.diag(squares))
     apart = np.where(channels[:, None] != channels, OTHER_CHANNEL, -DRIFT * (parts[:, None] != parts))
     return link_groups(groups, apart, speakers)

@@ -11,10 +11,12 @@ import jaxgmm
 class Likelihood(jaxgmm.Scorer):
     """The mean log-likelihood of the frames, with each model in its own axes."""
 
+    missing: bool = False
+
     eager = True
 
     def score(self, models: jaxgmm.GMM, x: Array, weights: Array, background: jaxgmm.GMM | None) -> Array:
-        return jaxgmm.evaluate_population(models, x, weights)
+        return jaxgmm.evaluate_population(models, x, weights, missing=self.missing)
 
 
 @jaxgmm.hookimpl

@@ -11,10 +11,12 @@ import jaxgmm
 class Vote(jaxgmm.Scorer):
     """The share of frames that each model wins, so that a few wild ones cannot decide. Ties are shared."""
 
+    missing: bool = False
+
     eager = True
 
     def score(self, models: jaxgmm.GMM, x: Array, weights: Array, background: jaxgmm.GMM | None) -> Array:
-        xp, densities = models.xp, jaxgmm.log_prob(models, x)
+        xp, densities = models.xp, jaxgmm.log_prob(models, x, missing=self.missing)
         wins = densities == densities.max(0, keepdims=True)
         ballots = xp.where(weights != 0, weights / wins.sum(0, dtype=weights.dtype), 0)
         return xp.where(wins, ballots[None], 0).sum(1) / weights.sum()

@@ -138,3 +138,16 @@ def test_what_is_still_refused():
         jaxgmm.fit(np.vstack([x, [0, np.inf, 0]]), 2, missing=True)
     with pytest.raises(ValueError, match="no observed value in column 'b'"):
         jaxgmm.fit(pd.DataFrame({"a": x[:, 0], "b": np.nan}), 2, missing=True)
+
+
+def test_sequences_with_gaps_are_scored_on_what_was_observed():
+    x = with_gaps(np.random.default_rng(0).normal(size=(30, 3)))
+    models = [jaxgmm.GMM([1.0], np.full((1, 3), mean), np.ones((1, 3))) for mean in (0.0, 1.0)]
+    densities = np.array([logsumexp(by_hand(model, x)[0], 1) for model in models])
+    np.testing.assert_allclose(jaxgmm.score(models, x, missing=True), densities.mean(1), rtol=1e-5)
+    votes = jaxgmm.score_many(models, [x], "vote", missing=True)[0]
+    assert votes[0] == pytest.approx(np.mean((1 + np.sign(densities[0] - densities[1])) / 2))
+    with pytest.raises(ValueError, match="missing=True"):
+        jaxgmm.score(models, x)
+    with pytest.raises(ValueError, match="Ratio has no such option"):
+        jaxgmm.score(models, x, "ratio", models[0], missing=True)

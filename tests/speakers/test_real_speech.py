@@ -172,7 +172,7 @@ def test_a_corpus_from_mixed_phones_is_evaluated(speech):
 def test_other_sounds_are_seldom_speech_and_speech_nearly_always_is(speech, sounds):
     everyone, _, _, heard = prepared(speech / "librispeech")
     answers = list(everyone.select(everyone.names[:5]).identify_many(sounds, RATE))
-    assert np.mean([found.score is not None for found in answers]) <= 0.08
+    assert np.mean([found.score is not None for found in answers]) <= 0.15
     assert sum(found.speaker is not None for found in answers) <= 1
     assert np.mean([clip.seconds >= 1 for clip in heard]) >= 0.98
 

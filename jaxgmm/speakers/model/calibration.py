@@ -35,8 +35,8 @@ class Constants(NamedTuple):
     Attributes:
         usual, per_strangeness: the guess at a stranger's lift over the cohort, for perfectly clear speech.
         others_worth_the_guess: with so many others enrolled, their scores and the guess count the same.
-        quiet_db, noisy_db: an enrolment is not noisy, or fully so, with pauses this far below its speech.
-        per_pause: what a stranger gains from each unit of the pauses' score.
+        quiet_db: an enrolment whose pauses are this far below its speech has no noise to share.
+        per_pause: what a stranger gains from each unit of the pauses' score, for each 10 dB more noise.
         spread, spread_per_lift, widest_lift: the deviation of strangers' scores, which grows with their lift.
         others_worth_the_spread, per_others_spread: how the others' own deviation takes over from that.
         tail: times the squared deviate, since some people do sound alike.
@@ -46,8 +46,7 @@ class Constants(NamedTuple):
     per_strangeness: float = 7.5
     others_worth_the_guess: float = 2.29
     quiet_db: float = 36.0
-    noisy_db: float = 21.8
-    per_pause: float = 0.64
+    per_pause: float = 0.45
     spread: float = 1.12
     spread_per_lift: float = 0.61
     widest_lift: float = 1.82
@@ -95,7 +94,7 @@ def threshold(evidence: Evidence, false_accept: float, fitted: Constants = Const
     others = evidence.scores[..., 1:].sum(-1) / max(voices - 1, 1)
     lift = (1 - trust) * guess * evidence.clarity[..., 0] + trust * others
 
-    noisiness = np.interp(-evidence.noise_db, [fitted.noisy_db, fitted.quiet_db], [1, 0])
+    noisiness = np.maximum(evidence.noise_db + fitted.quiet_db, 0) / 10
     noise = fitted.per_pause * noisiness * np.maximum(evidence.pause_scores, 0)
     # The others' scores hold the noise that they share, but not that of the closest person's alone.
     shared = noise.mean(-1)

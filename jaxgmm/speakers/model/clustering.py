@@ -41,8 +41,11 @@ class Groups(NamedTuple):
         return cls(cosines * weights, weights**2)
 
     def pooled(self, labels: np.ndarray) -> "Groups":
-        members = np.eye(labels.max() + 1)[labels]
-        return Groups(*(members.T @ own @ members for own in self))
+        order = labels.argsort()
+        starts = np.unique(labels[order], return_index=True)[1]
+        return Groups(
+            *(np.add.reduceat(np.add.reduceat(own[order], starts)[:, order], starts, 1) for own in self)
+        )
 
     def likeness(self) -> np.ndarray:
         """(G, G) against each group's likeness to itself; -inf on the diagonal."""
