@@ -13,13 +13,16 @@ from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.listening import Listener, shortfall
 from jaxgmm.speakers.model.background import Background
 from jaxgmm.speakers.model.calibration import Evidence, clip_clarity, threshold, traits
-from jaxgmm.speakers.model.likeness import voices_of
+from jaxgmm.speakers.model.likeness import distances, voices_of
 from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, LinearPanel, ScorerChoice, panel
 from jaxgmm.speakers.model.speech import Speech, shared_band
 from jaxgmm.speakers.model.statistics import seconds_in
 from jaxgmm.speakers.takes import Takes
 from jaxgmm.speakers.work import one_blas_thread
 
+# A clip lies nearer to a voice close to the average than to a distant one in the same direction. That tells
+# who is closest, but not whether they are close enough, since noise shortens distances too.
+DISTANCE_POWER = 0.75
 NOT_CLOSE = "is not close enough to anyone enrolled"
 NO_BAND = (
     "has nothing above 4000 Hz, and some people here have no model of such speech, having been enrolled by "
@@ -48,6 +51,7 @@ class Bench:
         band, sums = background.bands[name], [speech[index].sums[name] for index in self.members]
         self._standard = LinearPanel(name, band, cast(jaxgmm.LinearScorer, DEFAULT_SCORER.create()), sums)
         self._chosen = None if scorer == DEFAULT_SCORER else panel(name, band, scorer.create(), sums)
+        self._gains = distances(band, sums) ** -DISTANCE_POWER
         self._traits = traits(band, name, [speech[index] for index in self.members])
 
     def measure(self, clips: Sequence[Speech]) -> np.ndarray:
@@ -55,7 +59,7 @@ class Bench:
         sums = [clip.sums[self.name] for clip in clips]
         pauses = [clip.pauses.get(self.name, 0 * own) for clip, own in zip(clips, sums, strict=True)]
         scores, pause_scores = np.split(self._standard.scores_of_sums(sums + pauses), 2)
-        chosen = self._chosen.scores(clips) if self._chosen else scores
+        chosen = self._chosen.scores(clips) if self._chosen else scores * self._gains
         clarity = np.outer(clip_clarity(np.array([*map(seconds_in, sums)])), self._traits[0])
         return np.stack(np.broadcast_arrays(chosen, scores, pause_scores, clarity, *self._traits[1:]), -1)
 
@@ -115,7 +119,7 @@ class Gallery:
         ]
 
     def answer(self, clip: Speech, measured: np.ndarray, false_accept: float) -> Identification:
-        """The roster's scorer says who is closest. Whether that is close enough is the default's to say."""
+        """The roster's scorer says who is closest. Whether that is close enough is the cosine's to say."""
         if not (scored := ~np.isnan(measured[:, 0])).any():
             return Identification(None, None, None, None, clip.seconds, NO_BAND)
         names, closest = list(self.people), int(np.nanargmax(measured[:, 0]))

@@ -4,7 +4,7 @@ Each channel's pieces of speech are sorted into voices a few minutes at a time, 
 memory hardly grows with the recording's length.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, groupby, pairwise
 from typing import Any, NamedTuple
@@ -115,10 +115,11 @@ def _voices(
 ) -> tuple[list[Voice], float]:
     """The voices of every part, and the recording's length."""
     voices, waiting, done = [], dict[int, list[Piece]](), 0
-    for _, chunks in groupby(stream.by_channel(), lambda chunk: chunk.shape[1]):
+    for channels, chunks in groupby(stream.by_channel(), lambda chunk: chunk.shape[1]):
+        highest = np.zeros(channels)
         for samples in audio.blocks(chunks):
             progress(f"Listening, minute {done // RATE // 60 + 1}", 0, 1)
-            for piece in _pieces(listener, samples, done / RATE):
+            for piece in _pieces(listener, tracks_of(samples, highest), done / RATE):
                 (own := waiting.setdefault(piece.span.channel, [])).append(piece)
                 if len(own) == 1.5 * PIECES_A_PART:  # so that no part is left very short
                     voices += _sorted(listener.background, own[:PIECES_A_PART], speakers)
@@ -129,8 +130,8 @@ def _voices(
     return voices, done / RATE
 
 
-def _pieces(listener: Listener, samples: np.ndarray, offset: float) -> Iterator[Piece]:
-    for channel, spectra, pieces in tracks_of(samples):
+def _pieces(listener: Listener, tracks: Iterable[Any], offset: float) -> Iterator[Piece]:
+    for channel, spectra, pieces in tracks:
         for rows in pieces:
             if len(rows) >= LEAST_SECONDS * FRAME_RATE:
                 pair, bands = [(rows, pauses_in(spectra, rows))], listener.background.bands

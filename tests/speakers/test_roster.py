@@ -11,6 +11,7 @@ from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 import jaxgmm
 from jaxgmm.speakers import BadRecording, BadRecordings, Roster
 from jaxgmm.speakers.audio import Samples
+from jaxgmm.speakers.model.likeness import distances
 
 CLIP = speak("ann", 3, 10)
 
@@ -215,7 +216,11 @@ def test_a_scorer_of_statistics_is_measured_from_the_cohort(roster, enrolled, mo
     monkeypatch.setattr(jaxgmm.plugins(), "scorers", dict(jaxgmm.plugins().scorers))
     jaxgmm.register_scorer("louder", Louder)
     roster.scorer = "louder"
-    assert roster.identify(CLIP, RATE).scores == pytest.approx(enrolled.identify(CLIP, RATE).scores, abs=1e-3)
+    found, plain = roster.identify(CLIP, RATE), enrolled.select(["ann"]).identify(CLIP, RATE)
+    person = sum(enrolled.listener.hear([speak("ann", 8, take)]).sums["wide"] for take in (0, 1))
+    assert found.score == pytest.approx(
+        plain.score * distances(roster.background.wide, [person])[0] ** 0.75, rel=1e-3
+    )
 
 
 def test_a_scorer_needs_a_name_to_be_saved_under():

@@ -9,6 +9,8 @@ from jaxgmm.speakers.frontend.spectra import MEL_KNEE, SIZE, filterbank
 SHARE, REACH = 0.25, 25  # how many pauses are taken, and from how many frames beside the speech
 BANDS = 16
 QUIETEST_DB = -40.0  # less noise than this changes no feature
+# A word cut close has no true pause, and its quietest frames are about 9 dB above the room's.
+SHORT_FRAMES, SHORT_DB = 120, 17
 
 
 def pauses_in(spectra: np.ndarray, speech: np.ndarray) -> np.ndarray:
@@ -23,4 +25,5 @@ def noise_db(spectra: np.ndarray, speech: np.ndarray, pauses: np.ndarray) -> flo
     """The pauses' level against the speech's, as a mean over the bands that a telephone keeps."""
     bank = filterbank(BANDS, 200, 3700, MEL_KNEE, SIZE, RATE)
     quiet, loud = (spectra[rows].mean(0) @ bank + 1e-30 for rows in (pauses, speech))
-    return float(np.maximum(10 * np.log10(quiet / loud), QUIETEST_DB).mean())
+    levels = 10 * np.log10(quiet / loud) - SHORT_DB * max(1 - len(speech) / SHORT_FRAMES, 0)
+    return float(np.maximum(levels, QUIETEST_DB).mean())

@@ -13,17 +13,22 @@ LONG_PAUSE = 25  # no piece spans one
 SHORTEST_CUT, LONGEST_PIECE = 30, 120
 REACH = 25  # on each side of a frame, over which channels are compared
 SAME_SOUND = 0.5  # the least correlation of two channels' spectrograms
-FIRST_CHANNEL_DB = 4  # it keeps a voice that is about as loud in others, so that the voice does not flit
+FIRST_CHANNEL_DB = 3  # it keeps a voice that is about as loud in others, so that the voice does not flit
 BANDS, FLOOR = 16, 1e-4
 
 
-def tracks_of(samples: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[np.ndarray]]]:
-    """For each channel of (samples, channels) that has any: its index, its spectra, and its pieces."""
+def tracks_of(samples: np.ndarray, highest: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[np.ndarray]]]:
+    """For each channel of (samples, channels) that has any: its index, its spectra, and its pieces.
+
+    ``highest`` holds each channel's highest level so far, and is updated.
+    """
     peaks = np.array([np.abs(own - own.mean()).max() for own in samples.T], np.float64)
     spectra = [spectra_of(own) for own in samples.T]
     if not len(spectra[0]):
         return
-    own_frames = _without_bleed(spectra, peaks) if len(spectra) > 1 else np.ones((1, len(spectra[0])), bool)
+    own_frames = (
+        _without_bleed(spectra, peaks, highest) if len(spectra) > 1 else np.ones((1, len(spectra[0])), bool)
+    )
     for channel in np.flatnonzero(own_frames.any(1)):
         speech, energy = find_speech(spectra[channel]), spectra[channel] @ ENERGY_WEIGHTS
         speech = speech[own_frames[channel, speech]]
@@ -35,10 +40,13 @@ def tracks_of(samples: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[np.nd
         )
 
 
-def _without_bleed(spectra: list[np.ndarray], peaks: np.ndarray) -> np.ndarray:
+def _without_bleed(spectra: list[np.ndarray], peaks: np.ndarray, highest: np.ndarray) -> np.ndarray:
     """(channels, frames) false where a channel has only a fainter copy of the loudest one's sound."""
     bands = np.stack([own @ filterbank(BANDS, 200, 3700, MEL_KNEE, SIZE, RATE) for own in spectra], axis=1)
     levels = around(bands.mean(2), REACH) * np.square(peaks)
+    np.maximum(highest, levels.max(0), out=highest)
+    # A quiet channel may be a quiet microphone or a far one. Making up half of the difference suits both.
+    levels /= np.sqrt(highest) + 1e-30
     levels[:, 0] *= 10 ** (FIRST_CHANNEL_DB / 10)
     logs = np.log(bands + FLOOR * around(bands.mean(2), REACH)[..., None] + 1e-30)
     changes, frames = logs - around(logs, REACH), np.arange(len(bands))

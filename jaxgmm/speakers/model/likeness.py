@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.speakers.frontend.spectra import FRAME_RATE
+from jaxgmm.speakers.model import channels
 from jaxgmm.speakers.model.background import Background, Band
 from jaxgmm.speakers.model.speech import Speech, shared_band
 
 NOISE_SECONDS = 18.0  # in this much speech, the voice and the accidents of what was said weigh the same
 CHANCE_SECONDS = 2.8  # and in this much, half of the difference in the use of components is chance
 STRANGEST_VOICE = 0.8
+COHORT_STEP = 8  # a few of its people give their mean distance closely enough
 ONE_VOICE = 0.6
 MOST_COMPARED = 200  # among more people, a second name for one of them changes nothing
 
@@ -35,6 +37,17 @@ def strangeness(band: Band, counts: np.ndarray) -> np.ndarray:
 def monotony(strangeness: Any) -> Any:
     """The strangeness beyond any ordinary voice's, as of a synthesiser. All such speech is alike."""
     return np.maximum(strangeness - STRANGEST_VOICE, 0)
+
+
+def distances(band: Band, people: Sequence[np.ndarray]) -> np.ndarray:
+    """How far the voice in each of these sums lies from the average voice. It is 1 for the cohort."""
+
+    def distance(sums: np.ndarray) -> float:
+        frames, offsets = sums[0, :, 0].sum(), channels.voice_offsets(sums[None], band.nuisances.unpacked)[0]
+        length = np.linalg.norm(offsets, axis=1).mean() / frames ** (1 - channels.DAMPING)
+        return length * clarity(frames / FRAME_RATE)
+
+    return np.array([*map(distance, people)]) / np.mean([*map(distance, band.cohort[::COHORT_STEP])])
 
 
 def likenesses(background: Background, speech: Sequence[Speech]) -> np.ndarray:
