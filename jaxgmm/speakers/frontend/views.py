@@ -52,14 +52,14 @@ class View:
         basis = cosines(self.bands, max(self.cepstra, self.slopes - 1))
         cepstra = self._compressed(bands, speech, basis[:, 1]) @ basis
         first, static = slopes(cepstra[:, : self.slopes]), cepstra[:, 1 : self.cepstra + 1]
-        static = static - self.centring * static[speech].mean(0)
+        static = static - self.centring * _mean_row(static[speech])
         curves = [slopes(first[:, : self.curves])] if self.curves else []
         return np.concatenate([static, first, *curves], axis=1)[rows]
 
     def _compressed(self, bands: np.ndarray, speech: np.ndarray, tilt: np.ndarray) -> np.ndarray:
         # Gain and tilt go before the floor is added, so that neither changes what it masks.
         spoken = bands[speech]
-        average = spoken.mean(0)
+        average = _mean_row(spoken)
         gains = np.exp(-tilt * (np.log(average + 1e-12 * average.max()) @ tilt))
         gains *= self.bands / rank_value(spoken @ gains, LOUD)
         logs = np.log(bands * gains + 10 ** (-self.floor_db / 10))
@@ -81,14 +81,20 @@ class FrontEnd:
         """(views, rows, width) for one stretch of speech. By default the rows are the speech's own."""
         rows = speech if rows is None else rows
         first = max(rows.min() - CONTEXT, 0)
-        span = spectra[first : rows.max() + CONTEXT + 1, : len(self._banks[0])]
-        pairs = zip(self.views, self._banks, strict=True)
-        return np.stack([view.frames(span @ bank, speech - first, rows - first) for view, bank in pairs])
+        bands = spectra[first : rows.max() + CONTEXT + 1, : len(self._banks)] @ self._banks
+        own = np.split(bands, np.cumsum([view.bands for view in self.views[:-1]]), axis=1)
+        pairs, speech, rows = zip(self.views, own, strict=True), speech - first, rows - first
+        return np.stack([view.frames(energies, speech, rows) for view, energies in pairs])
 
     @cached_property
-    def _banks(self) -> list[np.ndarray]:
-        bins = 1 + SIZE * self.bandwidth_rate // (2 * RATE)
-        return [filterbank(v.bands, v.low, v.high, v.knee, SIZE, RATE)[:bins] for v in self.views]
+    def _banks(self) -> np.ndarray:
+        banks = [filterbank(v.bands, v.low, v.high, v.knee, SIZE, RATE) for v in self.views]
+        return np.hstack(banks)[: 1 + SIZE * self.bandwidth_rate // (2 * RATE)]
+
+
+def _mean_row(values: np.ndarray) -> np.ndarray:
+    """As a product, which is several times quicker than a mean down the columns."""
+    return np.full(len(values), 1 / len(values), np.float32) @ values
 
 
 def stretches_of(speech: np.ndarray) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxgmm.speakers.frontend.spectra import FRAME_RATE
 from jaxgmm.speakers.model import channels
 from jaxgmm.speakers.model.background import Background, Band
+from jaxgmm.speakers.model.scoring import PEOPLE_A_BATCH
 from jaxgmm.speakers.model.speech import Speech, shared_band
 
 NOISE_SECONDS = 18.0  # in this much speech, the voice and the accidents of what was said weigh the same
@@ -42,12 +43,16 @@ def monotony(strangeness: Any) -> Any:
 def distances(band: Band, people: Sequence[np.ndarray]) -> np.ndarray:
     """How far the voice in each of these sums lies from the average voice. It is 1 for the cohort."""
 
-    def distance(sums: np.ndarray) -> float:
-        frames, offsets = sums[0, :, 0].sum(), channels.voice_offsets(sums[None], band.nuisances.unpacked)[0]
-        length = np.linalg.norm(offsets, axis=1).mean() / frames ** (1 - channels.DAMPING)
-        return length * clarity(frames / FRAME_RATE)
+    def measured(batch: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
+        sums = np.array(batch)
+        frames, offsets = sums[:, 0, :, 0].sum(1), channels.voice_offsets(sums, band.nuisances.unpacked)
+        lengths = np.linalg.norm(offsets, axis=2).mean(1) / frames ** (1 - channels.DAMPING)
+        return lengths * clarity(frames / FRAME_RATE)
 
-    return np.array([*map(distance, people)]) / np.mean([*map(distance, band.cohort[::COHORT_STEP])])
+    own = [
+        measured(people[start : start + PEOPLE_A_BATCH]) for start in range(0, len(people), PEOPLE_A_BATCH)
+    ]
+    return np.concatenate(own) / measured(band.cohort[::COHORT_STEP]).mean()
 
 
 def likenesses(background: Background, speech: Sequence[Speech]) -> np.ndarray:
