@@ -7,17 +7,15 @@ from jaxgmm.core.backend import (
     map,
     matmul,
     namespace,
-    normal,
     segment_sum,
     set_at,
-    split,
     top_k,
-    uniform,
     vmap,
     while_loop,
 )
 from jaxgmm.core.compilation import compiled, is_forked
 from jaxgmm.core.linalg import cholesky, eigh, inverse, solve_lower
+from jaxgmm.core.random import normal, split, uniform
 
 __all__ = [
     "cholesky",

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxgmm.core import backend
+from jaxgmm.core import backend, random
 from jaxgmm.core.collapse import fitness
 from jaxgmm.core.compilation import to_host
 from jaxgmm.core.components import reseed
@@ -129,7 +129,7 @@ class Trainer:
         count = len(stats.counts)
         if count == 1:
             return renew(key, jax.tree.map(lambda leaf: leaf[0], stats))[None]
-        return backend.vmap(renew, backend.split(key, count), stats)
+        return backend.vmap(renew, random.split(key, count), stats)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 Each function follows its arguments: with NumPy arrays it is plain Python, and otherwise its JAX namesake.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -188,61 +187,4 @@ def top_k(values: Any, k: int) -> Any:
         return lax.top_k(values, k)[1]
     return (
         np.argmax(values, -1)[..., None] if k == 1 else np.argsort(np.negative(values), -1, "stable")[..., :k]
-    )
-
-
-# Random draws. An eager key is the two words of a JAX key, and both give the same numbers.
-
-
-def _words(key: Any) -> Any:
-    return (key if key.dtype == np.uint32 else jax.random.key_data(key))[..., -2:]
-
-
-def as_key(words: Any) -> Any:
-    """The key that a trainer receives."""
-    return words if isinstance(words, ON_HOST) else jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-def fold_in(key: Any, number: Any) -> Any:
-    """Another key for each number; for 0, the key itself."""
-    words = _words(key)
-    steps = namespace(words).asarray(number).astype(np.uint32).reshape(1) * np.array(
-        [0x2545F491, 0x7F4A7C15], np.uint32
-    )
-    return as_key(words + steps)
-
-
-def _bits(key: Any, count: int) -> Any:
-    """MurmurHash3's finaliser on a counter. ``jax.random`` is slow to compile, and has no NumPy form."""
-    words = _words(key)
-    bits = namespace(words).arange(count, dtype=np.uint32) * np.uint32(0x9E3779B9)
-    for word in (words[:1], words[1:], words[:1]):
-        bits = bits + word
-        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-            bits = (bits ^ (bits >> shift)) * np.uint32(factor)
-    return bits ^ (bits >> 16)
-
-
-def split(key: Any, count: int = 2) -> Any:
-    return as_key(_bits(key, 2 * count).reshape(count, 2))
-
-
-def uniform(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-    """Numbers between 0 and 1, and never either. A longer draw begins with a shorter one."""
-    digits = 23 if dtype == np.float32 else 32
-    return (((_bits(key, math.prod(shape)) >> (32 - digits)).astype(dtype) + 0.5) * 0.5**digits).reshape(
-        shape
-    )
-
-
-def normal(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-    """By Box and Muller's transform."""
-    count = math.prod(shape)
-    draws = uniform(key, (2, -(-count // 2)), dtype)
-    xp = namespace(draws)
-    radii, angles = xp.sqrt(-2 * xp.log(draws[0])), (2 * math.pi * draws[1]).astype(np.float32)
-    return (
-        (radii[None] * xp.stack([xp.cos(angles), xp.sin(angles)]).astype(dtype))
-        .reshape(-1)[:count]
-        .reshape(shape)
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxgmm.core import backend, kernel, portable
+from jaxgmm.core import backend, kernel, portable, random
 from jaxgmm.core import missing as gaps
 from jaxgmm.core.backend import matmul
 from jaxgmm.core.expectation import by_fastest_pass
@@ -55,10 +55,10 @@ def expectations(model: GMM, x: Array, missing: bool) -> Array:
 
 def sample(key: Any, model: GMM, n: int) -> tuple[Array, Array]:
     """Rows, and the component that each came from."""
-    xp, (label_key, noise_key) = model.xp, backend.split(key)
+    xp, (label_key, noise_key) = model.xp, random.split(key)
     ends = xp.cumsum(model.weights)
-    labels = xp.searchsorted(ends, backend.uniform(label_key, (n,), model.dtype) * ends[-1]).astype(np.int32)
-    noise = backend.normal(noise_key, (n, model.num_dimensions), model.dtype) * xp.sqrt(model.variances).take(
+    labels = xp.searchsorted(ends, random.uniform(label_key, (n,), model.dtype) * ends[-1]).astype(np.int32)
+    noise = random.normal(noise_key, (n, model.num_dimensions), model.dtype) * xp.sqrt(model.variances).take(
         labels, 0
     )
     if model.axes is not None:

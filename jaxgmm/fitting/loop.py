@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxgmm.core import backend
-from jaxgmm.core.backend import any_in_batch, choose, cond, fold_in, namespace
+from jaxgmm.core import backend, random
+from jaxgmm.core.backend import any_in_batch, choose, cond, namespace
 from jaxgmm.core.blocks import block_rows, sum_blocks
 from jaxgmm.core.expectation import measure
 from jaxgmm.core.floors import clamp
 from jaxgmm.core.model import GMM
+from jaxgmm.core.random import fold_in
 from jaxgmm.core.statistics import Stats, Sums, resolve_moments
 from jaxgmm.fitting import stopping
 from jaxgmm.fitting.stopping import Outcome, Settings, Standing
@@ -42,9 +43,7 @@ class Loop:
     missing: bool = False  # whether NaN cells are unobserved
 
     def begin(self, key: Array, starts: GMM, settings: Settings) -> LoopState:
-        state = jax.tree.map(
-            lambda leaf: _firm(leaf, starts.xp), self.trainer.init(backend.as_key(~key), starts)
-        )
+        state = jax.tree.map(lambda leaf: _firm(leaf, starts.xp), self.trainer.init(fold_in(key, 0), starts))
         return LoopState(key, settings, state, Standing.before(self._proposed(state)[0]))
 
     def _proposed(self, state: Any) -> GMM:
@@ -76,12 +75,12 @@ class Loop:
             models = models.replace(weights=models.xp.where(fit.standing.running, models.weights, 0))
         if self.trainer.batch_rows is None:
             return self._sums(models, state, x, weights, stepping=True), state
-        key = backend.split(fold_in(_step_key(fit), part << 20), 2)
+        key = random.split(fold_in(_step_key(fit), part), 2)
         return self._sums(models, state, x, weights, stepping=False), self._epoch(key, fit, state, x, weights)
 
     def _epoch(self, keys: Array, fit: LoopState, state: Any, x: Array, weights: Array) -> Any:
         xp, size = namespace(x), min(len(x), -(-(self.trainer.batch_rows or 1) // self.devices))
-        order = xp.argsort(xp.where(weights != 0, backend.uniform(keys[0], weights.shape), 2), stable=True)
+        order = xp.argsort(xp.where(weights != 0, random.uniform(keys[0], weights.shape), 2), stable=True)
         rows = (weights != 0).sum(dtype=np.int32)
         batches = -(-rows // size) if self.axis is None else lax.pmax(-(-rows // size), self.axis)
 
@@ -168,7 +167,7 @@ class Loop:
 
 
 def _step_key(fit: LoopState) -> Array:
-    return fold_in(fit.key, fit.standing.steps + 1)
+    return fold_in(fit.key, fit.standing.steps + 2)  # steps count from -1, and `init` has 0
 
 
 def _statistics(models: GMM, sums: Sums, settings: Settings) -> Stats:

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from jaxgmm.core import kernel
 from jaxgmm.core.compilation import on_cpu
+from jaxgmm.core.kernel.threads import cores
 from jaxgmm.fitting.data.sources import ArraySource
 from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.execution.driver import drive
@@ -143,7 +144,9 @@ def _as_fitted(
             return drive([replace(problems[member]) for member in members], abandoned=abandoned)
 
     # Two a core, so that it has work while one waits for the interpreter; many only queue for that.
-    pool = ThreadPoolExecutor(max(min(8, 2 * kernel.cores()), len(places)))
+    limit = kernel.thread_limit()
+    workers = min(8, 2 * limit) if limit == cores() else limit
+    pool = ThreadPoolExecutor(max(workers, len(places)))
     try:
         pending = {
             pool.submit(run_batch, members, places[turn % len(places)]): members

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from jaxgmm import registry
-from jaxgmm.core.backend import as_key
 from jaxgmm.core.columns import Names, positions
 from jaxgmm.core.compilation import to_host
 from jaxgmm.core.families import FAMILIES, family_named
 from jaxgmm.core.model import GMM, assemble
+from jaxgmm.core.random import as_key
 from jaxgmm.core.starts import check_method
 from jaxgmm.fitting.data.padding import padded_length
 from jaxgmm.fitting.validation import as_count, as_flag, as_key_words, as_labels, as_numbers, check_model

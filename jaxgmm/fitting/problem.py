@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jaxgmm.core import starts
-from jaxgmm.core.backend import fold_in, split
 from jaxgmm.core.columns import Names, first_names, in_order, unnamed
 from jaxgmm.core.compilation import compiled
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.floors import default_floor
 from jaxgmm.core.model import GMM
+from jaxgmm.core.random import fold_in, split
 from jaxgmm.core.spacing import Spacing, spacing_of
 from jaxgmm.fitting.data.donors import filled
 from jaxgmm.fitting.data.padding import pad, padded_length
@@ -27,6 +27,7 @@ from jaxgmm.fitting.precision import FLOAT64, dtype_for
 from jaxgmm.fitting.stopping import Settings, default_tolerance
 
 T = TypeVar("T")
+TRAINER_STREAM = 2**31  # folded into the key for the trainers; start number i folds in i
 Memo = dict[Any, Any] | None
 
 _compiled_start = compiled("k", "method", "covariance", effort="least")(starts.start)
@@ -154,7 +155,6 @@ class Problem:
 
         start: Any = _compiled_start if self.compiled_start else partial(_eager_start, remember=remember)
         with self.devices.computing(self.dtype), jax.enable_x64(self.dtype == FLOAT64):
-            # The first start uses the key as it is, so that `start(key, x, k)` gives the same one.
             key = fold_in(options.key, index)
             return start(key, *rows, care, k=options.k, method=options.method, covariance=covariance)
 
@@ -193,7 +193,7 @@ class Problem:
     def restarts(self) -> tuple[np.ndarray, GMM]:
         """Each one's key, and its stack of starts."""
         count = self.options.restarts
-        return split(~self.options.key, count), self.starts[
+        return split(fold_in(self.options.key, TRAINER_STREAM), count), self.starts[
             np.arange(self.options.num_starts).reshape(count, -1)
         ]
 

@@ -13,6 +13,7 @@ from jaxgmm.core.columns import unnamed
 from jaxgmm.core.compilation import compiled, keeps_float64
 from jaxgmm.core.floors import default_floor
 from jaxgmm.core.model import GMM
+from jaxgmm.core.random import fold_in
 from jaxgmm.core.spacing import column_moments, observed_moments, traced_spacing, weighted_rows
 from jaxgmm.fitting.data.rows import traced_rows, traced_weights
 from jaxgmm.fitting.data.tables import read_table
@@ -33,9 +34,8 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
     weights = traced_weights(x, weights)
     x = _filled(x, weights) if missing else x
     rows = x, weights, traced_spacing(x, weights).steps
-    return _start(
-        as_key_words(key), *rows, core_starts.care_for(k), k=k, method=method, covariance=covariance
-    )
+    first = fold_in(as_key_words(key), 0)  # as for a fit's first start
+    return _start(first, *rows, core_starts.care_for(k), k=k, method=method, covariance=covariance)
 
 
 def _filled(x: Array, weights: Array) -> Array:

@@ -13,7 +13,6 @@ from jaxgmm_plugins.em import EM
 from reference import ALL_FAMILIES, FAMILIES, clusters, random_model
 
 import jaxgmm
-from jaxgmm import backend
 from jaxgmm.core import compilation, kernel
 from jaxgmm.fitting.execution import routes
 from jaxgmm.sklearn import GaussianMixture
@@ -93,8 +92,8 @@ def test_questions_to_a_model_agree_across_routes(family, monkeypatch):
 
 def test_draws_are_the_same_on_both_routes_and_well_spread():
     def draws(key):
-        first, second = backend.split(key)
-        return backend.uniform(first, (100_000,)), backend.normal(second, (50_000, 2))
+        first, second = jaxgmm.backend.split(key)
+        return jaxgmm.backend.uniform(first, (100_000,)), jaxgmm.backend.normal(second, (50_000, 2))
 
     eager = draws(np.uint32([0, 7]))
     for found, expected in zip(jax.jit(draws)(jax.random.key(7)), eager, strict=True):

@@ -5,6 +5,7 @@ like any other operation. Other devices, and every derivative, take the portable
 the kernel, or ``JAXGMM_PORTABLE=1``.
 """
 
+import ctypes
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax import Array, lax
+
+from jaxgmm.core.kernel import threads
 
 T = TypeVar("T")
 
@@ -29,6 +33,7 @@ class Job(IntEnum):  # as in request.h
     CHOLESKY, INVERSE, PRODUCT, SYMMETRIC_PRODUCT = range(6, 10)
 
 
+@cache
 def _installed() -> dict[str, Any]:
     found = {}
     for name in INSTRUCTION_SETS:
@@ -93,9 +98,16 @@ def why_missing(compiled: bool) -> str | None:
     return "it is not built; on Linux or macOS, install a C++17 compiler and then reinstall jaxgmm"
 
 
-@cache
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# Loaded on import, or a `threadpool_limits` around the first fit would not find them.
+_LIBRARIES = [ctypes.CDLL(module.__file__) for module in _installed().values()]
+for _library in _LIBRARIES:
+    _library.jaxgmm_set_thread_limit(threads.initial_limit())
+threadpoolctl.register(threads.KernelController)
+
+
+def thread_limit() -> int:
+    """The most threads that a call may use now. Every build of the kernel is given the same limit."""
+    return _LIBRARIES[0].jaxgmm_thread_limit() if _LIBRARIES else threads.initial_limit()
 
 
 def or_else(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: Any) -> T:
@@ -118,7 +130,8 @@ def run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, prod
     x, dtype = arrays[0], np.int32 if job == Job.SEEDS else arrays[0].dtype
     if isinstance(x, np.ndarray):
         out: Any = np.empty(shape, dtype)
-        _module().run(job, axes, products, cores(), out, [np.ascontiguousarray(a, x.dtype) for a in arrays])
+        contiguous = [np.ascontiguousarray(array, x.dtype) for array in arrays]
+        _module().run(job, axes, products, thread_limit(), out, contiguous)
         return out
     call = jax.ffi.ffi_call(TARGET, jax.ShapeDtypeStruct(shape, dtype), vmap_method="expand_dims")
     out = call(
@@ -133,3 +146,10 @@ def run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, prod
 
 def seed_rows(draws: Array, z: Array, weights: Array) -> Array:
     return run(Job.SEEDS, draws.shape[:1], [z, weights, draws])
+
+
+def threefry(key: np.ndarray, first: int, count: int) -> np.ndarray:
+    """(count, 2) the random words of the key's counters from ``first`` on."""
+    words = np.empty((count, 2), np.uint32)
+    _module().threefry(int(key[0]), int(key[1]), first, words)
+    return words

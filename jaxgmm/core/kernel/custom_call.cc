@@ -18,7 +18,7 @@ ffi::Error CustomCall(ffi::ThreadPool pool, int32_t job, int32_t axes, int32_t p
   for (size_t i = 0; i < arguments.size(); ++i)
     request.arrays.push_back(FromXla(*arguments.get<ffi::AnyBuffer>(i)));
   const auto start = [&pool](std::function<void()> work) { pool.Schedule([work] { work(); }); };
-  const bool allocated = Run(request, {pool.num_threads(), start});
+  const bool allocated = Run(request, {std::min<int64_t>(pool.num_threads(), thread_limit), start});
   return allocated ? ffi::Error::Success() : ffi::Error(ffi::ErrorCode::kResourceExhausted, "out of memory");
 }
 

@@ -3,6 +3,7 @@
 
 #include "seeding.h"
 #include "sparse.h"
+#include "threefry.h"
 #include "totals.h"
 #include "triangles.h"
 
@@ -140,6 +141,10 @@ bool Run(const Request& request, const Workers& workers) {
   } catch (const std::bad_alloc&) {
     return false;
   }
+}
+
+void Threefry(uint32_t key0, uint32_t key1, uint64_t first, int64_t count, uint32_t* out) {
+  ThreefryWords(key0, key1, first, count, out);
 }
 
 }  // namespace jaxgmm

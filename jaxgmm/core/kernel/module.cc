@@ -11,6 +11,8 @@ namespace jaxgmm {
 
 void* CustomCallHandler();
 
+std::atomic<int> thread_limit{1};
+
 namespace {
 
 // The checks include the operating system's support for the registers.
@@ -71,11 +73,25 @@ PyObject* RunOnArrays(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* ThreefryOnArray(PyObject*, PyObject* arguments) {
+  unsigned int key0, key1;
+  unsigned long long first;
+  PyObject* out;
+  if (!PyArg_ParseTuple(arguments, "IIKO", &key0, &key1, &first, &out)) return nullptr;
+  Views views;
+  Array words;
+  if (!views.Take(out, PyBUF_WRITABLE, words)) return nullptr;
+  Threefry(key0, key1, first, words.shape[0], static_cast<uint32_t*>(words.data));
+  Py_RETURN_NONE;
+}
+
 PyMethodDef methods[] = {{"supported", Supported, METH_NOARGS,
                           "Whether this processor has the instructions. If not, call nothing else."},
                          {"handler", Handler, METH_NOARGS, "The XLA custom call."},
                          {"run", RunOnArrays, METH_VARARGS,
                           "run(job, axes, products, threads, out, arrays). It trusts their shapes."},
+                         {"threefry", ThreefryOnArray, METH_VARARGS,
+                          "threefry(key0, key1, first, out), for (count, 2) uint32."},
                          {}};
 PyModuleDef_Slot slots[] = {
 #ifdef Py_GIL_DISABLED
@@ -86,5 +102,13 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernel", nullptr, 0, methods, 
 
 }  // namespace
 }  // namespace jaxgmm
+
+// threadpoolctl finds a library by its symbols, and calls them through ctypes.
+extern "C" {
+[[gnu::visibility("default")]] int jaxgmm_thread_limit() { return jaxgmm::thread_limit; }
+[[gnu::visibility("default")]] void jaxgmm_set_thread_limit(int limit) {
+  jaxgmm::thread_limit = std::max(1, limit);
+}
+}
 
 PyMODINIT_FUNC INIT_FUNCTION() { return PyModuleDef_Init(&jaxgmm::definition); }

@@ -41,4 +41,10 @@ struct Request {
 // Says whether memory sufficed.
 bool Run(const Request& request, const Workers& workers);
 
+// The (count, 2) random words of a key's counters from `first` on.
+void Threefry(uint32_t key0, uint32_t key1, uint64_t first, int64_t count, uint32_t* out);
+
+// The most threads that a call may use, from NumPy or from XLA. Python sets it on import.
+extern std::atomic<int> thread_limit;
+
 }  // namespace jaxgmm

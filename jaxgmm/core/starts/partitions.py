@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxgmm.core import backend, kernel
+from jaxgmm.core import kernel, random
 from jaxgmm.core.backend import any_in_batch, cond, fori_loop, matmul, namespace, set_at, while_loop
 from jaxgmm.core.densities import predict
 from jaxgmm.core.expectation import measure
@@ -26,7 +26,7 @@ EXPANDED_LIMIT = 1e-4
 
 def seeding_draws(key: Array, candidates: int, k: int) -> Array:
     """The numbers that ``greedy_kmeans_pp`` consumes, for several candidates."""
-    return backend.uniform(key, (candidates, k, 2 + int(math.log(k))))
+    return random.uniform(key, (candidates, k, 2 + int(math.log(k))))
 
 
 def _draw(masses: Array, draws: Array) -> Array:
@@ -129,7 +129,7 @@ def lbg(key: Array, z: Array, weights: Array, k: int) -> Array:
     """
     xp = namespace(z)
     slots = xp.arange(k)
-    nudges = 0.02 * (backend.uniform(key, (k, z.shape[1])).astype(z.dtype) - 0.5)
+    nudges = 0.02 * (random.uniform(key, (k, z.shape[1])).astype(z.dtype) - 0.5)
 
     def grow(round_: Array, cells: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         centres, spreads, counts = cells
