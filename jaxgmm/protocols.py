@@ -116,7 +116,11 @@ class Trainer:
         return False
 
     def unfinished(self, state: Any) -> Any:
-        """Whether it has more to try, so that only ``max_steps`` may end the fit."""
+        """Whether it has more to try, so that only ``max_steps`` may end the fit.
+
+        The loop sees only models and objectives. A schedule, such as an annealing temperature, says here that
+        it is still running.
+        """
         return False
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:

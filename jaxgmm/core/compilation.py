@@ -23,6 +23,10 @@ MOST_PROGRAMS = 48  # each keeps some megabytes and a hundred memory mappings, o
 # JAX also keeps its own functions' traces for every shape, and frees those only together with all else.
 EVICTIONS_BETWEEN_CLEARINGS = 200
 MOST_EAGER_NUMBERS = 2**22
+NARROWED = (
+    "this model is float64, but JAX is working in 32 bits: "
+    "run it inside `with jax.enable_x64(True)`, or narrow it with model.astype('float32')"
+)
 
 _programs: OrderedDict[Any, Any] = OrderedDict()
 _lock, _evictions = threading.Lock(), itertools.count(1)
@@ -143,10 +147,7 @@ def keeps_float64(function: Callable[P, R]) -> Callable[P, R]:
         if jax.enable_x64.value or not any(map(_holds_float64_model, (*args, *kwargs.values()))):
             return function(*args, **kwargs)
         if is_traced((args, kwargs)):
-            raise ValueError(
-                "this model is float64, but JAX is tracing in 32 bits: "
-                "run it inside `with jax.enable_x64(True)`, or narrow it with model.astype('float32')"
-            )
+            raise ValueError(NARROWED)
         with jax.enable_x64(True):
             return to_host(function(*args, **kwargs))
 

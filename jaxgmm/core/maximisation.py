@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from jaxgmm.core.backend import matmul, vmap
+from jaxgmm.core.backend import is_traced, matmul, vmap
 from jaxgmm.core.compilation import jitted
 from jaxgmm.core.floors import resolved_floor
-from jaxgmm.core.geometry import along_axes, from_axes, inverse_axes, log_peaks, times_each
+from jaxgmm.core.geometry import along_axes, for_each_component, from_axes, inverse_axes, log_peaks
 from jaxgmm.core.linalg import diagonal_matrices
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, safe_counts
@@ -72,7 +72,8 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
     """EM's auxiliary function: the mean of log(weight * density) under the measured responsibilities.
 
     At ``model = stats.model`` its gradient is the log-likelihood's, so a gradient costs one E-step.
-    Axes other than those measured need ``moments="full"``, or ``"scatter"`` for a ``tied`` model.
+    Axes other than those measured need ``moments="full"``, or ``"scatter"`` for a ``tied`` model. Without
+    them it raises ``ValueError``; under tracing, where axes cannot be compared beforehand, it gives NaN.
     """
     if stats.model.is_stack and model.is_stack:
         return vmap(expected_log_likelihood, stats, model)
@@ -80,15 +81,30 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
         return vmap(lambda own: expected_log_likelihood(own, model), stats)
     if model.is_stack:
         return vmap(lambda own: expected_log_likelihood(stats, own), model)
-    old, counts = stats.model, stats.counts[:, None]
-    move, first, second = along_axes(model, model.means - old.means), stats.first, stats.second
-    products = stats.full
-    if old.family.one_covariance and stats.scatter is not None:
-        products = stats.scatter[None] / len(counts)  # tied variances weigh every component's sums alike
-    if model.axes is not None and products is not None:
-        turn = model.axes if old.axes is None else matmul(inverse_axes(old), model.axes)
-        turn = turn.reshape(-1, *turn.shape[-2:])
-        first, second = times_each(first, turn), (matmul(products, turn) * turn).sum(-2)
-    distances = (second - 2 * move * first + counts * move**2) / model.variances
+    move = along_axes(model, model.means - stats.model.means)
+    first, second = _moments_along(stats, model)
+    distances = (second - 2 * move * first + stats.counts[:, None] * move**2) / model.variances
     peaks = stats.counts * model.xp.where(stats.counts > 0, log_peaks(model), 0)
     return (peaks.sum() - distances.sum() / 2) / stats.total_weight
+
+
+def _moments_along(stats: Stats, model: GMM) -> tuple[Array, Array]:
+    """(K, D) the first and second moments, turned from the axes that measured them to the model's."""
+    xp, old = model.xp, stats.model
+    if old.axes is None and model.axes is None:
+        return stats.first, stats.second
+    identity = xp.eye(model.num_dimensions, dtype=model.dtype)[None]
+    axes = identity if model.axes is None else for_each_component(model, model.axes)
+    products = stats.full
+    if products is None and stats.scatter is not None and model.family.one_covariance:
+        products = stats.scatter[None] / model.num_components  # one covariance weighs all components alike
+    if products is not None:
+        turn = axes if old.axes is None else matmul(for_each_component(old, inverse_axes(old)), axes)
+        return matmul(stats.first[:, None], turn)[:, 0], (matmul(products, turn) * turn).sum(-2)
+    same = xp.all(axes == (identity if old.axes is None else for_each_component(old, old.axes)))
+    if not is_traced(same) and not same:
+        raise ValueError(
+            f"these statistics lack the products of columns that a {model.covariance} model with other axes "
+            'needs: measure them with e_step(..., moments="full")'
+        )
+    return stats.first, xp.where(same, stats.second, xp.nan)

@@ -14,7 +14,7 @@ from jax.core import Tracer
 
 from jaxgmm.core import description
 from jaxgmm.core.backend import is_traced, namespace
-from jaxgmm.core.compilation import is_forked, runs_on_host, to_device, to_host
+from jaxgmm.core.compilation import NARROWED, is_forked, runs_on_host, to_device, to_host
 from jaxgmm.core.families import FAMILIES, Family, family_named
 from jaxgmm.core.geometry import axes_of_root
 from jaxgmm.core.linalg import cholesky, diagonals, outer
@@ -182,12 +182,36 @@ def _static(model: GMM) -> tuple[Any, ...]:
     return model.covariance, model.columns
 
 
-jax.tree_util.register_pytree_with_keys(
-    GMM,
-    lambda model: ([(jax.tree_util.GetAttrKey(n), getattr(model, n)) for n in FIELDS], _static(model)),
-    lambda static, leaves: assemble(*leaves, *static),
-    lambda model: ((model.weights, model.means, model.variances, model.axes), _static(model)),
-)
+def _would_be_narrowed(model: GMM) -> bool:
+    """Whether it needs float64, and JAX, with x64 off, would make float32 of it as an argument."""
+    if getattr(model.means, "dtype", None) != np.float64 or jax.enable_x64.value:
+        return False
+    arrays = model.means, model.variances
+    if not all(isinstance(array, np.ndarray | Array) for array in arrays) or is_traced(arrays):
+        return False
+    return model.means.shape == model.variances.shape and _narrowing_matters(*map(np.asarray, arrays))
+
+
+def _flatten(model: GMM) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    leaves = model.weights, model.means, model.variances, model.axes
+    return leaves, (*_static(model), _would_be_narrowed(model))
+
+
+def _flatten_with_keys(model: GMM) -> tuple[list[Any], tuple[Any, ...]]:
+    leaves, static = _flatten(model)
+    return list(zip(map(jax.tree_util.GetAttrKey, FIELDS), leaves, strict=True)), static
+
+
+def _unflatten(static: tuple[Any, ...], leaves: Any) -> GMM:
+    """JAX narrows arguments between flattening and this, which is the only place where that shows."""
+    covariance, columns, needs_float64 = static
+    weights, means, variances, axes = leaves
+    if needs_float64 and isinstance(means, Array) and means.dtype == np.float32:
+        raise ValueError(NARROWED)
+    return assemble(weights, means, variances, axes, covariance, columns)
+
+
+jax.tree_util.register_pytree_with_keys(GMM, _flatten_with_keys, _unflatten, _flatten)
 
 
 def _as_names(columns: Iterable[str] | None) -> tuple[str, ...] | None:

@@ -112,7 +112,7 @@ class Loop:
         if stated is None:
             verdict = cond(  # with no tolerance, nothing hangs on how far the model moved
                 any_in_batch(fit.settings.tolerance > 0),
-                lambda: stopping.settling(fit.standing, outcome, (fit.state, state)),
+                lambda: stopping.settling(fit.standing, outcome),
                 lambda: stopping.Verdict(outcome.usable, *[models.xp.zeros_like(outcome.objective)] * 2),
             )
         else:

@@ -90,8 +90,7 @@ def checked_options(
     is_model = isinstance(start, GMM) or hasattr(start, "model")
     given = _given_starts(start, k, restarts * trainer.num_starts) if is_model else ()
     labels = None if is_model or isinstance(start, str) else _given_labels(start, k)
-    if (missing := as_flag(missing, "missing")) and measures(trainer):
-        raise ValueError(f"{name_of(trainer)} measures the rows itself, so it cannot take missing=True")
+    missing = checked_missing(missing, trainer)
     method = start if isinstance(start, str) else "k-means++"
     check_method(method)
     if tolerance is not None and not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
@@ -167,6 +166,12 @@ def _family_learnt(trainer: Trainer) -> str:
     return (
         first_models(*arguments) if runs_eagerly(trainer) else jax.eval_shape(first_models, *arguments)
     ).covariance
+
+
+def checked_missing(missing: Any, trainer: Trainer) -> bool:
+    if as_flag(missing, "missing") and measures(trainer):
+        raise ValueError(f"{name_of(trainer)} measures the rows itself, so it cannot take missing=True")
+    return bool(missing)
 
 
 def check_serves(trainer: Trainer, covariance: str) -> None:

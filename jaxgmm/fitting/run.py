@@ -18,7 +18,7 @@ from jaxgmm.core.spacing import column_moments, observed_moments, traced_spacing
 from jaxgmm.fitting.data.rows import traced_rows, traced_weights
 from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.loop import Loop
-from jaxgmm.fitting.options import check_serves
+from jaxgmm.fitting.options import check_serves, checked_missing
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.stopping import Settings, default_tolerance
 from jaxgmm.fitting.validation import as_key_words
@@ -63,6 +63,7 @@ def run(
     """
     trainer = registry.trainer(trainer)
     check_serves(trainer, starts.covariance)
+    missing = checked_missing(missing, trainer)
     given = len(starts.weights) if starts.is_stack else 1
     if given != trainer.num_starts:
         raise ValueError(

@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import choose, matmul, namespace
+from jaxgmm.core.backend import choose, matmul
 from jaxgmm.core.geometry import along_axes, inverse_axes, times_each
 from jaxgmm.core.linalg import product
 from jaxgmm.core.model import GMM
@@ -89,11 +88,11 @@ def climbing(standing: Standing, outcome: Outcome, searching: bool) -> Verdict:
     return Verdict(keep, xp.where(keep, outcome.objective - standing.objective, 0), change)
 
 
-def settling(standing: Standing, outcome: Outcome, states: tuple[Any, Any]) -> Verdict:
+def settling(standing: Standing, outcome: Outcome) -> Verdict:
     """For one without: every model is kept, and moving counts as gaining too."""
     xp, moved = outcome.model.xp, _movement(standing.best, outcome.model)
     moved += xp.maximum(outcome.objective - standing.peak[2], 0)  # short steps may still be climbing
-    moved = xp.where(standing.steps < 0, np.inf, sum(_drifts(*states, moved.dtype), moved))
+    moved = xp.where(standing.steps < 0, np.inf, moved)
     return Verdict(
         outcome.usable, xp.where(outcome.usable, moved, 0), xp.where(outcome.usable, moved, np.inf)
     )
@@ -106,7 +105,8 @@ def judge(
     enough = settings.tolerance * patience.astype(settings.tolerance.dtype)
     steps, gained = standing.steps + 1, standing.gained + verdict.gain
     rose, zero = gained > enough, 0 * settings.tolerance
-    idle = choose(rose, 0 * steps, standing.idle + 1)
+    # Patience begins when the trainer has finished: the end of a schedule may move a model that had rested.
+    idle = choose(rose | unfinished, 0 * steps, standing.idle + 1)
     slack = choose(steps == 0, outcome.slack, choose(rose, zero, standing.slack))
     # One step decides for a run that has arrived, or that is cut short.
     arrived = (outcome.slack >= 0) & (outcome.slack < STILL * settings.tolerance)
@@ -147,18 +147,3 @@ def _movement(old: GMM, new: GMM) -> Array:
             times_each(old.variances, product(inverse_axes(old), new.axes - old.axes) ** 2) / new.variances
         )
     return matmul(new.weights, squares.sum(1)) / 2 + 2 * ((new.weights**0.5 - old.weights**0.5) ** 2).sum()
-
-
-def _drifts(old: Any, new: Any, dtype: np.dtype) -> list[Array]:
-    """The changes in other numbers: while a temperature falls, the model may rest for many steps."""
-
-    def drift(old: Any, new: Any) -> Array | None:
-        if isinstance(old, GMM) or not jax.dtypes.issubdtype(old.dtype, np.floating) or not old.size:
-            return None
-        xp = namespace(old)
-        changed = xp.isfinite(new - old) & (new != old + 1)  # counting is not changing
-        return (
-            10 * xp.where(changed, abs(new - old), 0).max() / xp.where(changed, 1 + abs(old), 1).max()
-        ).astype(dtype) ** 2
-
-    return jax.tree.leaves(jax.tree.map(drift, old, new, is_leaf=lambda node: isinstance(node, GMM)))

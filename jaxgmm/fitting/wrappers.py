@@ -33,9 +33,13 @@ class Wrapper(Trainer):
 
 @dataclass(frozen=True)
 class Ridge(Wrapper):
-    """The trainer, with ``amount`` added to every variance."""
+    """The trainer, with ``amount`` added to every variance.
+
+    If it ``settles``, the fit returns the update's fixed point, as scikit-learn's EM does, and not the best.
+    """
 
     amount: float
+    settles: bool = False
 
     eager = property(lambda self: runs_eagerly(self.trainer))
 
@@ -43,9 +47,9 @@ class Ridge(Wrapper):
         return self.trainer.step(key, state, stats.widened(self._amounts(stats.model)), measured)
 
     def objective(self, state: Any, stats: Stats) -> Array | None:
-        """A plain update settles. A search needs the likelihood less what rows so widened would lose."""
+        """The trainer's own, less what rows with that much noise would lose."""
         stated, model = self.trainer.objective(state, stats), stats.model
-        if stated is None or type(self.trainer).step is Trainer.step:
+        if stated is None or self.settles:
             return None
         widths = diagonal_along_axes(model, self._amounts(model)) / model.variances
         return stated - (model.weights * widths.sum(-1)).sum(-1) / 2

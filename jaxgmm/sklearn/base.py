@@ -36,6 +36,11 @@ def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
     return weights
 
 
+def is_plain_em(trainer: Any) -> bool:
+    """Whether this name or instance takes scikit-learn's own steps."""
+    return trainer == "em" or type(trainer) is type(jaxgmm.trainer("em"))
+
+
 class Mixture(DensityMixin, BaseEstimator):
     """A subclass brings the parameters, and ``_fit``."""
 
@@ -86,7 +91,7 @@ class Mixture(DensityMixin, BaseEstimator):
     ) -> dict[str, Any]:
         family = self.covariance_type
         options = {
-            "trainer": Ridge(trainer, self._ridge) if self._ridge else trainer,
+            "trainer": Ridge(trainer, self._ridge, settles=is_plain_em(trainer)) if self._ridge else trainer,
             "floor": None if self.reg_covar == "auto" else 0,
             "weights": weights,
             "max_steps": self.max_iter,

@@ -14,11 +14,11 @@ from jaxgmm.core.model import GMM
 from jaxgmm.fitting import inference, validation
 from jaxgmm.fitting.data.rows import Rows
 from jaxgmm.fitting.online import Batch, Learner
-from jaxgmm.sklearn.base import Mixture
+from jaxgmm.sklearn.base import Mixture, is_plain_em
 
 
 def _learns_online(estimator: "GaussianMixture") -> bool:
-    if estimator.trainer != "em" and type(estimator.trainer) is not type(jaxgmm.trainer("em")):
+    if not is_plain_em(estimator.trainer):
         raise AttributeError(
             f"partial_fit is stepwise EM, so it needs trainer='em'; got {estimator.trainer!r}"
         )

@@ -11,6 +11,7 @@ from reference import clusters
 from sklearn.datasets import load_iris
 
 import jaxgmm
+from jaxgmm.sklearn import GaussianMixture
 from jaxgmm.testing import check_trainer
 
 IRIS = load_iris().data
@@ -93,6 +94,9 @@ class Annealing(jaxgmm.Trainer):
     def models(self, state):
         return state[0]
 
+    def unfinished(self, state):
+        return state[1] < 1
+
     def measure(self, state, x, weights):
         shares = jax.nn.softmax(state[1] * jaxgmm.component_log_probs(state[0][0], x)) * weights[:, None]
         return shares.sum(0), shares.T @ x, shares.T @ x**2
@@ -136,3 +140,41 @@ class Creeping(jaxgmm.Trainer):
 
 def test_short_steps_have_not_settled():
     assert not jaxgmm.fit(IRIS, 3, Creeping(), "full", max_steps=100).converged
+
+
+@dataclass(frozen=True)
+class Clocked(jaxgmm.Trainer):
+    """EM, with a float in its state that grows for ever."""
+
+    eager = True
+
+    def init(self, key, starts):
+        return starts, np.float32(0)
+
+    def models(self, state):
+        return state[0]
+
+    def step(self, key, state, stats, measured):
+        return jaxgmm.m_step(stats), state[1] + 0.5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_float_in_the_state_does_not_keep_a_fit_running(compiled):
+    result = jaxgmm.fit(IRIS, 3, Clocked(), compiled=compiled)
+    assert result.converged and result.steps < 200
+    assert result.log_likelihood == pytest.approx(jaxgmm.fit(IRIS, 3).log_likelihood, abs=1e-4)
+
+
+def test_a_ridge_keeps_the_best_model_of_a_trainer_that_may_fall():
+    options = {"covariance_type": "diag", "reg_covar": 1e-9, "random_state": 0}
+    fitted = GaussianMixture(4, trainer="common-axes", **options).fit(IRIS)
+    assert max(fitted.lower_bounds_) > fitted.lower_bounds_[-1] + 1e-4
+    assert fitted.score(IRIS) == pytest.approx(max(fitted.lower_bounds_), abs=1e-5)
+
+
+def test_run_refuses_missing_cells_where_fit_does():
+    start = jaxgmm.start(0, IRIS, 2)
+    with pytest.raises(ValueError, match="Annealing measures the rows itself"):
+        jaxgmm.fit(IRIS, 2, Annealing(), missing=True)
+    with pytest.raises(ValueError, match="Annealing measures the rows itself"):
+        jaxgmm.run(0, Annealing(), start, IRIS, missing=True)
