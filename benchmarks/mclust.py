@@ -80,7 +80,8 @@ def fits(folder: Path, keys: int) -> None:
         x, cells = pd.read_csv(folder / f"{name}.csv"), cells.assign(family=cells.family.str.ljust(3, "I"))
         for key in range(keys):
             chosen = jaxgmm.select(x, range(1, 10), covariance="all", key=key)
-            ours = [chosen.candidates[pair] for pair in zip(cells.family, cells.k, strict=True)]
+            plain = jaxgmm.select(x, range(1, 10), covariance="all", key=key, trainer="em")
+            ours = [plain.candidates[pair] for pair in zip(cells.family, cells.k, strict=True)]
             gains = np.array([len(x) * fit.log_likelihood for fit in ours]) - cells.log_likelihood
             counts = [fit.model.family.free_parameters(*fit.model.means.shape) for fit in ours]
             few = gains[cells.k <= 5]

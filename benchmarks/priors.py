@@ -47,7 +47,9 @@ def bayesian() -> None:
 def wide() -> None:
     tables = {"breast cancer": datasets.load_breast_cancer().data, "wine": datasets.load_wine().data}
     tables |= {"digits": datasets.load_digits().data, "synthetic": clusters(0, 1000, 100, 2, 1.0)}
-    ways = {"full": {"covariance": "full"}, "diag": {}, "map, full": {"covariance": "full", "trainer": "map"}}
+    ways = {"diag": {}} | {
+        f"{name}, full": {"covariance": "full", "trainer": name} for name in ("em", "auto", "map")
+    }
     rows = []
     for name, x in tables.items():
         count, scores = 3 * x.shape[1] // 2, []

@@ -2,14 +2,15 @@
 
 from jaxgmm import backend
 from jaxgmm.core.axes import principal_axes
-from jaxgmm.core.collapse import fitness
 from jaxgmm.core.components import reseed, split
+from jaxgmm.core.degeneracy import fitness
 from jaxgmm.core.floors import clamp
 from jaxgmm.core.geometry import covariances
 from jaxgmm.core.kernel import available as has_cpu_kernel
 from jaxgmm.core.maximisation import expected_log_likelihood, m_step, map_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.populations import stack
+from jaxgmm.core.shrinkage import shrink, undetermined, weighted_median
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting.algebra import condition, marginal
 from jaxgmm.fitting.fit import fit, fit_stream, start
@@ -84,8 +85,11 @@ __all__ = [
     "score_many",
     "scorer",
     "select",
+    "shrink",
     "split",
     "stack",
     "start",
     "trainer",
+    "undetermined",
+    "weighted_median",
 ]

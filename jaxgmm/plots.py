@@ -43,7 +43,9 @@ def _table(model: jaxgmm.GMM, x: Any, missing: bool) -> tuple[np.ndarray, tuple[
     """The rows to show, and the columns' names."""
     validation.check_model(model, single=True)
     dims = model.num_dimensions
-    table = read_table(np.empty((0, dims)) if x is None else x, "x", dims, model.columns, missing)
+    table = read_table(
+        np.empty((0, dims)) if x is None else x, "x", dims, model.columns, missing, ignore_others=True
+    )
     table.check_finite()
     rows = table.rows
     if len(rows) > MOST_POINTS:

@@ -7,16 +7,16 @@ import jax
 from jax import Array
 
 from jaxgmm.core import backend, random
-from jaxgmm.core.collapse import fitness
 from jaxgmm.core.compilation import to_host
 from jaxgmm.core.components import reseed
+from jaxgmm.core.degeneracy import fitness
 from jaxgmm.core.expectation import e_step
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.statistics import Stats, own_statistics
 
 TRAINER_METHODS = {"update", "init", "models", "measure", "objective", "rejects", "unfinished", "step"}
-METHODS = TRAINER_METHODS | {"score", "model_vectors", "stats_vector"}
+METHODS = TRAINER_METHODS | {"undetermined", "finish", "score", "model_vectors", "stats_vector"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Trainer:
     @property
     def eager(self) -> bool:
         """A promise that its methods run on NumPy arrays too, so that small fits need not be compiled."""
+        return False
+
+    @property
+    def any_columns(self) -> bool:
+        """A promise that it refers to no particular column, so that a fit may leave redundant ones out."""
         return False
 
     @property
@@ -123,6 +128,14 @@ class Trainer:
         """
         return False
 
+    def undetermined(self, model: GMM, rows: Any) -> Array | None:
+        """(K,) which components of the loop's best model, fitted to so many rows, ``finish`` must mend."""
+        return None
+
+    def finish(self, stats: Stats) -> GMM:
+        """The model to return, from the best one's statistics, if any component is ``undetermined``."""
+        raise NotImplementedError(f"{type(self).__name__} must define finish, since it defines undetermined")
+
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
         """The next state. ``stats`` has a leading axis, with an entry for each of ``models(state)``."""
 
@@ -174,11 +187,15 @@ class LinearScorer(Scorer):
 
 
 def runs_eagerly(plugin: Trainer | Scorer) -> bool:
+    return promises(plugin, "eager")
+
+
+def promises(plugin: Trainer | Scorer, name: str) -> bool:
     """A promise is not inherited by a subclass that brings methods of its own."""
     deciding = next(
-        vars(kind) for kind in type(plugin).__mro__ if "eager" in vars(kind) or METHODS & vars(kind).keys()
+        vars(kind) for kind in type(plugin).__mro__ if name in vars(kind) or METHODS & vars(kind).keys()
     )
-    return "eager" in deciding and bool(plugin.eager)
+    return name in deciding and bool(getattr(plugin, name))
 
 
 def name_of(trainer: Trainer) -> str:

@@ -1,15 +1,18 @@
 """The Bayesian estimator, the classifier and ``partial_fit``."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
-from reference import FAMILIES, clusters
+from reference import CODES, FAMILIES, clusters
 from scipy.special import multigammaln, softmax
 from scipy.stats import multivariate_normal
 from sklearn import datasets, mixture
+from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+import jaxgmm
 from jaxgmm.sklearn import BayesianGaussianMixture, GaussianMixture, GaussianMixtureClassifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -103,7 +106,7 @@ def test_partial_fit_ends_near_a_whole_fit(family, size):
     for batch in np.split(x, len(x) // size):
         online.partial_fit(batch)
     whole = GaussianMixture(4, covariance_type=family, random_state=0).fit(x)
-    assert online.score(x) > whole.score(x) - 0.02 and online._learner.kept is None
+    assert online.score(x) > whole.score(x) - 0.02
 
 
 def test_partial_fit_goes_on_from_a_fit_with_weights_as_repeats():
@@ -113,3 +116,49 @@ def test_partial_fit_goes_on_from_a_fit_with_weights_as_repeats():
     np.testing.assert_allclose(weighted.covariances_, repeated.covariances_)
     assert np.abs(weighted.means_ - first.means_).max() > 0.1
     assert not hasattr(GaussianMixture(trainer="swap"), "partial_fit")
+
+
+@pytest.mark.parametrize(("family", "size"), [("full", 100), ("diag", 2500), ("VEV", 500)])
+@pytest.mark.parametrize("begins_with_fit", [False, True])
+def test_partial_fit_finds_clusters_that_arrive_one_after_another(family, size, begins_with_fit):
+    labels = np.repeat(np.arange(4), [9000, 6000, 4000, 1000])
+    x = np.random.default_rng(0).normal(size=(len(labels), 3)) + 7 * np.eye(4, 3)[labels]
+    online = GaussianMixture(4, covariance_type=family, random_state=0)
+    for index, batch in enumerate(np.split(x, len(x) // size)):
+        (online.fit if begins_with_fit and not index else online.partial_fit)(batch)
+    assert adjusted_rand_score(labels, online.predict(x)) > 0.99
+    np.testing.assert_allclose(np.sort(online.weights_), [0.05, 0.2, 0.3, 0.45], atol=0.02)
+    assert len(pickle.dumps(online)) < x.nbytes * 1.5
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_the_estimator_takes_the_fourteen_codes(code):
+    ours = GaussianMixture(2, covariance_type=code, random_state=0, warm_start=True).fit(X)
+    expected = jaxgmm.fit(X, 2, covariance=code)
+    assert ours.model_.family.code == code and ours.bic(X) == pytest.approx(expected.bic, abs=0.05)
+    assert ours.covariances_.shape == {"II": (2,), "EI": (2, 4), "VI": (2, 4)}.get(
+        code[1:], (4, 4) if code == "EEE" else (2, 4, 4)
+    )
+    assert ours.sample(3)[0].shape == (3, 4)
+    ours.precisions_cholesky_ = ours.precisions_cholesky_ / 1.1
+    assert ours.score(X) < expected.log_likelihood - 0.01
+    given = GaussianMixture(2, covariance_type=code, means_init=ours.means_, precisions_init=ours.precisions_)
+    for again in (ours, given):
+        assert again.fit(X).score(X) == pytest.approx(expected.log_likelihood, abs=1e-3)
+
+
+def test_the_estimator_takes_missing_cells():
+    x = np.where(np.random.default_rng(0).random(X.shape) < 0.2, np.nan, X)
+    expected = jaxgmm.fit(x, 2, covariance="full", missing=True)
+    for options in ({}, {"init_params": "random", "n_init": 4}):
+        ours = GaussianMixture(2, missing=True, random_state=0, **options).fit(x)
+        assert ours.score(x) == pytest.approx(expected.log_likelihood, abs=1e-3)
+    assert ours.bic(x) == pytest.approx(expected.bic, abs=0.5) and len(ours.partial_fit(x).predict(x)) == 150
+    with pytest.raises(ValueError, match="missing=True"):
+        GaussianMixture(2).fit(x)
+
+
+def test_a_regularised_warm_start_of_one_step_at_a_time_ends():
+    x = clusters(rows=30, columns=10, spread=6, dtype=np.float64)
+    ours = GaussianMixture(3, warm_start=True, max_iter=1, random_state=0)
+    assert any(ours.fit(x).converged_ for _ in range(10)) and ours.regularised_.all()

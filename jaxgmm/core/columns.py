@@ -9,29 +9,32 @@ Names = tuple[str, ...] | None
 MOST_LISTED = 8
 
 
-def positions(found: tuple[str, ...], expected: tuple[str, ...], name: str) -> list[int] | None:
+def positions(
+    found: tuple[str, ...], expected: tuple[str, ...], name: str, ignore_others: bool = False
+) -> list[int] | None:
     """Where each expected column is found; None if each is in its place already."""
     if found == expected:
         return None
     place = {column: index for index, column in enumerate(found)}
     known = set(expected)
     missing, extra = [c for c in expected if c not in place], [c for c in found if c not in known]
-    if missing or extra:
-        faults = [
-            f"{words} {_listed(own)}" for words, own in (("lacks", missing), ("has unknown", extra)) if own
-        ]
+    if missing or (extra and not ignore_others):
+        kinds = ("lacks", missing), ("has unknown", extra)
+        faults = [f"{words} {listed(map(repr, own))}" for words, own in kinds if own]
         raise ValueError(
             f"{name} does not have the expected columns: it {', and '.join(faults)}. "
             "Rename or select them, or pass a plain array to go by position"
         )
-    if repeated := [c for own in (found, expected) for c, count in Counter(own).items() if count > 1]:
+    counts = Counter(found) | Counter(expected)
+    if repeated := [column for column in expected if counts[column] > 1]:
         raise ValueError(f"{name} cannot be matched by name: several columns are called {repeated[0]!r}")
     return [place[column] for column in expected]
 
 
-def _listed(names: list[str]) -> str:
+def listed(labels: Iterable[str]) -> str:
+    names = list(labels)
     more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(map(repr, names[:MOST_LISTED])) + more
+    return ", ".join(names[:MOST_LISTED]) + more
 
 
 def first_names(models: Iterable[GMM]) -> Names:

@@ -1,6 +1,6 @@
-"""Variance floors. A floor is one variance for each column; it clamps and never adds."""
+"""Variance floors, which keep estimates finite. A floor clamps and never adds."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -8,29 +8,62 @@ from jax import Array
 from jaxgmm.core.backend import namespace, stop_gradient
 from jaxgmm.core.compilation import jitted
 from jaxgmm.core.families import Family
+from jaxgmm.core.families.axial import REDUNDANT_VARIANCE
+from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import Spacing, rounding_variances
 
 # Of a column's variance. Low, because columns that are nearly dependent leave real directions this thin.
 FLOOR_SHARE = 1e-9
-CONSTANT_COLUMN_FLOOR = 1e-6
 AT_THE_FLOOR = 0.98  # the floor's share of a variance that it holds up
 
 
-def default_floor(family: Family, variances: Any, spacing: Spacing) -> Any:
-    """(D,) the variance of each column's rounding. It follows the data alone, so all fits of them compare.
+class Floors(NamedTuple):
+    """A fit's two floors.
 
-    Where there is no rounding to speak of, it is a share of the column's variance; but less than that of any
-    few neighbouring values, so that it cannot swamp tight clusters that lie far apart.
+    Attributes:
+        directions: (D,) every covariance is at least the diagonal matrix of these, in every direction.
+        columns: (K, D) each component's marginal variances are at least these. That leaves alone a
+            covariance that is thin only across its columns, as a flag's is with an outcome that it explains.
     """
-    xp, varies = namespace(variances), variances > 0
-    least = xp.where(
-        varies, xp.minimum(FLOOR_SHARE * variances, spacing.windows**2 / 48), CONSTANT_COLUMN_FLOOR
-    )
-    floor = xp.maximum(rounding_variances(spacing.steps, variances), least)
-    if family.equal_over == "column":  # it can collapse only in every column at once
-        return xp.minimum(floor, xp.where(varies, floor, np.inf).min())
-    return floor
+
+    directions: Any
+    columns: Any
+
+    @classmethod
+    def given(cls, floor: Any, k: int) -> "Floors":
+        """For a caller's own (D,) floor, which holds in every direction."""
+        return cls(floor, namespace(floor).zeros((k, len(floor)), floor.dtype))
+
+    @property
+    def least_variances(self) -> Any:
+        """(D,) that any component may have in each column."""
+        return namespace(self.directions).maximum(self.directions, self.columns.min(-2))
+
+
+def constant_variances(variances: Any) -> Any:
+    """What a model gives columns that count as constant: wide enough to hide any noise that they have."""
+    return namespace(variances).maximum(REDUNDANT_VARIANCE, 100 * variances)
+
+
+def negligible_variances(variances: Any, spacing: Spacing) -> Any:
+    """(D,) a share of each column's variance, and less than that of any few neighbouring values.
+
+    The second limit keeps it from swamping tight clusters that lie far apart.
+    """
+    return namespace(variances).minimum(FLOOR_SHARE * variances, spacing.windows**2 / 48)
+
+
+def default_floors(family: Family, k: int, variances: Any, constant: Any, spacing: Spacing) -> Floors:
+    """The variance of each column's rounding for its own variance, and a negligible floor otherwise."""
+    xp = namespace(variances)
+    directions = xp.where(constant, constant_variances(variances), negligible_variances(variances, spacing))
+    columns = xp.maximum(rounding_variances(spacing.steps, variances), directions)
+    if family.equal_over == "column":  # it can degenerate only in every column at once
+        directions = xp.minimum(directions, xp.where(constant, np.inf, directions).min())
+        columns = xp.minimum(columns, xp.where(constant, np.inf, columns).min())
+    columns = xp.where(columns > directions, columns, 0)  # zeros spare the M-step a check
+    return Floors(directions, xp.broadcast_to(columns, (k, len(columns))))
 
 
 def resolved_floor(model: GMM, floor: Array | float | None) -> Array:
@@ -55,7 +88,24 @@ def clamp(model: GMM, floor: Array | float | None = None) -> GMM:
     return model.family.clamp(model, resolved_floor(model, floor))
 
 
+def floor_along_axes(model: GMM, floors: Floors) -> Array:
+    """(K, D) what ``clamp`` can hold a model to. With axes, the columns' floor is left to the M-step."""
+    if model.axes is not None:
+        return floors.directions
+    return model.xp.maximum(floors.directions[None], floors.columns)
+
+
 @jitted()
-def floored_directions(model: GMM, floor: Array) -> Array:
-    """(K,) in how many directions each component lies at the floor, or at the limit of its dtype."""
-    return (model.family.floor_shares(model, resolved_floor(model, floor)) >= AT_THE_FLOOR).sum(-1)
+def at_column_floor(model: GMM, floors: Floors) -> Array:
+    """(K, D) whether each marginal variance lies at the floor of its column."""
+    return floors.columns >= AT_THE_FLOOR * column_variances(model)
+
+
+@jitted()
+def floored_directions(model: GMM, floors: Floors) -> Array:
+    """(K,) in how many directions each component lies at a floor, or at the limit of its dtype."""
+    lowest = resolved_floor(model, floors.directions)
+    if model.axes is None:
+        lowest = model.xp.maximum(lowest, floors.columns)
+    directions = (model.family.floor_shares(model, lowest) >= AT_THE_FLOOR).sum(-1)
+    return model.xp.maximum(directions, at_column_floor(model, floors).sum(-1))

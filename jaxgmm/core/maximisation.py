@@ -4,10 +4,17 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from jaxgmm.core.backend import is_traced, matmul, vmap
+from jaxgmm.core.backend import any_in_batch, cond, is_traced, matmul, vmap
 from jaxgmm.core.compilation import jitted
 from jaxgmm.core.floors import resolved_floor
-from jaxgmm.core.geometry import along_axes, for_each_component, from_axes, inverse_axes, log_peaks
+from jaxgmm.core.geometry import (
+    along_axes,
+    column_variances,
+    for_each_component,
+    from_axes,
+    inverse_axes,
+    log_peaks,
+)
 from jaxgmm.core.linalg import diagonal_matrices
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, safe_counts
@@ -19,16 +26,42 @@ PARAMETERS = ("means", "variances", "weights")
 def m_step(stats: Stats, floor: Array | float | None = None) -> GMM:
     """The likeliest model for these statistics, in the same family and with any shared axes kept.
 
-    ``floor`` is the least variance: a number, or one for each column. It defaults to the floor of the fit
+    ``floor`` is the least variance: a number, or one for each column. It defaults to the floors of the fit
     that measured the statistics, if any. A component that no row chose keeps its shape, with no weight.
     """
+    if floor is not None or stats.floor is None or stats.column_floor is None:
+        return _maximised(stats, stats.floor if floor is None else floor)
+    return _maximised_above_floors(stats, stats.floor, stats.column_floor)
+
+
+def _maximised_above_floors(stats: Stats, floor: Array, column_floor: Array) -> GMM:
+    """With ``floor`` in every direction, and ``column_floor`` on the marginal variances alone."""
+    old = stats.model
+    both = old.xp.maximum(floor[..., None, :], column_floor)
+    if old.axes is None:
+        return _maximised(stats, both)
+    if old.covariance in ("full", "tied") or old.family.learnt_axes:
+        return _maximised(stats.above_floor(), floor)
+    # Components that pool a volume or a shape may be wide enough together, so that only the fit can tell.
+    plain = _maximised(stats, floor)
+    deficits = old.xp.maximum(column_floor - column_variances(plain), 0)
+
+    def held_up() -> GMM:
+        if old.family.own_axes:
+            return _maximised(stats.widened(deficits), floor)
+        # Shared axes would turn to follow widened statistics, and lose likelihood by it.
+        return _maximised(stats, old.xp.where(deficits > 0, both, floor[..., None, :]))
+
+    return cond(any_in_batch((deficits > 0).any()), held_up, lambda: plain)
+
+
+def _maximised(stats: Stats, floor: Array | float | None) -> GMM:
     old, counts = stats.model, safe_counts(stats)
     shift = stats.first / counts
     squares = old.xp.where((stats.counts > 0)[..., None], stats.second / counts, old.variances)
     weights = stats.counts / stats.counts.sum(-1, keepdims=True)
     model = old.replace(weights=weights, means=old.means + from_axes(old, shift))
-    lowest = resolved_floor(model, stats.floor if floor is None else floor)
-    return old.family.maximise(model, stats, shift, squares, lowest)
+    return old.family.maximise(model, stats, shift, squares, resolved_floor(model, floor))
 
 
 def map_step(stats: Stats, relevance: float = 12.0, update: Sequence[str] = PARAMETERS) -> GMM:

@@ -1,7 +1,14 @@
-"""Rows with unobserved (NaN) cells: their exact densities, expectations and statistics.
+"""Rows with missing (NaN) cells: their exact densities, expectations and sufficient statistics.
 
-Only the precision matrix of a row's missing columns is inverted, for all rows at once. So the cost follows
-the number of gaps in a row, and never the number of patterns. Rows lie on the last axis.
+Under a component, a whole row is ``x = mean + z @ A`` with z standard normal, and ``z = (x - mean) @ W``.
+Given some cells of x, z is still Gaussian, and its covariance is an orthogonal projection. It can be found
+from either block of columns:
+
+    the missing ones:   with Q an orthonormal basis of W's rows there, the covariance is Q'Q;
+    the observed ones:  with Q a basis of A's columns there, it is I - Q'Q.
+
+Each row takes the smaller block. No covariance or precision matrix is formed, so the condition number is not
+squared, and float32 serves even where columns are nearly dependent.
 """
 
 import math
@@ -9,155 +16,247 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import fori_loop, matmul, namespace, segment_sum
+from jaxgmm.core.backend import any_in_batch, cond, fori_loop, matmul, namespace, segment_sum
 from jaxgmm.core.blocks import block_rows, map_blocks, sum_all, sum_blocks
 from jaxgmm.core.forms import exponentiate
-from jaxgmm.core.geometry import for_each_component, log_peaks
-from jaxgmm.core.linalg import diagonal_matrices, diagonals
+from jaxgmm.core.geometry import for_each_component, inverse_axes, log_peaks, log_volumes
+from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Sums
 
 LOG_TWO_PI = math.log(2 * math.pi)
-CACHE_FACTOR = 16  # blocks this much smaller than a plain pass's stay in cache through the elimination
+CACHE_FACTOR = 4  # blocks this much smaller than a plain pass's stay in cache while they are orthogonalised
+COMMON_PATTERN = 2048  # rows times their smaller block: from here on, a pattern repays a group of its own
 
 
-class Completed(NamedTuple):
-    """A block under each component. M is the most gaps that any of its rows may have."""
+class Posterior(NamedTuple):
+    """What a block of B rows says of z, under each component.
 
-    log_joint: Array  # (K, B) of the observed cells
-    offsets: Array  # (K, D, B) from the means, with their expectations in the gaps
-    doubts: Any = None  # (K, M, M, B) the covariances of the gaps; None without axes
-    places: Any = None  # (M, B) the gaps' columns
+    Attributes:
+        log_joint: (K, B) log(weight * density) of the observed cells.
+        expected: (K, D, B) the conditional means of z.
+        covariance_sums: from (K, B) weights, the weighted sums of its conditional covariances. They are
+            (K, D, D), or their diagonals for a model without axes.
+    """
+
+    log_joint: Array
+    expected: Array
+    covariance_sums: Callable[[Array], Array]
 
 
-def _complete(model: GMM, rows: Array, most: int) -> Completed:
-    xp, peaks = model.xp, log_peaks(model)[:, None]
-    gaps = xp.isnan(rows.T)
-    offsets = xp.where(gaps[None], 0, xp.where(gaps, 0, rows.T)[None] - model.means[:, :, None])
+def _diagonal_posterior(model: GMM, rows: Array) -> Posterior:
+    xp, missing = model.xp, namespace(rows).isnan(rows.T)
+    offsets = xp.where(missing, 0, rows.T)[None] - model.means[:, :, None]
+    z = xp.where(missing[None], 0, offsets * model.variances[:, :, None] ** -0.5)
+    indicators = missing.astype(model.dtype)
+    left_out = matmul(xp.log(model.variances) + LOG_TWO_PI, indicators)
+    log_joint = log_peaks(model)[:, None] + (left_out - (z * z).sum(1)) / 2
+    return Posterior(log_joint, z, lambda weights: matmul(weights, indicators.T))
+
+
+def _square_roots(model: GMM) -> Array:
+    """(K, 2 D, D) the rows of W, and then the columns of A. K is 1 if the components share a covariance."""
+    variances = model.variances[:1] if model.family.one_covariance else model.variances
+    deviations = model.xp.sqrt(variances)[:, None, :]
+    whitening = for_each_component(model, model.axes) / deviations  # type: ignore[arg-type]
+    colouring = for_each_component(model, inverse_axes(model)).mT * deviations
+    return model.xp.concatenate([whitening, colouring], axis=1)
+
+
+def _gram_schmidt(vectors: Array, dims: int) -> tuple[Array, Array]:
+    """Orthonormal rows for each (M, D) matrix, and the log of the volume that its nonzero rows span.
+
+    Any entries beyond the first ``dims`` are only carried along. Each row is projected twice, which keeps
+    the basis orthogonal to rounding (Giraud and others, 2005).
+    """
+    xp = namespace(vectors)
+
+    def next_row(vector: Array, earlier: Array) -> tuple[Array, Array]:
+        for _ in range(2):
+            vector = vector - matmul(matmul(vector[..., :dims], earlier[..., :dims].mT), earlier)
+        square = matmul(vector[..., :dims], vector[..., :dims].mT)
+        length = xp.sqrt(xp.where(square > 0, square, 1))
+        return (vector / length)[..., 0, :], xp.log(length[..., 0, 0])
+
+    def step(index: Any, carry: tuple[Any, Array]) -> tuple[Array, Array]:
+        basis, log_volume = carry
+        vector = vectors[..., index, :][..., None, :]
+        if xp is np:
+            basis[..., index, :], log_length = next_row(vector, basis[..., :index, :])
+            return basis, log_volume + log_length
+
+        def extended() -> tuple[Array, Array]:
+            row, log_length = next_row(vector, basis)
+            return basis.at[..., index, :].set(row), log_volume + log_length
+
+        return cond(any_in_batch((vector != 0).any()), extended, lambda: carry)
+
+    return fori_loop(0, vectors.shape[-2], step, (xp.zeros_like(vectors), xp.zeros_like(vectors[..., 0, 0])))
+
+
+def _uses_observed(missing: Array) -> Array:
+    """For each row, whether its observed block is the smaller."""
+    return 2 * missing.sum(1) > missing.shape[1]
+
+
+def _patterns(missing: Array) -> tuple[Array, Any]:
+    """The patterns to factorise, and each row's. In NumPy, neighbouring rows of one pattern share it."""
+    if not isinstance(missing, np.ndarray):
+        return missing, slice(None)
+    new = _begins_pattern(missing)
+    return missing[new], slice(None) if new.sum() in (1, len(new)) else np.cumsum(new) - 1  # one broadcasts
+
+
+def _begins_pattern(missing: np.ndarray) -> np.ndarray:
+    new = np.ones(len(missing), bool)
+    new[1:] = (missing[1:] != missing[:-1]).any(1)
+    return new
+
+
+def _correlated_posterior(model: GMM, roots: Array, size: int, rows: Array) -> Posterior:
+    """``size`` is at least that of any row's smaller block."""
+    xp, dims, dtype = model.xp, model.num_dimensions, model.dtype
+    missing = xp.isnan(rows)
+    patterns, pattern_of = _patterns(missing)
+    by_observed = _uses_observed(patterns)
+    in_block = patterns ^ by_observed[:, None]
+    columns = xp.argsort(~in_block, axis=1, stable=True)[:, :size]
+    real = xp.take_along_axis(in_block, columns, 1).astype(dtype)
+    vectors = roots.take(xp.where(by_observed[:, None], dims + columns, columns), 1) * real[None, :, :, None]
+    may_use_observed = xp is not np or by_observed.any()
+    if may_use_observed:  # the identity, carried along, becomes the inverse of the triangular factor
+        identity = xp.broadcast_to(diagonal_matrices(real)[None], (*vectors.shape[:-1], size))
+        vectors = xp.concatenate([vectors, identity], axis=-1)
+    basis, log_volume = _gram_schmidt(vectors, dims)
+
+    offsets = xp.where(missing[None], 0, xp.where(missing, 0, rows)[None] - model.means[:, None])
+    row_basis, row_by_observed = basis[:, pattern_of], by_observed[pattern_of]
+    whitened = xp.where(row_by_observed[None, :, None], 0, matmul(offsets, roots[:, :dims]))
+    coordinates = -matmul(row_basis[..., :dims], whitened[..., None])
+    if may_use_observed:
+        observed = xp.take_along_axis(offsets, columns[pattern_of][None], 2)
+        solved = matmul(row_basis[..., dims:], observed[..., None])
+        coordinates = xp.where(row_by_observed[None, :, None, None], solved, coordinates)
+    z = whitened + matmul(coordinates.mT, row_basis[..., :dims])[..., 0, :]
+
+    # The observed block's volume replaces the whole covariance's; the missing block's corrects it.
+    scales = xp.where(by_observed[None], log_volumes(model)[:, None], 0) - log_volume
+    scales = scales + LOG_TWO_PI / 2 * patterns.sum(1, dtype=dtype)[None]
+    log_joint = log_peaks(model)[:, None] + scales[:, pattern_of] - (z * z).sum(2) / 2
+
+    def covariance_sums(weights: Array) -> Array:
+        if len(patterns) == 1:
+            weights = weights.sum(1, keepdims=True)
+        elif len(patterns) < len(rows):
+            weights = segment_sum(weights.T, pattern_of, len(patterns)).T
+        signed = xp.where(by_observed[None], -weights, weights)
+        weighted = (signed[:, :, None, None] * basis[..., :dims]).reshape(len(weights), -1, dims)
+        projections = matmul(weighted.mT, basis[..., :dims].reshape(len(basis), -1, dims))
+        identities = xp.where(by_observed[None], weights, 0).sum(1, keepdims=True)
+        return projections + diagonal_matrices(identities * xp.ones_like(model.variances))
+
+    return Posterior(log_joint, z.mT, covariance_sums)
+
+
+class Group(NamedTuple):
+    """Rows that are worked on together: which they are, how, and how many at a time."""
+
+    rows: Any
+    posterior: Callable[[Array], Posterior]
+    block_rows: int
+
+
+def _groups(model: GMM, x: Array, copies: int) -> Iterator[Group]:
+    """NumPy's rows are grouped by the size of their smaller block. Compiled code has one size for all."""
+    dims, width = model.num_dimensions, CACHE_FACTOR * copies * model.means.size
     if model.axes is None:
-        absent = matmul(xp.log(model.variances) + LOG_TWO_PI, gaps.astype(model.dtype))
-        return Completed(peaks + (absent - (offsets**2 / model.variances[:, :, None]).sum(1)) / 2, offsets)
-    roots = for_each_component(model, model.axes) / xp.sqrt(model.variances)[:, None, :]
-    scales = (roots**2).sum(2) ** -0.5  # give the precisions a unit diagonal, free of units
-    unit = roots * scales[:, :, None]
-    places = xp.argsort(~gaps, axis=0, stable=True)[:most]
-    real = xp.take_along_axis(gaps, places, 0)
-    pairs, identity = (real[:, None] & real[None])[None], np.eye(most, dtype=model.dtype)[None, :, :, None]
-    precisions = matmul(unit, unit.mT).reshape(len(unit), -1).take(_cells(places, len(gaps)), 1)
-    doubts, log_determinants = _inverted(xp.where(pairs, precisions, identity))
-    doubts, own = xp.where(pairs, doubts, 0), xp.where(real[None], scales.take(places, 1), 1)
-    pulls = xp.take_along_axis(matmul(unit, matmul(roots.mT, offsets)), places[None], 1)
-    expected = -own * (doubts * pulls[:, None]).sum(2)
-    ranks = xp.maximum(xp.cumsum(gaps, 0) - 1, 0)
-    offsets = xp.where(gaps[None], xp.take_along_axis(expected, ranks[None], 1), offsets)
-    # The expectations are where the distance is least, so their rounding hardly shows in it.
-    absent = 2 * xp.log(own).sum(1) - log_determinants + LOG_TWO_PI * real.sum(0, dtype=model.dtype)[None]
-    log_joint = peaks + (absent - (matmul(roots.mT, offsets) ** 2).sum(1)) / 2
-    return Completed(log_joint, offsets, doubts * (own[:, :, None] * own[:, None]), places)
+        yield Group(slice(None), partial(_diagonal_posterior, model), block_rows(4 * width))
+        return
+    roots = _square_roots(model)
+
+    def group(rows: Any, size: int, one_pattern: bool = False) -> Group:
+        most_rows = block_rows(width)
+        if not one_pattern:  # each row has a basis
+            most_rows = block_rows(width * size)
+        return Group(rows, partial(_correlated_posterior, model, roots, size), most_rows)
+
+    if not isinstance(x, np.ndarray) or not len(x):
+        yield group(slice(None), max(1, dims // 2))
+        return
+    missing = np.isnan(x)
+    counts = missing.sum(1)
+    sizes = np.maximum(np.minimum(counts, dims - counts), 1)
+    order = np.lexsort((*np.packbits(missing, axis=1).T, counts))
+    pattern_of = np.cumsum(_begins_pattern(missing[order]))
+    common = np.bincount(pattern_of)[pattern_of] * sizes[order] >= COMMON_PATTERN
+    for rows in _runs(order[common], pattern_of[common]):
+        yield group(rows, int(sizes[rows[0]]), one_pattern=True)
+    for rows in _runs(order[~common], counts[order[~common]]):
+        yield group(rows, int(sizes[rows[0]]))
 
 
-def _cells(places: Array, dims: int) -> Array:
-    """(M, M, B) where each pair of a row's gaps lies in a flattened matrix."""
-    return places[:, None] * dims + places[None]
+def _runs(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """The rows, cut wherever their label changes."""
+    return np.split(rows, np.flatnonzero(np.diff(labels)) + 1) if len(rows) else []
 
 
-def _inverted(matrices: Array) -> tuple[Array, Array]:
-    """Inverses and log-determinants of (K, M, M, B) with unit diagonals, by the sweep operator."""
-    xp, size = namespace(matrices), matrices.shape[1]
-
-    def sweep(index: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        swept, logs = carry
-        pivots = xp.maximum(swept[:, index, index], np.finfo(swept.dtype).eps)
-        column = swept[:, index] - (xp.arange(size) == index).astype(swept.dtype)[None, :, None]
-        return swept - column[:, :, None] * (column / pivots[:, None])[:, None], logs + xp.log(pivots)
-
-    swept, logs = fori_loop(0, size, sweep, (matrices, xp.zeros_like(matrices[:, 0, 0])))
-    # Each sweep leaves its pivot's entry too high by 2, which no other sweep reads.
-    return 2 * np.eye(size, dtype=swept.dtype)[None, :, :, None] - swept, logs
-
-
-def _block_sums(model: GMM, rows: Array, weights: Array, moments: str | None, most: int) -> Sums:
-    xp, (k, dims) = model.xp, model.means.shape
+def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weights: Array) -> Sums:
+    xp = model.xp
     rows = xp.where(weights[:, None] != 0, rows, model.means[:1])  # a row without weight may hold anything
-    block = _complete(model, rows, most)
-    shares, totals, log_densities = exponentiate(block.log_joint)
+    posterior = group.posterior(rows)
+    unnormalised, totals, log_densities = exponentiate(posterior.log_joint)
     sums = Sums(xp.where(weights != 0, weights * log_densities, 0).sum(), weights.sum())
     if moments is None:
         return sums
-    shares, y = shares * (weights / totals)[None], block.offsets
-    if model.axes is None:
-        unseen = matmul(shares, xp.isnan(rows).astype(model.dtype)) * model.variances
-    else:
-        axes, cells = for_each_component(model, model.axes), _cells(block.places, dims).reshape(-1)
-        doubts = (block.doubts * shares[:, None, None]).reshape(k, -1)
-        unseen = segment_sum(doubts.T, cells.astype(np.min_scalar_type(-(dims**2))), dims**2)
-        y, unseen = matmul(axes.mT, y), matmul(axes.mT, matmul(unseen.T.reshape(k, dims, dims), axes))
-    weighted = shares[:, None] * y
-    sums = sums._replace(counts=shares.sum(1), first=weighted.sum(2))
+    responsibilities, z = unnormalised * (weights / totals)[None], posterior.expected
+    weighted, conditional = responsibilities[:, None] * z, posterior.covariance_sums(responsibilities)
+    deviations = xp.sqrt(model.variances)
+    sums = sums._replace(counts=responsibilities.sum(1), first=weighted.sum(2) * deviations)
     if moments == "diagonal":
-        return sums._replace(
-            second=(weighted * y).sum(2) + (unseen if model.axes is None else diagonals(unseen))
-        )
-    full = matmul(weighted, y.mT) + (diagonal_matrices(unseen) if model.axes is None else unseen)
+        squares = (weighted * z).sum(2) + (conditional if model.axes is None else diagonals(conditional))
+        return sums._replace(second=squares * model.variances)
+    conditional = diagonal_matrices(conditional) if model.axes is None else conditional
+    full = (matmul(weighted, z.mT) + conditional) * outer(deviations, deviations)
     products = {"full": full} if moments == "full" else {"scatter": full.sum(0)}
     return sums._replace(second=diagonals(full), **products)
 
 
-def _groups(model: GMM, x: Array, wanted: Any = True) -> Iterator[tuple[np.ndarray, int]]:
-    """For NumPy: the wanted rows by their number of gaps, so that no matrix is larger than it need be."""
-    gaps = np.ones(len(x), int) if model.axes is None else np.maximum(np.isnan(x).sum(1), 1)
-    counts = np.where(wanted, gaps, 0)
-    for most in np.flatnonzero(np.bincount(counts)[1:]) + 1 if counts.any() else [1]:
-        yield np.flatnonzero(counts == most), int(most)
-
-
-def _rows_at_once(model: GMM, most: int, copies: int) -> int:
-    width = model.num_dimensions if model.axes is None else max(model.num_dimensions, most**2)
-    return block_rows(CACHE_FACTOR * copies * model.num_components * width)
-
-
-def _widened(model: GMM) -> GMM:
-    """Precision matrices square the condition number, which NumPy can pay for in float64."""
-    return model if model.axes is None else model.astype(np.float64)
-
-
 def sums(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Sums:
     """The statistics that the whole rows are expected to have, and the likelihood of the observed cells."""
-
-    def of(model: GMM, x: Array, weights: Array, most: int) -> Sums:
-        size = _rows_at_once(model, most, copies)
-        return sum_blocks(partial(_block_sums, model, moments=moments, most=most), x, weights, size)
-
-    if not isinstance(x, np.ndarray):
-        return of(model, x, weights, model.num_dimensions)
-    wide = _widened(model)
-    total = sum_all(of(wide, x[own], weights[own], most) for own, most in _groups(model, x, weights != 0))
-    return jax.tree.map(lambda leaf: leaf.astype(model.dtype), total)
+    parts = [
+        sum_blocks(
+            partial(_block_sums, model, group, moments), x[group.rows], weights[group.rows], group.block_rows
+        )
+        for group in _groups(model, x, copies)
+    ]
+    return parts[0] if len(parts) == 1 else sum_all(parts)
 
 
-def for_each_row(reduce: Callable[[Completed], Array], model: GMM, x: Array, copies: int = 1) -> Array:
-    """``reduce`` takes a block to an array with a row for each of the block's."""
+def for_each_row(reduce: Callable[[Posterior], Array], model: GMM, x: Array, copies: int = 1) -> Array:
+    """``reduce`` takes a block's posterior to an array with a row for each of the block's."""
 
-    def of(model: GMM, x: Array, most: int) -> Array:
-        size = _rows_at_once(model, most, copies)
-        return map_blocks(lambda rows: reduce(_complete(model, rows, most)), x, size)
+    def of(group: Group) -> Array:
+        return map_blocks(lambda rows: reduce(group.posterior(rows)), x[group.rows], group.block_rows)
 
-    if not isinstance(x, np.ndarray):
-        return of(model, x, model.num_dimensions)
-    wide, groups = _widened(model), list(_groups(model, x))
-    values = np.concatenate([of(wide, x[own], most) for own, most in groups]).astype(model.dtype)
-    return values[np.argsort(np.concatenate([own for own, _ in groups]))]
+    groups = list(_groups(model, x, copies))
+    if isinstance(groups[0].rows, slice):
+        return of(groups[0])
+    values: Any = np.concatenate([of(group) for group in groups])
+    return values[np.argsort(np.concatenate([group.rows for group in groups]))]
 
 
 def expectations(model: GMM, x: Array) -> Array:
     """(N, D) each row's expectation, given its observed cells."""
+    deviations = model.xp.sqrt(model.variances)[:, :, None]
+    to_columns = None if model.axes is None else for_each_component(model, inverse_axes(model)).mT
 
-    def mix(block: Completed) -> Array:
-        shares, totals, _ = exponentiate(block.log_joint)
-        return ((shares / totals[None])[:, None] * (model.means[:, :, None] + block.offsets)).sum(0).T
+    def mix(posterior: Posterior) -> Array:
+        unnormalised, totals, _ = exponentiate(posterior.log_joint)
+        offsets = deviations * posterior.expected
+        offsets = offsets if to_columns is None else matmul(to_columns, offsets)
+        return ((unnormalised / totals[None])[:, None] * (model.means[:, :, None] + offsets)).sum(0).T
 
     return for_each_row(mix, model, x)

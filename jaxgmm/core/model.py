@@ -16,6 +16,7 @@ from jaxgmm.core import description
 from jaxgmm.core.backend import is_traced, namespace
 from jaxgmm.core.compilation import NARROWED, is_forked, runs_on_host, to_device, to_host
 from jaxgmm.core.families import FAMILIES, Family, family_named
+from jaxgmm.core.families.axial import redundant_axes
 from jaxgmm.core.geometry import axes_of_root
 from jaxgmm.core.linalg import cholesky, diagonals, outer
 
@@ -134,6 +135,13 @@ class GMM:
     def xp(self) -> Any:
         """``numpy`` or ``jax.numpy``, whichever its arrays belong to."""
         return namespace(self.means)
+
+    @property
+    def num_parameters(self) -> Any:
+        """What BIC counts. Components without weight, and columns without information, have none."""
+        model = self if is_traced(self) else to_host(self)
+        dims = model.xp.maximum((~redundant_axes(model)).sum(-1), 1)
+        return self.family.free_parameters((model.weights > 0).sum(-1), dims)
 
     def replace(self, **changes: Any) -> GMM:
         """A copy with some fields changed, taken as they are."""

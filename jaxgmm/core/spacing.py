@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
 
 from jaxgmm.core.backend import matmul, namespace
@@ -11,28 +12,29 @@ WINDOW = 8  # gaps
 SAME_VALUE = 1e-10
 COMMON_SHARE = 0.8  # of the rows: if the common values hold this many, the others are strays
 TRACED_ROWS = 4096
+# A column is dead if its standard deviation is this share of those of at least so many like columns.
+DEAD_SHARE, LIKE_COLUMNS = 1e-6, 16
 
 
 class Spacing(NamedTuple):
-    """(D,) each.
+    """How the values of each column are spaced.
 
     Attributes:
-        steps: what the values were rounded to. Negligible if they were not.
-        windows: the least range of nine different values; infinite if there are fewer.
+        steps: (D,) what they were rounded to; 0 if no value repeats.
+        windows: (D,) the least range of nine different values; infinite if there are fewer.
+        values: (D, M) in order.
+        counts: (D, M) how many rows have each value, at its first place.
     """
 
     steps: Any
     windows: Any
+    values: Any
+    counts: Any
 
 
 def rounding_variances(steps: Any, variances: Any) -> Any:
     """The variance of rounding, or the column's own where nearly all its rows pile up on one value."""
     return namespace(steps).minimum(steps**2 / 12, variances)
-
-
-def traced_spacing(x: Array, weights: Array) -> Spacing:
-    """From a few thousand evenly spaced rows."""
-    return spacing_of(weighted_rows(x, weights)[:: -(-len(x) // TRACED_ROWS)])
 
 
 def column_moments(x: Any, weights: Any) -> tuple[Any, Any]:
@@ -54,28 +56,72 @@ def observed_moments(x: Any, weights: Any) -> tuple[Any, Any, Any]:
     return totals, anchors[0] + shift, (shares * (centred - shift[None]) ** 2).sum(0)
 
 
+def dead_columns(variances: Any) -> Any:
+    """(D,) whether each is numerically dead among many of like scale, as in a neural embedding.
+
+    In a table of mixed units a tiny column may matter as much as any other, so there none is dead.
+    """
+    xp = namespace(variances)
+    if len(variances) <= LIKE_COLUMNS:
+        return xp.zeros(len(variances), bool)
+    reference = xp.sort(variances)[-LIKE_COLUMNS // 2]
+    like = (variances > reference / 100) & (variances < reference * 100)
+    dead = variances < DEAD_SHARE**2 * reference
+    one_unit = (like.sum() >= LIKE_COLUMNS) & (4 * like.sum() >= 3 * (~dead).sum())
+    return dead & one_unit
+
+
 def weighted_rows(x: Array, weights: Array) -> Array:
     """A row without weight may hold anything, so each becomes a copy of one that has."""
     return namespace(x).where(weights[:, None] != 0, x, x[weights.argmax()][None])
 
 
-def spacing_of(x: Any) -> Spacing:
-    xp = namespace(x)
-    values = xp.sort(xp.concatenate([x, *[x[:1]] * WINDOW]).T.copy(), axis=1)
+def traced_spacing(x: Array, weights: Array) -> Spacing:
+    """From a few thousand evenly spaced rows, and each column's extremes, which show a rare flag."""
+    xp, x = namespace(x), weighted_rows(x, weights)
+    stride = -(-len(x) // TRACED_ROWS)
+    extremes = xp.stack([x.min(0), x.max(0)], axis=1)
+    counts = xp.broadcast_to((weights[::stride] != 0).astype(np.int32)[None], x[::stride].T.shape)
+    values = xp.concatenate([x[::stride].T, extremes], axis=1)
+    counts = xp.concatenate([counts, xp.zeros(extremes.shape, np.int32)], axis=1)
+    return spacing_of_counts(values, counts, has_two_points(x))
+
+
+def has_two_points(x: Any) -> Any:
+    """Whether there are at most two different rows. They show a distance, and no step."""
+    other = x[(x != x[:1]).any(1).argmax()][None]
+    return ((x == x[:1]).all(1) | (x == other).all(1)).all()
+
+
+def spacing_of(x: np.ndarray) -> Spacing:
+    """Of the columns of these rows."""
+    return _of_sorted(np.sort(x.T.copy(), axis=1), np.ones(x.T.shape, np.int32), has_two_points(x))
+
+
+def spacing_of_counts(values: Any, counts: Any, two_points: Any) -> Spacing:
+    """Of columns that hold these (D, M) values, each so many times."""
+    xp = namespace(values)
+    order = xp.argsort(values, axis=1)
+    return _of_sorted(xp.take_along_axis(values, order, 1), xp.take_along_axis(counts, order, 1), two_points)
+
+
+def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
+    xp = namespace(values)
+    values = xp.concatenate([values, *[values[:, -1:]] * WINDOW], axis=1)
+    counts = xp.concatenate([counts, xp.zeros((len(counts), WINDOW), counts.dtype)], axis=1)
     gaps = values[:, 1:] - values[:, :-1]
     new = gaps > SAME_VALUE * xp.sort(gaps, axis=1)[:, -3:-2]  # the third widest, which no sentinel makes
     new = xp.concatenate([xp.ones_like(new[:, :1]), new], axis=1)
-    different, counts = _only(values, new), _run_lengths(new)
+    different, counts = _only(values, new), xp.where(new, _run_totals(new, counts), 0)
     windows = different[:, WINDOW:] - xp.minimum(different[:, :-WINDOW], values[:, -1:])
 
     # Stray values, such as a few with more digits, lie between the common ones.
-    common = new & (counts >= xp.maximum(2, xp.sort(xp.where(new, counts, 0), axis=1)[:, -3:-2] // 10))
-    held = xp.where(common, counts, 0).sum(1) >= round(COMMON_SHARE * values.shape[1])
-    steps = _finest_gaps(xp.where((held & (common.sum(1) > 3))[:, None], _only(values, common), different))
-
-    other = x[xp.argmax((x != x[:1]).any(1))][None]
-    two_points = ((x == x[:1]).all(1) | (x == other).all(1)).all()  # they show a distance, and no step
-    return Spacing(xp.where(two_points, 0, steps), windows.min(1))
+    common = counts >= xp.maximum(2, xp.sort(counts, axis=1)[:, -3:-2] // 10)
+    held = xp.where(common, counts, 0).sum(1).astype(values.dtype)
+    has_strays = (held >= COMMON_SHARE * counts.sum(1).astype(values.dtype)) & (common.sum(1) > 3)
+    steps = _finest_gaps(xp.where(has_strays[:, None], _only(values, common), different))
+    rounded = (counts.max(1) > 1) & ~two_points
+    return Spacing(xp.where(rounded, steps, 0), windows.min(1), values, counts)
 
 
 def _only(values: Any, kept: Any) -> Any:
@@ -84,14 +130,12 @@ def _only(values: Any, kept: Any) -> Any:
     return xp.sort(xp.where(kept, values, xp.inf), axis=1)
 
 
-def _run_lengths(begins: Any) -> Any:
-    """From each place to where the next run begins."""
-    xp, length = namespace(begins), begins.shape[1]
-    places = xp.arange(length)[None]
-    later = xp.concatenate(
-        [xp.where(begins, places, length)[:, 1:], xp.full((len(begins), 1), length)], axis=1
-    )
-    return xp.minimum.accumulate(later[:, ::-1], axis=1)[:, ::-1] - places
+def _run_totals(begins: Any, counts: Any) -> Any:
+    """The sum of the counts from each place to where the next run begins."""
+    xp = namespace(begins)
+    before, total = xp.cumsum(counts, axis=1) - counts, counts.sum(1, keepdims=True)
+    later = xp.concatenate([xp.where(begins, before, total)[:, 1:], total], axis=1)
+    return xp.minimum.accumulate(later[:, ::-1], axis=1)[:, ::-1] - before
 
 
 def _finest_gaps(values: Any) -> Any:
@@ -100,3 +144,18 @@ def _finest_gaps(values: Any) -> Any:
     real = xp.isfinite(values[:, 1:])
     gaps = _only(xp.where(real, values[:, 1:], 0) - xp.where(real, values[:, :-1], 0), real)
     return xp.where(real.sum(1) >= 6, gaps[:, 2], xp.where(real[:, 0], gaps[:, 0], 0))
+
+
+def steps_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
+    """(K, D) the step at the value nearest each mean. It varies along a column of logarithms of counts."""
+    steps = np.tile(spacing.steps, (len(means), 1))
+    for column in np.flatnonzero(spacing.steps):
+        seen = spacing.counts[column] > 0
+        values, repeats = spacing.values[column, seen], spacing.counts[column, seen] > 1
+        if len(values) < 2:
+            continue
+        gaps = np.concatenate([[np.inf], np.diff(values), [np.inf]])
+        widths = np.where(repeats, np.minimum(gaps[:-1], gaps[1:]), 0)
+        nearest = np.searchsorted((values[1:] + values[:-1]) / 2, means[:, column])
+        steps[:, column] = np.maximum(steps[:, column], widths[nearest])
+    return steps

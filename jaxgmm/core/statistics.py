@@ -10,10 +10,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgmm.core.backend import is_traced, matmul
+from jaxgmm.core.backend import any_in_batch, cond, is_traced, matmul
 from jaxgmm.core.compilation import jitted
-from jaxgmm.core.geometry import along_axes, diagonal_along_axes, for_each_component, matrix_along_axes
-from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer
+from jaxgmm.core.geometry import (
+    along_axes,
+    column_variances,
+    diagonal_along_axes,
+    for_each_component,
+    inverse_axes,
+    matrix_along_axes,
+)
+from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer, product
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -49,9 +56,11 @@ class Stats:
         second: (K, D) the sums of ``r * y * y``.
         scatter: (D, D) the sum of ``r * outer(y, y)`` over components too, for ``moments="scatter"``.
         full: (K, D, D) the sums of ``r * outer(y, y)``, for ``moments="full"``.
-        floor: (D,) the variance floor of the fit that made them, which ``m_step`` applies by default.
+        floor: (D,) the floor in every direction of the fit that made them. ``m_step`` applies it by default.
         rows: that fit's total weight, or its number of rows with weight if that is more.
         tolerance: that fit's tolerance.
+        column_floor: (K, D) that fit's floor on each marginal variance, which ``m_step`` applies too.
+        steps: (D,) what that fit's columns were rounded to.
     """
 
     model: GMM
@@ -65,6 +74,8 @@ class Stats:
     floor: Array | None = None
     rows: Array | None = None
     tolerance: Array | None = None
+    column_floor: Array | None = None
+    steps: Array | None = None
 
     @property
     def log_likelihood(self) -> Array:
@@ -109,12 +120,23 @@ class Stats:
             full=None if self.full is None else self.full + matrix_along_axes(axes, added),
         )
 
+    def above_floor(self) -> Stats:
+        """These statistics, widened in just those columns whose variances would be below ``column_floor``."""
+        floor, xp = self.column_floor, self.model.xp
+        if floor is None:
+            return self
+
+        def widened() -> Stats:
+            return self.widened(xp.maximum(floor - marginal_variances(self), 0))
+
+        return cond(any_in_batch(xp.any(floor > 0)), widened, lambda: self)
+
     def with_prior(self, rows: Any, scatter: Any, mean_rows: Any = 0.0, mean: Any = None) -> Stats:
         """These statistics and a conjugate prior's, so that ``m_step`` gives the posterior's model.
 
         Each component's covariance gains ``rows`` rows whose products sum to ``scatter``: a (D, D) matrix, or
-        its (D,) diagonal. Its mean gains ``mean_rows`` rows at the (D,) ``mean``. The new counts include
-        ``rows``, so take the weights from the old ones. For one model, not a stack.
+        its (D,) diagonal. Its mean gains ``mean_rows`` rows, a number or (K,), at the (D,) ``mean``. The new
+        counts include ``rows``, so take the weights from the old ones. For one model, not a stack.
         """
         model, xp = self.model, self.model.xp
         scatter = xp.asarray(scatter, model.dtype)
@@ -123,7 +145,8 @@ class Stats:
             if mean is None
             else along_axes(model, xp.asarray(mean, model.dtype)[None] - model.means)
         )
-        held, counts = (self.counts + mean_rows)[:, None], self.counts + rows
+        mean_rows = xp.asarray(mean_rows, model.dtype).reshape(-1, 1)
+        held, counts = self.counts[:, None] + mean_rows, self.counts + rows
         shift = (self.first + mean_rows * gaps) / xp.where(held > 0, held, 1)
         sums = {"counts": counts, "first": counts[:, None] * shift}
         if scatter.ndim == 1 and self.full is None and self.scatter is None:
@@ -135,7 +158,7 @@ class Stats:
         if model.axes is not None:
             axes = for_each_component(model, model.axes)
             added = matmul(axes.mT, matmul(added, axes))
-        added = added + mean_rows * outer(gaps, gaps) + (rows - mean_rows) * outer(shift, shift)
+        added = added + outer(mean_rows * gaps, gaps) + outer((rows - mean_rows) * shift, shift)
         return self.replace(
             **sums,
             second=self.second + diagonals(added),
@@ -195,6 +218,22 @@ def component_covariances(stats: Stats, shift: Array, squares: Array) -> Array:
         )
     matrices = stats.full / safe_counts(stats)[..., None] - outer(shift, shift)
     return stats.model.xp.where((stats.counts > 0)[..., None, None], matrices, diagonal_matrices(squares))
+
+
+def marginal_variances(stats: Stats) -> Array:
+    """(K, D) each column's variance about each component's new mean; (1, D) for a tied covariance."""
+    model, counts = stats.model, safe_counts(stats)
+    shift = stats.first / counts
+    if model.axes is None or not model.family.fits_axes:
+        variances = column_variances(model.replace(variances=stats.second / counts - shift**2))
+    else:
+        inverse = for_each_component(model, inverse_axes(model))
+        if model.family.one_covariance:
+            matrices = within_scatter(stats)[..., None, :, :]
+        else:
+            matrices = component_covariances(stats, shift, model.variances)
+        variances = (inverse * product(matrices, inverse)).sum(-2)
+    return model.xp.maximum(variances, 0)
 
 
 def own_statistics(model: GMM, moments: str | None) -> Stats:

@@ -13,6 +13,7 @@ from jaxgmm.core.backend import is_traced
 from jaxgmm.core.columns import Names, positions, unnamed
 from jaxgmm.core.compilation import keeps_float64
 from jaxgmm.core.model import GMM
+from jaxgmm.fitting.data.frames import Frame
 from jaxgmm.fitting.data.rows import like
 from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.inference import call, finite
@@ -96,8 +97,8 @@ def _as_values(values: Any, names: Names, count: int) -> Any:
     if is_traced(values):
         values = jnp.atleast_1d(jnp.asarray(values))
     else:
-        if hasattr(values, "columns"):
-            values = read_table(values, "values", count, names).rows
+        if (frame := Frame.of(values)) is not None and not frame.is_series:
+            values = read_table(frame, "values", count, names, ignore_others=True).rows
         elif hasattr(values, "keys") and names and all(isinstance(key, str) for key in values.keys()):  # noqa: SIM118 (a Series yields its values)
             positions(tuple(values.keys()), names, "values")
             values = [values[name] for name in names]

@@ -17,7 +17,7 @@ from jaxgmm.fitting.execution.driver import drive
 from jaxgmm.fitting.execution.routes import routed, warn_once_if_slow
 from jaxgmm.fitting.options import Options, checked_options
 from jaxgmm.fitting.precision import in_enough_precision
-from jaxgmm.fitting.problem import Problem
+from jaxgmm.fitting.preparation import prepare
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.run import traced_start
@@ -30,7 +30,7 @@ LARGEST_LOADED_MAP = 2**27
 def fit(
     x: Any,
     k: int,
-    trainer: str | Trainer = "em",
+    trainer: str | Trainer = "auto",
     covariance: str | None = None,
     weights: Any = None,
     start: Any = "k-means++",
@@ -50,7 +50,8 @@ def fit(
         x: (N, D) as an array, a DataFrame, nested lists or a memory map. A 1-D array is one column.
             The model remembers a DataFrame's column names.
         k: the number of components.
-        trainer: a name, or an instance from ``jaxgmm.trainer(name, **options)``.
+        trainer: a name, or an instance from ``jaxgmm.trainer(name, **options)``. "auto" is EM, except that a
+            covariance matrix with fewer than five rows a column is shrunk towards its diagonal.
         covariance: "diag", "spherical", "tied", "full", or any of the fourteen codes for volume, shape and
             orientation, such as "VEV". By default "diag", or a given start's family.
         weights: (N,) how much each row counts. Whole numbers act as repeats.
@@ -60,8 +61,8 @@ def fit(
         max_steps: the most updates, each with one pass over the data. By default the trainer's.
         tolerance: stop once the trainer's objective gains less than this a step, averaged over its
             patience. 0 runs exactly ``max_steps`` plain steps.
-        floor: the least variance, as a number or one for each column. By default that of the column's
-            rounding, which is negligible unless its values are rounded.
+        floor: the least variance in any direction, as a number or one for each column; with it, "auto" is
+            plain EM. By default it is negligible, except that a rounded column keeps its rounding's variance.
         key: an integer or a JAX key. The same key gives the same result.
         progress: True for a bar, or a function that receives the best result so far every so often.
         mesh: devices to share the rows among. With several processes, each passes only its own rows.
@@ -124,7 +125,7 @@ def fit_stream(
 
 def _fit(options: Options, source: Source, devices: Devices, progress: Progress) -> FitResult:
     with reporter(progress) as report:
-        problems = routed([Problem.of(options, source, devices)], devices.mesh is not None)
+        problems = routed([prepare(options, source, devices)], devices.mesh is not None)
         warn_once_if_slow(problems, devices)
         return drive(problems, report)[0]
 
@@ -146,10 +147,8 @@ def start(
     starts.check_method(method)
     if is_traced((key, x, weights)):
         return traced_start(key, x, weights, k, method, covariance, missing)
-    options = checked_options(
-        k, trainer=Trainer(), covariance=covariance, start=method, key=key, missing=missing
-    )
-    (problem,) = routed([Problem.of(options, ArraySource.of(x, weights, missing=missing), Devices())])
+    options = checked_options(k, trainer="em", covariance=covariance, start=method, key=key, missing=missing)
+    (problem,) = routed([prepare(options, ArraySource.of(x, weights, missing=missing), Devices())])
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
         problem = in_enough_precision(problem, problem.starts[0])
-        return to_device(problem.starts[0].replace(columns=problem.columns))
+        return to_device(problem.restored(problem.starts[0]))

@@ -16,15 +16,16 @@ from jax import Array
 from jaxgmm.core import axes as core_axes
 from jaxgmm.core import densities, expectation
 from jaxgmm.core.backend import is_traced
-from jaxgmm.core.columns import positions, unnamed
+from jaxgmm.core.columns import unnamed
 from jaxgmm.core.compilation import compiled, keeps_float64
 from jaxgmm.core.maximisation import PARAMETERS, map_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.populations import stack
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import validation
+from jaxgmm.fitting.data.frames import Frame, collected, filled_cells
 from jaxgmm.fitting.data.rows import Rows, like, rows_for
-from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.fitting.data.tables import frame_columns, read_table
 from jaxgmm.fitting.execution.routes import compiles_scoring
 
 Models = GMM | Sequence[GMM]
@@ -73,7 +74,7 @@ def _per_row(
 ) -> Any:
     """Where ``sound`` tells a bad row by its answer, the rows are searched only once there is a fault."""
     models, missing = as_models(model), validation.as_flag(missing, "missing")
-    host = validation.check_model(models)
+    host, x = validation.check_model(models), collected(x)
     rows = rows_for(models, x, None, may_be_empty=True, checked=missing or sound is None, missing=missing)
     compiles, ready, padded, _ = _ready(models, host, rows, missing)
     values = call(function, compiles, ready, padded, options=(missing,))
@@ -85,7 +86,7 @@ def _per_row(
     elif sound is not None and not sound(np.asarray(values)).all():
         rows_for(models, x, None, missing=missing)
         finite(np.nan, models)
-    return like(models, values)
+    return like(models, values, x)
 
 
 @keeps_float64
@@ -120,19 +121,21 @@ def impute(model: GMM, x: Any) -> Any:
     """The rows, with each NaN cell replaced by its expectation given the row's other cells.
 
     A column of NaN makes this mixture regression. Observed cells are returned exactly as they are, so
-    concrete rows give a NumPy array, with the columns in the order of ``x``; a pandas table gives a table.
+    concrete rows give a NumPy array. A DataFrame gives one of its own library, with all its columns.
     """
     validation.check_model(model, single=True)
+    x = collected(x)
     expected = _per_row(densities.expectations, model, x, True, np.isfinite)
     if is_traced(expected):
-        rows = jnp.asarray(rows_for(model, x, None, may_be_empty=True, missing=True).x, model.dtype)
-        return jnp.where(jnp.isnan(rows), expected, rows)
-    table = read_table(x, missing=True)
-    order = positions(model.columns, table.columns, "x") if model.columns and table.columns else None
-    filled = np.where(np.isnan(table.rows), np.asarray(expected)[:, order or slice(None)], table.rows)
-    if hasattr(x, "iloc") and hasattr(x, "columns"):
-        return type(x)(filled, index=x.index, columns=x.columns)
-    return filled[:, 0] if np.ndim(x) == 1 else filled
+        traced = jnp.asarray(rows_for(model, x, None, may_be_empty=True, missing=True).x, model.dtype)
+        return jnp.where(jnp.isnan(traced), expected, traced)
+    rows = read_table(x, expected=model.columns, missing=True, ignore_others=True).rows
+    if isinstance(x, Frame) and not x.is_series:
+        columns, _ = frame_columns(x, "x", model.columns, ignore_others=True)
+        return x.filled(columns, rows, expected)
+    observed = np.ma.getdata(x).reshape(rows.shape) if np.ma.is_masked(x) else rows
+    filled = filled_cells(observed, np.isnan(rows), np.asarray(expected))
+    return filled[:, 0] if isinstance(x, Frame) or np.ndim(x) == 1 else filled
 
 
 @keeps_float64
@@ -171,21 +174,19 @@ def _evaluate(models: GMM, x: Any, weights: Any, missing: bool) -> tuple[Any, Ro
 @keeps_float64
 def evaluate_population(models: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Array:
     """(P,) each model's mean log-likelihood, from one pass."""
-    stacked = as_models(models)
-    return like(stacked, _evaluate(stacked, x, weights, missing)[0])
+    stacked, x = as_models(models), collected(x)
+    return like(stacked, _evaluate(stacked, x, weights, missing)[0], x)
 
 
-def penalised(criterion: str, model: GMM, log_likelihood: Any, rows: Any) -> Any:
-    """BIC or AIC from a mean log-likelihood. A stack's padding is not counted as parameters."""
+def penalised(criterion: str, parameters: Any, log_likelihood: Any, rows: Any) -> Any:
+    """BIC or AIC from a mean log-likelihood."""
     if not is_traced(rows) and rows < 1.001:
         raise ValueError(
             f"{criterion} counts weights as rows, and these sum to {rows:g}; scale them to the rows"
         )
-    used = ((model.weights if is_traced(model) else np.asarray(model.weights)) > 0).sum(-1)
-    parameters = model.family.free_parameters(used, model.num_dimensions)
     cost = 2 if criterion == "aic" else jnp.log(rows) if is_traced(rows) else math.log(rows)
     if is_traced((log_likelihood, parameters, rows)):
-        return cost * jnp.asarray(parameters, model.dtype) - 2 * rows * log_likelihood
+        return cost * jnp.asarray(parameters, log_likelihood.dtype) - 2 * rows * log_likelihood
     value = cost * parameters - 2 * rows * np.asarray(log_likelihood, np.float64)
     return value if value.ndim else float(value)
 
@@ -194,7 +195,11 @@ def penalised(criterion: str, model: GMM, log_likelihood: Any, rows: Any) -> Any
 def _criterion(name: str, model: Models, x: Any, weights: Any, missing: bool) -> Any:
     models = as_models(model)
     likelihood, rows = _evaluate(models, x, weights, missing)
-    return penalised(name, models, likelihood, rows.total_weight)
+    parameters = models.num_parameters
+    if isinstance(model, list | tuple):  # a stack has one family, which may be wider than a model's own
+        counts = [own.num_parameters for own in model]
+        parameters = jnp.stack(counts) if is_traced(counts) else np.array(counts)
+    return penalised(name, parameters, likelihood, rows.total_weight)
 
 
 def bic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Any:

@@ -1,7 +1,8 @@
 """The one loop, as pure functions. It owns the passes, the history, finiteness and the floor.
 
-A step is a ``visit`` to each part of the data, whose sums add, and then ``conclude``. The first pass measures
-the start and is not counted, so that step n's likelihood is that of the model after n updates.
+A step is a ``visit`` to each part of the data, whose sums add; an ``epoch`` of any minibatches; and then
+``conclude``. The first pass measures the start and is not counted, so that step n's likelihood is that of
+the model after n updates.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from jaxgmm.core import backend, random
 from jaxgmm.core.backend import any_in_batch, choose, cond, namespace
 from jaxgmm.core.blocks import block_rows, sum_blocks
 from jaxgmm.core.expectation import measure
-from jaxgmm.core.floors import clamp
+from jaxgmm.core.floors import clamp, floor_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.random import fold_in
 from jaxgmm.core.statistics import Stats, Sums, resolve_moments
@@ -55,9 +56,9 @@ class Loop:
     def models(self, state: Any, settings: Settings) -> GMM:
         """What the trainer proposes, as true mixtures above the floor, so that likelihoods compare."""
         models = self._proposed(state)
-        return clamp(
-            models.replace(weights=models.weights / models.weights.sum(1, keepdims=True)), settings.floor
-        )
+        models = models.replace(weights=models.weights / models.weights.sum(1, keepdims=True))
+        floor = floor_along_axes(models, settings.floors)
+        return clamp(models, models.xp.broadcast_to(floor, models.means.shape))
 
     def _sums(self, models: GMM, state: Any, x: Array, weights: Array, stepping: bool) -> tuple[Sums, Any]:
         moments = resolve_moments(models, self.trainer.moments)
@@ -69,17 +70,18 @@ class Loop:
             )
         return (sums, measured) if self.axis is None else lax.psum((sums, measured), self.axis)
 
-    def visit(self, fit: LoopState, models: GMM, state: Any, part: Any, x: Array, weights: Array) -> tuple:
-        """The sums of one part of the data, and the state, which only minibatches change."""
+    def visit(self, fit: LoopState, models: GMM, x: Array, weights: Array) -> tuple[Sums, Any]:
+        """The sums of one part of the data, and what the trainer measures there."""
         if self.copies > 1:  # the CPU kernel skips a model without weights, so finished fits cost nothing
             models = models.replace(weights=models.xp.where(fit.standing.running, models.weights, 0))
-        if self.trainer.batch_rows is None:
-            return self._sums(models, state, x, weights, stepping=True), state
-        key = random.split(fold_in(_step_key(fit), part), 2)
-        return self._sums(models, state, x, weights, stepping=False), self._epoch(key, fit, state, x, weights)
+        return self._sums(models, fit.state, x, weights, stepping=self.trainer.batch_rows is None)
 
-    def _epoch(self, keys: Array, fit: LoopState, state: Any, x: Array, weights: Array) -> Any:
-        xp, size = namespace(x), min(len(x), -(-(self.trainer.batch_rows or 1) // self.devices))
+    def epoch(self, fit: LoopState, x: Array, weights: Array) -> Any:
+        """The state after a step on each random minibatch of these rows; as it was, for other trainers."""
+        if self.trainer.batch_rows is None:
+            return fit.state
+        keys = random.split(_step_key(fit), 2)
+        xp, size = namespace(x), min(len(x), -(-self.trainer.batch_rows // self.devices))
         order = xp.argsort(xp.where(weights != 0, random.uniform(keys[0], weights.shape), 2), stable=True)
         rows = (weights != 0).sum(dtype=np.int32)
         batches = -(-rows // size) if self.axis is None else lax.pmax(-(-rows // size), self.axis)
@@ -95,7 +97,7 @@ class Loop:
                 fold_in(keys[1], index), state, _statistics(models, sums, fit.settings), measured
             )
 
-        return backend.fori_loop(0, batches, minibatch, state)
+        return backend.fori_loop(0, batches, minibatch, fit.state)
 
     def conclude(
         self, fit: LoopState, models: GMM, state: Any, totals: tuple[Sums, Any]
@@ -158,8 +160,8 @@ class Loop:
         def one_pass(carry: tuple[LoopState, Array, Any]) -> tuple[LoopState, Array, Any]:
             fit, history, done = carry
             models = self.models(fit.state, fit.settings)
-            totals, state = self.visit(fit, models, fit.state, 0, x, weights)
-            fit, likelihood = self.conclude(fit, models, state, totals)
+            totals = self.visit(fit, models, x, weights)
+            fit, likelihood = self.conclude(fit, models, self.epoch(fit, x, weights), totals)
             return fit, backend.set_at(history, done, likelihood), done + 1
 
         first = (fit, namespace(x).full(room, -np.inf, x.dtype), np.int32(0))
@@ -171,11 +173,10 @@ def _step_key(fit: LoopState) -> Array:
 
 
 def _statistics(models: GMM, sums: Sums, settings: Settings) -> Stats:
-    each = (
-        value[None].repeat(len(models.weights), 0)
-        for value in (settings.floor, settings.rows, settings.tolerance)
-    )
-    return Stats(models, *sums, *each)
+    """A stack's sums, with what a trainer may need to know of the fit."""
+    floors = settings.floors
+    shared = floors.directions, settings.rows, settings.tolerance, floors.columns, settings.steps
+    return Stats(models, *sums, *(value[None].repeat(len(models.weights), 0) for value in shared))
 
 
 def _is_key(leaf: Any) -> bool:

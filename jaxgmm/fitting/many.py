@@ -15,11 +15,13 @@ from jax.sharding import Mesh
 from jaxgmm.core import kernel
 from jaxgmm.core.compilation import on_cpu
 from jaxgmm.core.kernel.threads import cores
+from jaxgmm.fitting.data.frames import groups_by_key
 from jaxgmm.fitting.data.sources import ArraySource
 from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.execution.driver import drive
 from jaxgmm.fitting.execution.routes import fit_pass_seconds, routed, warn_once_if_slow
 from jaxgmm.fitting.options import checked_options
+from jaxgmm.fitting.preparation import prepare
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitInterrupted, FitResult
@@ -45,8 +47,8 @@ def fit_many(
 ) -> Any:
     """A result for each array, as ``fit`` with the same options would give, with few compilations.
 
-    A list gives a list. A mapping, or a pandas groupby, gives a dict with the same keys; the columns that
-    were grouped by are left out. ``weights`` has an entry for each array, held in the same way.
+    A list gives a list. A mapping, or the groups of pandas or Polars, gives a dict with the same keys; the
+    columns that were grouped by are left out. ``weights`` has an entry for each array, held in the same way.
 
     The arrays may have any lengths; all are checked before any is fitted. A ``progress`` function receives
     each result as it finishes. ``mesh`` shares the fits among its devices.
@@ -54,9 +56,9 @@ def fit_many(
     checked, keys = checked_options(k, **options), None
     if checked.labels is not None:
         raise ValueError("a start from labels serves one array; call fit for each")
-    if (groups := _by_key(arrays)) is not None:
+    if (groups := groups_by_key(arrays)) is not None:
         keys, arrays = list(groups), list(groups.values())
-        weights = None if weights is None else _weights_for(keys, _by_key(weights))
+        weights = None if weights is None else _weights_for(keys, groups_by_key(weights))
     sources: list[ArraySource] = []
     columns = None
     for member in as_members(arrays, weights, keys):
@@ -68,23 +70,11 @@ def fit_many(
     def as_given(results: list[Any]) -> Any:
         return results if keys is None else dict(zip(keys, results, strict=True))
 
-    problems = [Problem.of(checked, source, Devices()) for source in sources]
+    problems = [prepare(checked, source, Devices()) for source in sources]
     try:
         return as_given(fit_all(problems, Devices.of(mesh), progress))
     except FitInterrupted as interruption:
         raise FitInterrupted(as_given(interruption.result)) from None
-
-
-def _by_key(arrays: Any) -> Mapping[Any, Any] | None:
-    if not hasattr(arrays, "ngroups"):
-        return arrays if isinstance(arrays, Mapping) else None
-    # pandas leaves the columns that were grouped by in each group, unless others were picked.
-    labels = list(arrays.exclusions)
-    return {
-        key: group.drop(columns=labels, errors="ignore") if group.ndim == 2 else group
-        for key, group in arrays
-        if len(group)
-    }
 
 
 def _weights_for(keys: list[Any], weights: Mapping[Any, Any] | None) -> list[Any]:
@@ -123,8 +113,8 @@ def fit_all(
     return [results[member] for member in range(len(problems))]
 
 
-def _shape(problem: Problem) -> tuple[int, str]:
-    return problem.options.k, problem.options.covariance + name_of(problem.options.trainer)
+def _shape(problem: Problem) -> tuple[int, int, str]:
+    return problem.options.k, problem.dims, problem.options.covariance + name_of(problem.options.trainer)
 
 
 def _drive_or_fail(problems: list[Problem], abandoned: threading.Event | None = None) -> list[Any]:

@@ -39,6 +39,7 @@ class Options:
     missing: bool = False
     labels: np.ndarray | None = None  # each row's component in the first start
     patience: int | None = None  # in place of the trainer's
+    compared: bool = False  # whether it is one of `select`'s candidates
 
     @property
     def run_as(self) -> Trainer:
@@ -71,7 +72,7 @@ class Options:
 def checked_options(
     k: int,
     *,
-    trainer: str | Trainer = "em",
+    trainer: str | Trainer = "auto",
     covariance: str | None = None,
     start: Any = "k-means++",
     restarts: int = 1,
@@ -86,7 +87,7 @@ def checked_options(
     if unknown:
         raise TypeError(f"a fit has no option {min(unknown)!r}; see help(jaxgmm.fit)")
     k, restarts = as_count(k, "the number of components"), as_count(restarts, "restarts")
-    trainer = registry.trainer(trainer)
+    trainer = resolved_trainer(trainer, floor)
     is_model = isinstance(start, GMM) or hasattr(start, "model")
     given = _given_starts(start, k, restarts * trainer.num_starts) if is_model else ()
     labels = None if is_model or isinstance(start, str) else _given_labels(start, k)
@@ -120,6 +121,11 @@ def checked_options(
         missing,
         labels,
     )
+
+
+def resolved_trainer(trainer: str | Trainer, floor: Any) -> Trainer:
+    """A caller who sets the floor has chosen how to regularise, so "auto" then adds nothing."""
+    return registry.trainer("em" if trainer == "auto" and floor is not None else trainer)
 
 
 def _given_labels(start: Any, k: int) -> np.ndarray:

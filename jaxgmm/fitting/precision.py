@@ -26,7 +26,7 @@ REMEDY = "a mesh of TPUs has no float64; centre and scale the columns, and bring
 def dtype_for(summary: Summary, options: Options, devices: Devices) -> np.dtype:
     """float64 if it is asked for, or if squares, their weighted sums or floors would not fit float32."""
     asked = (summary.wide and jax.enable_x64.value) or any(model.dtype == FLOAT64 for model in options.given)
-    spreads, each = summary.variances[summary.variances > 0], summary.weight / summary.counted
+    spreads, each = summary.variances[~summary.constant], summary.weight / summary.counted
     needed = not 1e-8 < each < 1e8 or np.abs(summary.means).max() > 1e14
     needed = needed or np.any((spreads < 1e-20) | (spreads > 1e24 / max(each, 1)))
     if needed and not devices.can_use_float64:
@@ -47,7 +47,8 @@ def in_enough_precision(problem: Problem, model: GMM) -> Problem:
 
 
 def _float32_shows(problem: Problem, model: GMM) -> bool:
-    model, floor, varies = model.astype(FLOAT64), problem.settings.floor, problem.summary.variances > 0
+    model, varies = model.astype(FLOAT64), ~problem.summary.constant
+    floor = problem.settings.floors.least_variances
     variances, shared_over = column_variances(model), model.family.equal_axis
     magnitudes = np.abs(model.means) * (varies | (model.family.equal_over == "column"))
     # Components that share a variance share the coarsest resolution among them.

@@ -1,33 +1,37 @@
 """One data set with a fit's options, made ready for the loop: its dtype, its starts and its floor."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
-from jaxgmm.core import starts
+from jaxgmm.core import expectation, starts
+from jaxgmm.core.blocks import sum_all
 from jaxgmm.core.columns import Names, first_names, in_order, unnamed
-from jaxgmm.core.compilation import compiled
+from jaxgmm.core.compilation import compiled, to_host
 from jaxgmm.core.families import FAMILIES
-from jaxgmm.core.floors import default_floor
+from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
 from jaxgmm.core.random import fold_in, split
-from jaxgmm.core.spacing import Spacing, spacing_of
-from jaxgmm.fitting.data.donors import filled
+from jaxgmm.core.spacing import Spacing, has_two_points, spacing_of, spacing_of_counts
+from jaxgmm.core.statistics import Stats
+from jaxgmm.fitting.data import imputation
 from jaxgmm.fitting.data.padding import pad, padded_length
-from jaxgmm.fitting.data.samples import Interest, Sample, Sampler, interest_beyond
-from jaxgmm.fitting.data.sources import Source, pieces
+from jaxgmm.fitting.data.samples import Interest, Sample, Sampler, StratifiedSample, interest_beyond
+from jaxgmm.fitting.data.sources import Source, even_blocks, pieces, stream_block_rows
 from jaxgmm.fitting.data.summary import Summary, summarise
 from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.precision import FLOAT64, dtype_for
+from jaxgmm.fitting.redundancy import Redundancy
 from jaxgmm.fitting.stopping import Settings, default_tolerance
 
 T = TypeVar("T")
-TRAINER_STREAM = 2**31  # folded into the key for the trainers; start number i folds in i
+DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing a start where cells are missing
 Memo = dict[Any, Any] | None
 
 _compiled_start = compiled("k", "method", "covariance", effort="least")(starts.start)
@@ -45,7 +49,7 @@ def once(method: Callable[["Problem"], T]) -> T:
     return cast(T, property(get, doc=method.__doc__))
 
 
-def _remembered(memo: Memo, name: Any, make: Callable[[], T]) -> T:
+def remembered(memo: Memo, name: Any, make: Callable[[], T]) -> T:
     if memo is None:
         return make()
     if name not in memo:
@@ -82,6 +86,9 @@ class Problem:
     compiled_start: bool = True
     reruns: tuple[str, ...] = ()
     memo: Memo = None  # shared with the other sizes and families that are tried on these rows
+    columns: Names = None  # of the caller's table
+    left_out: tuple[Redundancy, ...] = ()  # in turn; the other fields describe the columns that remain
+    relations: Redundancy | None = None  # among the remaining columns, where the family must keep them
 
     @classmethod
     def of(cls, options: Options, source: Source, devices: Devices, memo: Memo = None) -> "Problem":
@@ -89,13 +96,15 @@ class Problem:
         sampler = (
             Sampler(options.key, options.sample_rows) if source.streamed and not devices.is_shared else None
         )
-        summary = _remembered(memo, "summary", lambda: summarise(source, devices, sampler, options.missing))
+        summary = remembered(memo, "summary", lambda: summarise(source, devices, sampler, options.missing))
         options.check_data(source.name, summary.counted, len(summary.means), source.columns)
         if options.labels is not None:
             _check_labels(options.labels, source, devices)
         drawn = None if sampler is None else sampler.sample(len(summary.means), devices)
+        columns = source.columns or first_names(options.given)
+        given = tuple(unnamed(in_order(model, columns, "start")) for model in options.given)
         return cls(
-            options,
+            replace(options, given=given),
             source,
             devices,
             summary,
@@ -103,6 +112,7 @@ class Problem:
             padded_length(summary.length),
             drawn,
             memo=memo,
+            columns=columns,
         )
 
     @property
@@ -110,8 +120,30 @@ class Problem:
         return len(self.summary.means)
 
     @property
-    def columns(self) -> Names:
-        return self.source.columns or first_names(self.options.given)
+    def restorations(self) -> list[Redundancy]:
+        """What was left out, in the order in which it goes back."""
+        return [redundancy.in_dtype(self.dtype) for redundancy in reversed(self.left_out)]
+
+    def restored(self, model: GMM) -> GMM:
+        """A model of this problem, as one of the caller's table."""
+        for redundancy in self.restorations:
+            model = redundancy.restored(model)
+        return model.replace(columns=self.columns)
+
+    @np.errstate(all="ignore")
+    def statistics(self, model: GMM, moments: str | None = None) -> Stats:
+        """Of all the rows under one model, from a pass on the host."""
+
+        def block_sums() -> Iterator[Any]:
+            rows = stream_block_rows(self.summary.length, self.dims)
+            nothing = np.zeros((1, self.dims), self.dtype), np.zeros(1, self.dtype), 1  # for an idle process
+            blocks: Any = chain([nothing], even_blocks(self.source.parts(), rows, self.dtype))
+            for x, weights, real in blocks:
+                yield expectation.e_step(model, x[:real], weights[:real], moments, self.options.missing).sums
+
+        sums = jax.tree.map(lambda own: self.devices.gather(np.asarray(own)).sum(0), sum_all(block_sums()))
+        settings = self.settings
+        return Stats(model, *sums).replace(floor=settings.floors.directions, rows=settings.rows)
 
     @property
     def is_small(self) -> bool:
@@ -129,20 +161,41 @@ class Problem:
         return sampler.sample(self.dims, self.devices)
 
     def _whole(self, sample: Sample) -> Sample:
-        x, weights = sample
-        return filled(x, self.summary.means, self.summary.variances) if self.options.missing else x, weights
+        """With missing cells filled in, and without dead columns' noise, which scaling would magnify."""
+        (x, weights), summary = sample, self.summary
+        if summary.constant.any():
+            x = np.where(summary.constant, summary.means, x)
+        return imputation.hot_deck(
+            x, summary.means, summary.variances
+        ) if self.options.missing else x, weights
 
     def _shared(self, name: Any, make: Callable[[], T]) -> T:
         """For what depends on the rows and on the size of their sample alone."""
-        return _remembered(self.memo, (name, self.is_small or self.options.sample_rows(self.dims)), make)
+        return remembered(self.memo, (name, self.is_small or self.options.sample_rows(self.dims)), make)
+
+    @once
+    def observed_sample(self) -> Sample:
+        return self._shared("observed sample", lambda: self.drawn or self._draw())
 
     @once
     def plain_sample(self) -> Sample:
-        return self._shared("sample", lambda: self._whole(self.drawn or self._draw()))
+        return self._shared("sample", lambda: self._whole(self.observed_sample))
 
     @once
     def spacing(self) -> Spacing:
-        return self._shared("spacing", lambda: spacing_of(self.plain_sample[0]))
+        return self._shared("spacing", self._spacing)
+
+    def _spacing(self) -> Spacing:
+        """Discrete columns' values were counted in all the rows. For the others, a sample adds more."""
+        sample, levels = self.plain_sample[0], self.summary.levels
+        if self.is_small or levels is None:
+            return spacing_of(sample)
+        complete = levels.complete[:, None]
+        values = np.concatenate([levels.values, np.where(complete, levels.values[:, :1], sample.T)], axis=1)
+        sampled = np.broadcast_to(~complete, sample.T.shape)
+        counts = np.concatenate([levels.counts * complete, sampled], axis=1).astype(np.int64)
+        two_points = has_two_points(sample) and not levels.counts[:, 2:].any()
+        return spacing_of_counts(values, counts, np.bool_(two_points))
 
     def _start(self, sample: Sample, index: int, care: starts.Care, covariance: str, drawn_for: Any) -> GMM:
         """``drawn_for`` tells this sample and use from the others of this size."""
@@ -161,7 +214,38 @@ class Problem:
     def _focused_sample(self, judge: str) -> Sample:
         """One in which remote rows are likelier to be."""
         pilot = self._start(self.plain_sample, 0, starts.PILOT, judge, "pilot")
-        return self._whole(self._draw(interest_beyond(pilot, self.plain_sample)))
+        return self._draw(interest_beyond(pilot, self.plain_sample))
+
+    @np.errstate(all="ignore")
+    def _start_with_missing(self, observed: Sample, imputed: Sample, drawn_for: Any) -> GMM:
+        """The likelier of two starts: from hot-deck imputations, and from those of a rough diagonal fit.
+
+        Where whole blocks are missing, hot-deck imputation joins the halves of different clusters. That makes
+        clusters, and correlations, that no observed cell contradicts until EM has run.
+        """
+        options, care = self.options, starts.care_for(self.options.k)
+        x: Any
+        weights: Any
+        x, weights = observed[0].astype(self.dtype), (observed[1] / observed[1].mean()).astype(self.dtype)
+        floor = self.settings.floors.least_variances
+
+        def redrawn() -> Sample:
+            first = to_host(self._start(imputed, 0, care, "diag", drawn_for))
+            rough = imputation.after_steps(first, x, weights, floor, DIAGONAL_STEPS)
+            return imputation.drawn_from(options.key, rough, x), observed[1]
+
+        def promise(start: GMM) -> float:
+            stepped = imputation.after_steps(start, x, weights, floor, TRIAL_STEPS)
+            return float(
+                np.nan_to_num(expectation.evaluate_population(stepped, x, weights, True), nan=-np.inf)
+            )
+
+        again = self._shared(("redrawn", options.k, self.dtype, drawn_for), redrawn)
+        candidates = [
+            self._start(imputed, 0, care, options.covariance, drawn_for),
+            self._start(again, 0, care, options.covariance, ("redrawn", drawn_for)),
+        ]
+        return max(map(to_host, candidates), key=promise)
 
     @np.errstate(all="ignore")
     def _labelled_start(self, labels: np.ndarray) -> GMM:
@@ -173,18 +257,23 @@ class Problem:
     def starts(self) -> GMM:
         """A stack, on the host, of every start that the options need. The first is the most careful."""
         options, count = self.options, self.options.num_starts
-        made = [unnamed(in_order(model, self.columns, "start")) for model in options.given]
+        made = list(options.given)
         if options.labels is not None:
             made.append(self._labelled_start(options.labels))
         if len(made) < count:
-            sample, judge, first = self.plain_sample, None, self.reruns.count("collapse") * count
+            observed, sample, judge = self.observed_sample, self.plain_sample, None
             if not self.is_small:
                 judge = starts.judge_for(options.covariance).name
-                sample = self._shared((judge, options.k, self.dtype), partial(self._focused_sample, judge))
+                name = judge, options.k, self.dtype
+                observed = self._shared(name, partial(self._focused_sample, judge))
+                sample = self._shared(("imputed", name), partial(self._whole, observed))
+            first = self.reruns.count("collapse") * count
             for index in range(first + len(made), first + count):
-                made.append(
-                    self._start(sample, index, starts.care_for(options.k, index), options.covariance, judge)
-                )
+                if index == 0 and options.k > 1 and options.missing and np.isnan(observed[0]).any():
+                    made.append(self._start_with_missing(observed, sample, judge))
+                else:
+                    care = starts.care_for(options.k, index)
+                    made.append(self._start(sample, index, care, options.covariance, judge))
         return jax.tree.map(
             lambda *leaves: np.array([np.asarray(leaf) for leaf in leaves], self.dtype), *made
         )
@@ -193,17 +282,37 @@ class Problem:
     def restarts(self) -> tuple[np.ndarray, GMM]:
         """Each one's key, and its stack of starts."""
         count = self.options.restarts
-        return split(fold_in(self.options.key, TRAINER_STREAM), count), self.starts[
+        return split(~self.options.key, count), self.starts[
             np.arange(self.options.num_starts).reshape(count, -1)
         ]
 
+    def minibatch_sample(self, step: int, size: int) -> StratifiedSample | None:
+        """For a trainer of minibatches on a stream, what this process is to fill during that step's pass."""
+        if self.options.trainer.batch_rows is None or not self.source.streamed:
+            return None
+        length = self.summary.rows_by_process[self.devices.rank]
+        return StratifiedSample([*self.options.key, step + 1], length, size, self.dims, self.dtype)
+
+    def _floors(self) -> Floors:
+        options, summary = self.options, self.summary
+        if options.floor is not None:
+            return Floors.given(np.full(self.dims, options.floor), options.k)
+        family = FAMILIES[options.covariance]
+        floors = default_floors(family, options.k, summary.variances, summary.constant, self.spacing)
+        if self.relations is not None:  # as wide as in a model that left them out, so that the two compare
+            floors.directions[self.relations.columns] = self.relations.in_dtype(self.dtype).variances
+        return floors
+
     @once
     def settings(self) -> Settings:
-        options, floor, tolerance = self.options, self.options.floor, self.options.tolerance
-        if floor is None:
-            floor = default_floor(FAMILIES[options.covariance], self.summary.variances, self.spacing)
+        options, tolerance, number = self.options, self.options.tolerance, self.dtype.type
         if tolerance is None:
             tolerance = default_tolerance(options.trainer, options.k, self.dims)
-        floor, number = np.full(self.dims, floor, self.dtype), self.dtype.type
-        steps, patience = np.int32(options.max_steps), np.int32(options.patience or options.trainer.patience)
-        return Settings(floor, number(self.summary.rows), steps, number(tolerance), patience)
+        return Settings(
+            Floors(*(floor.astype(self.dtype) for floor in self._floors())),
+            self.spacing.steps.astype(self.dtype),
+            number(self.summary.rows),
+            np.int32(options.max_steps),
+            number(tolerance),
+            np.int32(options.patience or options.trainer.patience),
+        )

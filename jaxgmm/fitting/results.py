@@ -8,7 +8,9 @@ import numpy as np
 
 from jaxgmm.core import description
 from jaxgmm.core.backend import is_traced
+from jaxgmm.core.columns import listed
 from jaxgmm.core.compilation import to_host
+from jaxgmm.core.families.axial import redundant_axes
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting.inference import penalised
@@ -20,12 +22,15 @@ class FitResult:
     """From ``run`` every field is an array; elsewhere the scalars are Python numbers.
 
     Attributes:
-        model: the best by the trainer's objective; the last, if it states none.
+        model: the best by the trainer's objective; the last, if it states none. One more M-step follows,
+            outside the history, if a covariance must be regularised or a floor can be lifted.
         log_likelihood: that model's mean per row.
         history: the likelihood after each step, falls included. For a population, its best member's.
         steps: the number of steps taken.
         converged: whether the fit stopped because it no longer gained or moved. Never true if it failed.
-        floor: (D,) the least variance that was allowed in each column.
+        floors: what held the variances up; ``floor`` and ``floored`` give the gist.
+        regularised: (K,) whether a prior or shrinkage, and not its rows alone, set each covariance.
+        penalty: for a candidate of ``select``, the mean log-likelihood that degenerate components gained.
         start_log_likelihood: the likelihood before the first step.
         reruns: why the fit was run again, each time: "float32" if that blurred the model, and "collapse" if a
             component ended on too few rows or on one point.
@@ -37,21 +42,28 @@ class FitResult:
     history: Any
     steps: Any
     converged: Any
-    floor: Any = field(default=None, kw_only=True)
+    floors: Any = field(default=None, kw_only=True)
+    regularised: Any = field(default=None, kw_only=True)
+    penalty: Any = field(default=None, kw_only=True)
     start_log_likelihood: Any = field(default=None, kw_only=True)
     reruns: tuple[str, ...] = field(default=(), kw_only=True, metadata={"static": True})
     total_weight: Any = field(default=None, kw_only=True)
 
     @property
+    def floor(self) -> Any:
+        """(D,) the least variance that was allowed in each column."""
+        return None if self.floors is None else self.floors.least_variances
+
+    @property
     def floored(self) -> Any:
         """(K,) whether the floor, and not its rows, sets each component's width in some direction."""
-        directions = floored_directions(self.model, self.floor)
+        directions = floored_directions(self.model, self.floors)
         return (directions if is_traced(directions) else np.asarray(directions)) > 0
 
     @property
     def bic(self) -> Any:
         """The Bayesian information criterion on the fitted rows; lower is better."""
-        return penalised("bic", self.model, self.log_likelihood, self.total_weight)
+        return penalised("bic", self.model.num_parameters, self.log_likelihood, self.total_weight)
 
     def summary(self) -> description.Report:
         """The family, likelihood and BIC, and each component's size, means and deviations by column.
@@ -71,9 +83,9 @@ class FitResult:
             fields = f"log_likelihood={self.log_likelihood}, steps={self.steps}, converged={self.converged}"
             return description.Report.of(f"{type(self).__name__}({fields})")
         model, rows, mean = to_host(self.model), float(self.total_weight), float(self.log_likelihood)
-        parameters = model.family.free_parameters(np.count_nonzero(model.weights), model.num_dimensions)
+        parameters = model.num_parameters
         # Weights that sum to 1 say nothing of the number of rows.
-        bic = f"{penalised('bic', model, mean, rows):.2f}" if rows > 1.001 else "undefined"
+        bic = f"{penalised('bic', parameters, mean, rows):.2f}" if rows > 1.001 else "undefined"
         steps = description.counted(int(self.steps), "step")
         lines = [
             description.heading(model),
@@ -81,6 +93,11 @@ class FitResult:
             f"BIC: {bic} (lower is better), with {description.counted(parameters, 'parameter')}",
             f"{'Converged' if self.converged else 'Not converged'} after {steps}",
         ]
+        if len(redundant := np.flatnonzero(redundant_axes(model))):
+            names = [repr(model.columns[column]) if model.columns else str(column) for column in redundant]
+            lines.append(f"Constant, or linear in other columns: column {listed(names)}")
+        if self.regularised is not None and len(regularised := np.flatnonzero(self.regularised)):
+            lines.append(f"Regularised covariance: component {', '.join(map(str, regularised))}")
         if len(floored := np.flatnonzero(self.floored)):
             lines.append(f"Held up by the variance floor: component {', '.join(map(str, floored))}")
         table = description.components(model, rows, description.BRIEF if brief else None)

@@ -5,20 +5,20 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxgmm import registry
 from jaxgmm.core import starts as core_starts
 from jaxgmm.core.columns import unnamed
 from jaxgmm.core.compilation import compiled, keeps_float64
-from jaxgmm.core.floors import default_floor
+from jaxgmm.core.expectation import e_step, evaluate_population
+from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
 from jaxgmm.core.random import fold_in
-from jaxgmm.core.spacing import column_moments, observed_moments, traced_spacing, weighted_rows
+from jaxgmm.core.spacing import column_moments, dead_columns, observed_moments, traced_spacing, weighted_rows
 from jaxgmm.fitting.data.rows import traced_rows, traced_weights
 from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.loop import Loop
-from jaxgmm.fitting.options import check_serves, checked_missing
+from jaxgmm.fitting.options import check_serves, checked_missing, resolved_trainer
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.stopping import Settings, default_tolerance
 from jaxgmm.fitting.validation import as_key_words
@@ -33,6 +33,8 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
     x = x.reshape(len(x), -1).astype(x.dtype if x.dtype == np.float64 else np.float32)
     weights = traced_weights(x, weights)
     x = _filled(x, weights) if missing else x
+    means, variances = column_moments(weighted_rows(x, weights), weights)
+    x = jnp.where(dead_columns(variances)[None], means[None], x)
     rows = x, weights, traced_spacing(x, weights).steps
     first = fold_in(as_key_words(key), 0)  # as for a fit's first start
     return _start(first, *rows, core_starts.care_for(k), k=k, method=method, covariance=covariance)
@@ -61,7 +63,7 @@ def run(
     ``starts`` is a stack of the trainer's ``num_starts`` models, or a single model if that is 1. ``trainer``
     and ``max_steps`` are static. The history has ``max_steps`` entries, NaN after the last step taken.
     """
-    trainer = registry.trainer(trainer)
+    trainer = resolved_trainer(trainer, floor)
     check_serves(trainer, starts.covariance)
     missing = checked_missing(missing, trainer)
     given = len(starts.weights) if starts.is_stack else 1
@@ -72,7 +74,7 @@ def run(
     if tolerance is None:
         tolerance = default_tolerance(trainer, starts.num_components, starts.num_dimensions)
     max_steps = trainer.max_steps if max_steps is None else max_steps
-    x = x if isinstance(x, Array) else read_table(x, "x", expected=starts.columns, missing=missing).rows
+    x = x if isinstance(x, Array) else read_table(x, expected=starts.columns, missing=missing).rows
     result = _run(
         as_key_words(key),
         unnamed(starts),
@@ -101,21 +103,36 @@ def _run(
 ) -> FitResult:
     starts = starts if starts.is_stack else starts[None]
     x, weights = traced_rows(starts, x, weights)
+    whole = _filled(x, weights) if missing else x
+    spacing, k = traced_spacing(whole, weights), starts.num_components
     if floor is None:
-        whole = _filled(x, weights) if missing else x
         variances = column_moments(weighted_rows(whole, weights), weights)[1]
-        floor = default_floor(starts.family, variances, traced_spacing(whole, weights))
-    floor = jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:])
+        constant = (variances == 0) | dead_columns(variances)
+        floors = default_floors(starts.family, k, variances, constant, spacing)
+    else:
+        floors = Floors.given(jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:]), k)
     rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
-    loop, settings = (
-        Loop(trainer, missing=missing),
-        Settings(floor, rows, max_steps, jnp.asarray(tolerance, x.dtype), jnp.int32(trainer.patience)),
-    )
+    tolerance = jnp.asarray(tolerance, x.dtype)
+    settings = Settings(floors, spacing.steps, rows, max_steps, tolerance, jnp.int32(trainer.patience))
+    loop = Loop(trainer, missing=missing)
     fit, history = loop.advance(loop.begin(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
     standing, history = fit.standing, jnp.where(history > -jnp.inf, history, jnp.nan)
+    model, likelihood = standing.best, standing.log_likelihood
+    regularised = trainer.undetermined(model, rows) if max_steps else None
+
+    def finished() -> tuple[GMM, Array]:
+        stats = e_step(standing.best, x, weights, trainer.moments, missing)
+        last = trainer.finish(stats.replace(floor=floors.directions, column_floor=floors.columns, rows=rows))
+        return last, evaluate_population(last, x, weights, missing)
+
+    if regularised is None:
+        regularised = jnp.full(k, trainer.regularised)
+    else:
+        model, likelihood = lax.cond(regularised.any(), finished, lambda: standing[:2])
     return FitResult(
-        *(standing.best, standing.log_likelihood, history[1:], standing.steps, standing.converged),
-        floor=floor,
+        *(model, likelihood, history[1:], standing.steps, standing.converged),
+        floors=floors,
+        regularised=regularised,
         start_log_likelihood=history[0],
         total_weight=weights.sum(),
     )

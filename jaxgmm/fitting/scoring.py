@@ -13,6 +13,7 @@ from jaxgmm.core.backend import is_traced
 from jaxgmm.core.columns import in_order, unnamed
 from jaxgmm.core.compilation import keeps_float64, to_host
 from jaxgmm.core.model import GMM
+from jaxgmm.fitting.data.frames import collected
 from jaxgmm.fitting.data.rows import like, rows_for
 from jaxgmm.fitting.execution.routes import compiles_scoring
 from jaxgmm.fitting.inference import Models, as_models, call, finite
@@ -32,9 +33,9 @@ def score(
 ) -> Array:
     """(S,) a score for each model, in a list or a stack, on one sequence of frames. Higher is likelier."""
     models, background = _comparable(models, background)
-    return like(
-        models, _score_each(models, [(x, weights, "x", "weights")], _chosen(scorer, missing), background)[0]
-    )
+    x = collected(x)
+    (scores,) = _score_each(models, [(x, weights, "x", "weights")], _chosen(scorer, missing), background)
+    return like(models, scores, x)
 
 
 @keeps_float64
@@ -49,10 +50,12 @@ def score_many(
 ) -> Array:
     """(C, S) ``score`` for each of many sequences, of any lengths. ``weights`` has an entry for each."""
     models, background = _comparable(models, background)
-    scores = _score_each(models, as_members(arrays, weights), _chosen(scorer, missing), background)
+    members = [(collected(x), *rest) for x, *rest in as_members(arrays, weights)]
+    scores = _score_each(models, members, _chosen(scorer, missing), background)
     if is_traced(scores):
         return jnp.stack(scores)
-    return like(models, np.array(to_host(scores), models.dtype).reshape(len(scores), len(models.weights)))
+    table = np.array(to_host(scores), models.dtype).reshape(len(scores), len(models.weights))
+    return like(models, table, members[0][0] if members else None)
 
 
 def _chosen(scorer: str | Scorer, missing: bool) -> Scorer:
@@ -65,9 +68,7 @@ def _chosen(scorer: str | Scorer, missing: bool) -> Scorer:
     return replace(chosen, missing=True) if missing else chosen
 
 
-def _score_each(
-    models: GMM, members: list[tuple[Any, Any, str, str]], scorer: Scorer, background: GMM | None
-) -> list[Any]:
+def _score_each(models: GMM, members: list[Any], scorer: Scorer, background: GMM | None) -> list[Any]:
     missing, shared = getattr(scorer, "missing", None), (unnamed(models), background)
     clips = [
         rows_for(models, x, weights, (name, weights_name), missing=missing)

@@ -3,31 +3,40 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgmm import registry
 from jaxgmm.core.compilation import to_device, to_host
 from jaxgmm.core.description import Grid, counted
-from jaxgmm.core.families import CODES, family_named
+from jaxgmm.core.families import CODES, Family, family_named
+from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.geometry import column_variances
-from jaxgmm.core.model import in_family
-from jaxgmm.fitting.criteria import CRITERIA, Judge
+from jaxgmm.core.model import GMM, in_family
+from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
+from jaxgmm.fitting import inference
 from jaxgmm.fitting.data.sources import ArraySource
+from jaxgmm.fitting.data.summary import Summary, summarise
 from jaxgmm.fitting.data.tables import Table
 from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.many import fit_all
 from jaxgmm.fitting.options import Options, checked_options
-from jaxgmm.fitting.problem import Problem
+from jaxgmm.fitting.preparation import prepare
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
-from jaxgmm.fitting.validation import as_count
-from jaxgmm.protocols import name_of
+from jaxgmm.fitting.validation import as_count, as_flag
+from jaxgmm.protocols import name_of, runs_eagerly
 
 Key = tuple[Any, int]  # the family as the caller named it, and the number of components
 
+CRITERIA = ("bic", "aic", "icl", "held-out")
 HELD_OUT_SHARE = 0.2
+# By default all fourteen families are tried up to this many columns, and this many rows x columns squared.
+SMALL_COLUMNS, SMALL_WORK = 20, 2.5e6
+MOST_TIED_COLUMNS = 1024
 # Among several families, most candidates are far behind. So all stop early: at this gain a step for each row
 # and column. Those that some more such steps would bring near the lead are fitted again in full.
 ROUGH_TOLERANCE, ROUGH_PATIENCE = 2e-5, 3
@@ -41,13 +50,14 @@ RUNNERS_UP = 3
 class Selection(FitResult):
     """The winning fit, and how every candidate did.
 
-    The mappings are keyed by the number of components; with several families, by ``(family, components)``.
+    The mappings are keyed by the number of components, and hold the best family's fit of each size. If
+    ``covariance`` listed families, they are keyed by ``(family, components)``.
 
     Attributes:
         components: the number chosen.
         covariance: the family chosen, as it was named.
         criterion: "bic", "aic" or "icl", where lower wins, or "held-out", a mean log-likelihood.
-        scores: the criterion, without what a collapsed component gained. NaN for a candidate that failed.
+        scores: the criterion, with any penalty for degenerate components. NaN for a candidate that failed.
         candidates: the fit that each finite score came from.
     """
 
@@ -63,6 +73,11 @@ class Selection(FitResult):
         """Why each candidate that could not be fitted failed."""
         return dict(self.reasons)
 
+    @property
+    def penalties(self) -> dict[Any, float]:
+        """How much worse each candidate's score is than its plain criterion. 0 unless it is degenerate."""
+        return {key: _penalty(self.criterion, fit) for key, fit in self.candidates.items()}
+
     def _further(self, brief: bool) -> list[str | Grid]:
         held_out, several = self.criterion == "held-out", self.components not in self.scores
         name = "held-out log-likelihood" if held_out else self.criterion.upper()
@@ -70,10 +85,20 @@ class Selection(FitResult):
             f"Chosen by {name} ({'higher' if held_out else 'lower'} is better) among {len(self.scores)}."
         ]
         ranked = sorted(self.candidates, key=self.scores.__getitem__, reverse=held_out)[: 1 + RUNNERS_UP]
-        grid = [["covariance", "components", name]]
+        grid, digits, penalties = (
+            [["covariance", "components", name, "penalty"]],
+            2 + 2 * held_out,
+            self.penalties,
+        )
         for key in ranked:
-            family, k = key if several else (self.covariance, key)
-            grid.append([family, str(k), f"{self.scores[key]:.{4 if held_out else 2}f}"])
+            family, k = key if several else (self.candidates[key].model.covariance, key)
+            plain = self.scores[key] + (penalties[key] if held_out else -penalties[key])
+            plain = self.candidates[key].bic if self.criterion == "bic" else plain
+            grid.append([family, str(k), f"{plain:.{digits}f}", f"{penalties[key]:.{digits}f}"])
+        if any(float(row[-1]) for row in grid[1:]):
+            lines.append("The penalty is what components gain by being narrower than the data resolves.")
+        else:
+            grid = [row[:-1] for row in grid]
         if self.reasons:
             lines.append(f"{counted(len(self.reasons), 'candidate')} could not be fitted; see .failures.")
         failed = [f"{key}: {reason}" for key, reason in self.reasons]
@@ -93,7 +118,8 @@ def select(
 ) -> Selection:
     """Fit each number of components in each family, and return the best. The options are those of ``fit``.
 
-    ``covariance`` is one family, a list of them, or "all" for the fourteen of Celeux and Govaert.
+    ``covariance`` is one family, a list of them, or "all" for the fourteen of Celeux and Govaert. By default
+    it is those fourteen on a small table, and spherical, diagonal, tied and full on a larger one.
     ``criterion`` is "bic", "aic", "icl" (BIC plus a charge for overlap) or "held-out", which scores each
     candidate on a random fifth of the rows, and then fits the winner again on all.
     A candidate that cannot be fitted is listed in ``failures``, and the rest go on.
@@ -103,47 +129,107 @@ def select(
     listed = components if isinstance(components, Iterable) else ()
     if not (sizes := sorted({as_count(k, "each number of components") for k in listed})):
         raise ValueError(f"components must list the numbers to try, such as range(1, 13); got {components!r}")
-    several = isinstance(covariance, Iterable) and (not isinstance(covariance, str) or covariance == "all")
-    families: list[Any] = _families(covariance) if several else [covariance]
-    keys = [(family, k) for family in families for k in sizes]
+    lists_families = covariance == "all" if isinstance(covariance, str) else isinstance(covariance, Iterable)
+    whole = ArraySource.of(x, weights, missing=as_flag(options.get("missing", False), "missing"))
     search = Search(Devices.of(mesh), progress)
+    if covariance is None:
+        keys = _default_candidates(search.summary(whole), sizes, options)
+    else:
+        families = _families(covariance) if lists_families else [covariance]
+        keys = [(family, k) for family in families for k in sizes]
     for family, k in keys:
-        own: dict[str, Any] = {"trainer": family} if several and family_named(family).learnt_axes else {}
-        search.offer((family, k), own | options)
-    example = search.any_options()
-    whole = ArraySource.of(x, weights, missing=example.missing)
-    judge = Judge(criterion, *(_split(whole, example.key) if criterion == "held-out" else (whole, whole)))
+        learnt = lists_families and family_named(family).learnt_axes
+        search.offer((family, k), ({"trainer": family} if learnt else {}) | options)
 
-    trainer = example.trainer  # one that searches, or follows a schedule, cannot be cut short
-    rough = several and example.tolerance is None and (trainer.accelerate or trainer.regularised)
-    tolerance = ROUGH_TOLERANCE * whole.table.rows.shape[1]
-    fits = search.fit(
-        judge.fitted, keys, {"tolerance": tolerance, "patience": ROUGH_PATIENCE} if rough else {}
-    )
-    unfinished = set(fits) if rough and criterion != "held-out" else set()
-    while True:
-        scores = judge.scores(fits, trainer.regularised)
-        reach = min(scores.values()) + NEAR + 2 * MORE_STEPS * tolerance * judge.scored_rows
-        if not (near := [key for key in fits if key in unfinished and scores[key] <= reach]):
-            break
-        fits |= search.fit(whole, near, {})
-        unfinished -= set(near)
-    scores = _levelled(scores, fits)
-    best = (max if criterion == "held-out" else min)(scores, key=scores.__getitem__)
-    winner = search.fit(whole, [best], {})[best] if criterion == "held-out" else fits[best]
+    fits, scores = _compare(search, whole, keys, criterion, roughly=lists_families or len(keys) > len(sizes))
+    best_of: Any = partial(max if criterion == "held-out" else min, key=scores.__getitem__)
+    best = best_of(scores)
+    winner = fits[best]
+    if criterion == "held-out":
+        winner = search.fit(whole, [best], {})[best]
+        if _has_point_mass(winner):  # a fifth of the rows cannot tell a real one from chance, but BIC can
+            best = min(fits, key=lambda key: fits[key].bic + _penalty("bic", fits[key]))
+            winner = search.fit(whole, [best], {})[best]
+    if not lists_families:  # each size is represented by its best family
+        rivals = [[key for key in keys if key[1] == k] for k in sizes]
+        keys = [best_of(done) if (done := [key for key in own if key in fits]) else own[0] for own in rivals]
 
     def keyed(values: dict[Key, Any]) -> dict[Any, Any]:
-        return {key if several else key[1]: values[key] for key in keys if key in values}
+        return {key if lists_families else key[1]: values[key] for key in keys if key in values}
 
     return Selection(
         **vars(winner),
         components=best[1],
-        covariance=best[0] if several else winner.model.covariance,
+        covariance=best[0] if lists_families else winner.model.covariance,
         criterion=criterion,
         scores=keyed(dict.fromkeys(keys, math.nan) | scores),
         candidates=keyed(fits),
         reasons=tuple(keyed({key: str(e) for key, e in search.errors.items() if key not in fits}).items()),
     )
+
+
+def _compare(
+    search: "Search", whole: ArraySource, keys: list[Key], criterion: str, roughly: bool
+) -> tuple[dict[Key, FitResult], dict[Key, float]]:
+    """Each candidate's fit and score. If ``roughly``, those that are far behind stop early."""
+    example, summary = search.any_options(), search.summary(whole)
+    fitted, scored = _split(whole, example.key) if criterion == "held-out" else (whole, whole)
+    # A trainer that searches, or follows a schedule, cannot be cut short.
+    roughly &= example.tolerance is None and (example.trainer.accelerate or example.trainer.regularised)
+    tolerance = ROUGH_TOLERANCE * max(1, summary.varying)
+    fits = search.fit(fitted, keys, {"tolerance": tolerance, "patience": ROUGH_PATIENCE} if roughly else {})
+    scores = {key: _score(criterion, fit, scored) for key, fit in fits.items()}
+    unfinished = set(fits) if roughly and criterion != "held-out" else set()
+    while True:
+        reach = min(scores.values()) + NEAR + 2 * MORE_STEPS * tolerance * summary.rows
+        if not (near := [key for key in fits if key in unfinished and scores[key] <= reach]):
+            return fits, _levelled(scores, fits)
+        finished = search.fit(whole, near, {})
+        fits |= finished
+        scores |= {key: _score(criterion, fit, scored) for key, fit in finished.items()}
+        unfinished -= set(near)
+
+
+def _default_candidates(summary: Summary, sizes: list[int], options: dict[str, Any]) -> list[Key]:
+    """The families that the trainer can fit and that are worth their time, in each size."""
+    trainer, rows, dims = registry.trainer(options.get("trainer", "auto")), summary.counted, summary.varying
+    start = options.get("start")
+    if isinstance(start, GMM) or hasattr(start, "model"):  # it has a family of its own
+        return [(None, k) for k in sizes]
+    # A trainer that is compiled would be so for every candidate.
+    small = dims <= SMALL_COLUMNS and rows * dims**2 <= SMALL_WORK and runs_eagerly(trainer)
+
+    def is_worth_trying(family: Family, k: int) -> bool:
+        if family.name == "tied":  # with far more columns than rows, BIC could never repay its matrix
+            return small or dims <= min(2 * rows, MOST_TIED_COLUMNS)
+        if family.name == "full":
+            return small or rows >= ROWS_PER_COLUMN * dims * k
+        return small or family.name in ("spherical", "diag")
+
+    families = [family for family in CODES.values() if family.name in trainer.families]
+    keys = [(family.name, k) for family in families for k in sizes if is_worth_trying(family, k)]
+    return keys if {k for _, k in keys} == set(sizes) else [(None, k) for k in sizes]
+
+
+def _has_point_mass(fit: FitResult) -> bool:
+    """Whether some component lies at the floor in every direction."""
+    return bool((floored_directions(to_host(fit.model), fit.floors) == fit.model.num_dimensions).any())
+
+
+def _penalty(criterion: str, fit: FitResult) -> float:
+    """The fit's penalty for degeneracy, on the criterion's scale."""
+    return fit.penalty if criterion == "held-out" else 2 * fit.total_weight * fit.penalty
+
+
+def _score(criterion: str, fit: FitResult, scored: ArraySource) -> float:
+    model, likelihood, penalty = to_host(fit.model), fit.log_likelihood, _penalty(criterion, fit)
+    x, weights, missing = scored.table.rows, scored.weights, bool(scored.table.missing)
+    if criterion == "held-out":
+        return float(inference.evaluate_population(model, x, weights, missing=missing)) - penalty
+    if criterion == "icl":  # the likelihood of the rows together with their likeliest labels
+        joint = inference.component_log_probs(model, x, missing=missing).max(1)
+        likelihood = np.average(np.asarray(joint, np.float64), weights=weights)
+    return inference.penalised(criterion, model.num_parameters, likelihood, fit.total_weight) + penalty
 
 
 @dataclass
@@ -158,9 +244,16 @@ class Search:
 
     def offer(self, key: Key, options: dict[str, Any]) -> None:
         try:
-            self.options[key] = checked_options(key[1], covariance=key[0], **options)
+            self.options[key] = replace(checked_options(key[1], covariance=key[0], **options), compared=True)
         except ValueError as error:
             self.errors[key] = error
+
+    def summary(self, source: ArraySource) -> Summary:
+        """Made once, for all the candidates."""
+        memo = self.memos.setdefault(id(source), {})
+        if "summary" not in memo:
+            memo["summary"] = summarise(source, Devices(), None, bool(source.table.missing))
+        return memo["summary"]
 
     def any_options(self) -> Options:
         if not self.options:
@@ -168,19 +261,20 @@ class Search:
         return next(iter(self.options.values()))
 
     def fit(self, source: ArraySource, keys: list[Key], changes: dict[str, Any]) -> dict[Key, FitResult]:
-        problems, memo = {}, self.memos.setdefault(id(source), {})
+        varying = self.summary(source).varying
+        problems, memo = {}, self.memos[id(source)]
         twins: dict[Key, Key] = {}
         firsts: dict[Any, Key] = {}
-        source.check()  # a bad cell is no fault of a candidate's
         for key in (key for key in keys if key in self.options):
             options = self.options[key]
-            if source.table.rows.shape[1] == 1 and name_of(options.trainer) == "EM" and not options.given:
+            one_column = source.table.rows.shape[1] == 1 or (varying == 1 and options.floor is None)
+            if one_column and name_of(options.trainer) in ("Auto", "EM") and not options.given:
                 # In one column only the volumes differ, so one fit serves several families.
                 twins[key] = firsts.setdefault((family_named(options.covariance).volume, options.k), key)
                 if twins[key] != key:
                     continue
             try:
-                problems[key] = Problem.of(replace(options, **changes), source, Devices(), memo)
+                problems[key] = prepare(replace(options, **changes), source, Devices(), memo)
             except ValueError as error:
                 self.errors[key] = error
         outcomes = fit_all(list(problems.values()), self.devices, self.progress, tolerant=True)
@@ -197,7 +291,7 @@ class Search:
 
 
 def _as_family(fit: FitResult, covariance: str) -> FitResult:
-    """For a fit of one column."""
+    """For a fit of one column that varies."""
     model = to_host(fit.model)
     model = model.replace(variances=column_variances(model), axes=None)
     return replace(fit, model=to_device(in_family(model, covariance)))
@@ -216,7 +310,7 @@ def _levelled(scores: dict[Key, float], fits: dict[Key, FitResult]) -> dict[Key,
 
     def level(key: Key, score: float) -> float:
         model = fits[key].model
-        first = firsts.setdefault((key[1], model.family.free_parameters(*model.means.shape)), score)
+        first = firsts.setdefault((key[1], int(model.num_parameters)), score)
         return first if abs(score - first) <= TIE * abs(first) else score
 
     return {key: level(key, score) for key, score in scores.items()}

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.core.backend import choose, matmul
+from jaxgmm.core.floors import Floors
 from jaxgmm.core.geometry import along_axes, inverse_axes, times_each
 from jaxgmm.core.linalg import product
 from jaxgmm.core.model import GMM
@@ -24,7 +25,8 @@ STILL = 1e-3  # of the tolerance: with less slack than this, a fit is at its opt
 class Settings(NamedTuple):
     """Arrays, not constants: changing them compiles nothing."""
 
-    floor: Any
+    floors: Floors
+    steps: Any  # what the columns were rounded to
     rows: Any
     max_steps: Any
     tolerance: Any
@@ -80,8 +82,11 @@ def default_tolerance(trainer: Trainer, k: int, dims: int) -> float:
 
 def climbing(standing: Standing, outcome: Outcome, searching: bool) -> Verdict:
     """For a trainer with an objective."""
-    xp, keep = outcome.model.xp, outcome.usable & (outcome.objective >= standing.objective)
-    rounding = 4 * np.finfo(outcome.model.dtype).eps * abs(outcome.objective)
+    xp, rounding = outcome.model.xp, 4 * np.finfo(outcome.model.dtype).eps * abs(outcome.objective)
+    # A start is too wide on purpose, so the first update replaces it even if rounding hides the gain.
+    allowance = 4 * (rounding + np.finfo(outcome.model.dtype).eps * outcome.model.num_dimensions)
+    bar = standing.objective - xp.where(standing.steps == 0, allowance, 0)
+    keep = outcome.usable & (outcome.objective >= bar)
     change = xp.where(
         outcome.usable & (not searching), abs(outcome.objective - standing.latest) - rounding, np.inf
     )

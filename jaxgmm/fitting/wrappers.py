@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import choose, cond
-from jaxgmm.core.geometry import diagonal_along_axes
+from jaxgmm.core.backend import any_in_batch, choose, cond
+from jaxgmm.core.floors import AT_THE_FLOOR
+from jaxgmm.core.geometry import column_variances, diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
 from jaxgmm.protocols import Trainer, runs_eagerly
@@ -28,7 +29,7 @@ class Wrapper(Trainer):
     max_steps, tolerance, patience = map(_delegated, ("max_steps", "tolerance", "patience"))
     families, accelerate, regularised = map(_delegated, ("families", "accelerate", "regularised"))
     init, models, measure, rejects = map(_delegated, ("init", "models", "measure", "rejects"))
-    unfinished = _delegated("unfinished")
+    unfinished, undetermined, finish = map(_delegated, ("unfinished", "undetermined", "finish"))
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,12 @@ class Accelerated(Wrapper):
         assert stats.tolerance is not None
         plain = self.trainer.step(key, stats.model, stats, measured)
         streak = state.streak.astype(plain.dtype)
-        trial = cond(streak > 0, lambda: _beyond(state.plain, plain, streak / (streak + 3)), lambda: plain)
+
+        def extrapolated() -> GMM:
+            trial = _beyond(state.plain, plain, streak / (streak + 3))
+            return _above_column_floor(trial, plain, stats.column_floor)
+
+        trial = cond(streak > 0, extrapolated, lambda: plain)
         longer = choose(stats.tolerance[0] > 0, state.streak + 1, state.streak)
         kept = Momentum(trial, plain, self._height(state, stats), longer)
         return choose(
@@ -139,3 +145,15 @@ def _beyond(old: GMM, new: GMM, rate: Array) -> GMM:
         variances=scaled(old.variances, new.variances),
         axes=new.axes if new.axes is None or new.family.orthogonal else linear(old.axes, new.axes),
     )
+
+
+def _above_column_floor(trial: GMM, plain: GMM, floor: Array | None) -> GMM:
+    """The trial, with the plain covariances if its own pass the floor, which no clamp along axes can mend."""
+    if floor is None or trial.axes is None:
+        return trial
+
+    def checked() -> GMM:
+        too_narrow = (column_variances(trial) < AT_THE_FLOOR * floor).any()
+        return choose(too_narrow, trial.replace(variances=plain.variances, axes=plain.axes), trial)
+
+    return cond(any_in_batch((floor > 0).any()), checked, lambda: trial)

@@ -15,17 +15,18 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxgmm
 from jaxgmm.core.compilation import to_host
-from jaxgmm.core.families import FAMILIES
-from jaxgmm.core.floors import floored_directions
+from jaxgmm.core.families import FAMILIES, family_named
+from jaxgmm.core.floors import Floors, floored_directions
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM, assemble, in_family
 from jaxgmm.fitting import validation
+from jaxgmm.fitting.data.frames import Frame
 from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.options import check_serves
 from jaxgmm.fitting.wrappers import Ridge
 from jaxgmm.sklearn import layout
 
-COVARIANCE_TYPES = ("full", "tied", "diag", "spherical")
+CLASSIC_TYPES = ("full", "tied", "diag", "spherical")
 STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
 
 
@@ -37,12 +38,22 @@ def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
 
 
 def is_plain_em(trainer: Any) -> bool:
-    """Whether this name or instance takes scikit-learn's own steps."""
-    return trainer == "em" or type(trainer) is type(jaxgmm.trainer("em"))
+    """Whether this name or instance takes scikit-learn's own steps, given rows enough."""
+    return any(trainer == name or type(trainer) is type(jaxgmm.trainer(name)) for name in ("auto", "em"))
+
+
+def checked_rows(estimator: BaseEstimator, X: Any, missing: bool | None, *y: Any, **checks: Any) -> Any:
+    """scikit-learn's ``validate_data``, after ours for tables, which names a bad cell or column."""
+    if (frame := Frame.of(X)) is not None:
+        read_table(frame, "X", missing=missing).check_finite()
+        X = frame.to_native()
+    return validate_data(estimator, X, *y, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
 
 
 class Mixture(DensityMixin, BaseEstimator):
     """A subclass brings the parameters, and ``_fit``."""
+
+    _covariance_types: tuple[str, ...] = CLASSIC_TYPES
 
     converged_: bool
     n_iter_: int
@@ -67,15 +78,19 @@ class Mixture(DensityMixin, BaseEstimator):
 
     def _checked(self, X: Any, sample_weight: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray | None]:
         self._check_parameters()
-        X = self._rows(X, **checks)
-        read_table(X, "X").check_finite()
+        X = checked_rows(self, X, self._missing, **checks)
+        read_table(X, "X", missing=self._missing).check_finite()
         return X, checked_weights(sample_weight, len(X))
 
-    def _rows(self, X: Any, **checks: Any) -> np.ndarray:
-        """scikit-learn's checks, but for finiteness: its message does not name the cell."""
-        if hasattr(X, "columns"):
-            read_table(X, "X").check_finite()
-        return validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
+    @property
+    def _missing(self) -> bool | None:
+        """None for an estimator that has no such option."""
+        return None
+
+    @property
+    def _layout(self) -> str:
+        """Which of scikit-learn's four types has attributes of the right shapes."""
+        return layout.layout_of(family_named(self.covariance_type))
 
     @property
     def _ridge(self) -> float:
@@ -89,7 +104,7 @@ class Mixture(DensityMixin, BaseEstimator):
         random: np.random.RandomState,
         resumed: GMM | None,
     ) -> dict[str, Any]:
-        family = self.covariance_type
+        family = family_named(self.covariance_type).name
         options = {
             "trainer": Ridge(trainer, self._ridge, settles=is_plain_em(trainer)) if self._ridge else trainer,
             "floor": None if self.reg_covar == "auto" else 0,
@@ -97,6 +112,7 @@ class Mixture(DensityMixin, BaseEstimator):
             "max_steps": self.max_iter,
             "tolerance": self.tol,
             "progress": bool(self.verbose),
+            "missing": bool(self._missing),
             "key": int(random.randint(2**31 - 1)),
         }
         check_serves(trainer, resumed.covariance if resumed else family)
@@ -118,7 +134,7 @@ class Mixture(DensityMixin, BaseEstimator):
         return "lbg" if self.init_params == "lbg" else "k-means++"
 
     def _check_parameters(self) -> None:
-        for name, known in (("covariance_type", COVARIANCE_TYPES), ("init_params", STARTS)):
+        for name, known in (("covariance_type", self._covariance_types), ("init_params", STARTS)):
             if getattr(self, name) not in known:
                 raise ValueError(f"{name} must be one of {', '.join(known)}; got {getattr(self, name)!r}")
         for name, default in (("reg_covar", "auto"), ("tol", None)):
@@ -130,17 +146,21 @@ class Mixture(DensityMixin, BaseEstimator):
         validation.as_count(self.max_iter or 0, "max_iter", 0)
 
     def _start(self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState) -> GMM:
-        family, k, dims = self.covariance_type, self.n_components, X.shape[1]
+        family, k, dims = self._layout, self.n_components, X.shape[1]
         shares, means, precisions = self._given_parts()
         if means is None and self.init_params.startswith("random"):
             chances = None if weights is None else weights / weights.sum()
             means = X[random.choice(len(X), k, replace=False, p=chances)]
+            means = np.where(np.isnan(means), np.nanmean(X, axis=0), means) if self._missing else means
         if means is not None and np.shape(means) != (k, dims):
             raise ValueError(f"means_init must have shape {(k, dims)}; got {np.shape(means)}")
         if shares is not None and np.shape(shares) != (k,):
             raise ValueError(f"weights_init must have shape {(k,)}; got {np.shape(shares)}")
         if precisions is None or means is None:
-            found = to_host(jaxgmm.start(int(random.randint(2**31 - 1)), X, k, self._method, family, weights))
+            key = int(random.randint(2**31 - 1))
+            found = to_host(
+                jaxgmm.start(key, X, k, self._method, family, weights, missing=bool(self._missing))
+            )
         if precisions is not None:
             factors = layout.factors_of(precisions, family, k, dims)
         elif means is None:
@@ -152,37 +172,55 @@ class Mixture(DensityMixin, BaseEstimator):
             shares = found.weights if means is None else np.full(k, 1 / k)
         model = layout.from_arrays(family, shares, found.means if means is None else means, factors, X.dtype)
         validation.check_model(model, "the start (weights_init, means_init, precisions_init)")
-        return model
+        return layout.nearest_in_family(model, self.covariance_type)
 
     def _given_parts(self) -> tuple[Any, Any, Any]:
         """The start's weights, means and precisions, where the caller chose them."""
         return None, None, None
 
     def _set_attributes(self, result: jaxgmm.FitResult, model: GMM) -> None:
-        self._set_model(model, result.floor)
+        self._set_model(model, result.floors, result.regularised)
         self.converged_, self.n_iter_ = result.converged, result.steps
 
-    def _set_model(self, model: GMM, floor: Any) -> None:
+    def _set_model(self, model: GMM, floors: Floors, regularised: Any) -> None:
+        model = to_host(model)
         self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
         self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
-        self._learnt_family, self.floored_ = (
-            model.covariance,
-            np.asarray(floored_directions(model, floor)) > 0,
-        )
+        self.floored_ = np.asarray(floored_directions(model, floors)) > 0
+        self.regularised_ = np.array(regularised)
+        self._learnt_family, self._fitted = model.covariance, model
 
     def _factors(self, to_sample: bool = False) -> np.ndarray:
         """scikit-learn scores with ``precisions_cholesky_``, samples with ``covariances_``. Either serves."""
         if hasattr(self, "precisions_cholesky_") and not (to_sample and hasattr(self, "covariances_")):
             return self.precisions_cholesky_
-        return layout.factors_of_covariances(self.covariances_, self.covariance_type)
+        return layout.factors_of_covariances(self.covariances_, self._layout)
 
-    def _model(self, dtype: Any = None, to_sample: bool = False) -> GMM:
-        """Built from the attributes each time, since people do assign to them."""
+    def _model(self, dtype: Any = None, to_sample: bool = False, constrained: bool = False) -> GMM:
+        """Built from the attributes each time, since people do assign to them.
+
+        Assigned covariances may break a code's constraints. A model to go on fitting must be ``constrained``.
+        """
         check_is_fitted(self)
         dtype = dtype or np.result_type(np.asarray(self.means_), np.float32)
-        return layout.from_arrays(
-            self.covariance_type, self.weights_, self.means_, self._factors(to_sample), dtype
+        factors = self._factors(to_sample)
+        if to_sample:
+            return layout.from_arrays(self._layout, self.weights_, self.means_, factors, dtype)
+        if self._is_as_fitted(factors):  # which knows its constraints, and its redundant columns
+            weights, means = np.array(self.weights_), np.array(self.means_)
+            return self._fitted.replace(weights=weights, means=means).astype(dtype)
+        model = layout.from_arrays(self._layout, self.weights_, self.means_, factors, dtype)
+        return layout.nearest_in_family(model, self.covariance_type) if constrained else model
+
+    def _is_as_fitted(self, factors: np.ndarray) -> bool:
+        """Whether the attributes still have the covariances and the family that the last fit gave them."""
+        fitted = vars(self).get("_fitted")
+        if fitted is None or fitted.family != family_named(self.covariance_type):
+            return False
+        same_shape = (
+            np.shape(self.means_) == fitted.means.shape and np.shape(self.weights_) == fitted.weights.shape
         )
+        return same_shape and np.array_equal(factors, layout.precision_factors(fitted).astype(fitted.dtype))
 
     @property
     def model_(self) -> GMM:
@@ -190,24 +228,24 @@ class Mixture(DensityMixin, BaseEstimator):
         return self._model().replace(columns=getattr(self, "feature_names_in_", None))
 
     def _for_scoring(self, dtype: np.dtype) -> GMM:
-        return layout.for_scoring(self.covariance_type, self.weights_, self.means_, self._factors(), dtype)
+        return layout.for_scoring(self._layout, self.weights_, self.means_, self._factors(), dtype)
 
     def _log_total(self) -> float:
         """What scikit-learn's scores have beyond that mixture's, where its weights do not sum to 1."""
         return 0.0
 
-    def _apply(self, function: Callable[[GMM, np.ndarray], Any], X: Any) -> np.ndarray:
+    def _apply(self, function: Callable[..., Any], X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = self._rows(X, reset=False)
+        X = checked_rows(self, X, self._missing, reset=False)
         dtype = np.result_type(X, np.asarray(self.means_))
         model = self._for_scoring(dtype)
         try:
-            values = np.asarray(function(model, X))
+            values = np.asarray(function(model, X, missing=bool(self._missing)))
         except ValueError as error:
             fault = error
         else:
             return values if values.flags.writeable else values.copy()
-        read_table(X, "X").check_finite()  # to name a bad cell as this caller does
+        read_table(X, "X", missing=self._missing).check_finite()  # to name a bad cell as this caller does
         raise fault
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:

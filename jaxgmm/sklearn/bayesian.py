@@ -8,7 +8,8 @@ import numpy as np
 import jaxgmm
 from jaxgmm.core.backend import matmul
 from jaxgmm.core.compilation import to_host
-from jaxgmm.core.floors import CONSTANT_COLUMN_FLOOR, FLOOR_SHARE
+from jaxgmm.core.families.axial import REDUNDANT_VARIANCE
+from jaxgmm.core.floors import FLOOR_SHARE
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting.data.sources import pieces
 from jaxgmm.fitting.validation import vouched_for
@@ -30,6 +31,8 @@ class BayesianGaussianMixture(Mixture):
     Parameters that differ:
         tol, max_iter: None leaves stopping to the trainer.
         reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
+            The default priors then take their scale from within the clusters; with a number, from the whole
+            table, as scikit-learn's do.
         prune: whether to try removing components, which the plain updates empty only slowly. A removal is
             kept only if it raises the lower bound. With False, or ``tol=0``, the steps are scikit-learn's.
 
@@ -77,8 +80,9 @@ class BayesianGaussianMixture(Mixture):
         self.verbose_interval = verbose_interval
         self.prune = prune
 
-    def _set_priors(self, X: np.ndarray, weights: np.ndarray | None) -> None:
-        dims, family = X.shape[1], self.covariance_type
+    def _set_priors(self, mean: np.ndarray, covariance: np.ndarray) -> None:
+        """From the parameters, with this mean and this matrix, or its diagonal, as defaults."""
+        dims, family = len(mean), self.covariance_type
         if self.weight_concentration_prior_type not in PRIOR_TYPES:
             kind = self.weight_concentration_prior_type
             raise ValueError(
@@ -90,10 +94,8 @@ class BayesianGaussianMixture(Mixture):
             if not (isinstance(value, numbers.Real) and bound < float(value) < np.inf):
                 raise ValueError(f"{name} must be a number greater than {bound}; got {value!r}")
             setattr(self, f"{name}_", value)
-        mean, covariance = _moments(X, weights)
-        covariance = {"diag": covariance.diagonal(), "spherical": covariance.diagonal().mean()}.get(
-            family, covariance
-        )
+        variances = covariance.diagonal() if covariance.ndim == 2 else covariance
+        covariance = {"diag": variances, "spherical": variances.mean()}.get(family, covariance)
         for name, found in (("mean_prior", mean), ("covariance_prior", covariance)):
             given = found if getattr(self, name) is None else np.array(getattr(self, name), np.float64)
             if np.shape(given) != np.shape(found):
@@ -106,12 +108,17 @@ class BayesianGaussianMixture(Mixture):
         )
 
     def _trainer(self) -> Any:
+        strengths: dict[str, Any] = {
+            option: float(getattr(self, f"{name}_")) for option, name in PRIORS.items()
+        }
+        if self.reg_covar == "auto" and self.mean_precision_prior is None:
+            strengths["mean_rows"] = None
         return jaxgmm.trainer(
             "variational",
             process=self.weight_concentration_prior_type == PRIOR_TYPES[0],
             mean=self.mean_prior_,
             scatter=self.covariance_prior_,
-            **{option: float(getattr(self, f"{name}_")) for option, name in PRIORS.items()},
+            **strengths,
             prune=self.prune,
         )
 
@@ -119,15 +126,30 @@ class BayesianGaussianMixture(Mixture):
         self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
     ) -> None:
         start = self._mixture(self._model(X.dtype)) if resumed else None
-        self._set_priors(X, weights)
+        first = None
+        if self.reg_covar != "auto":
+            self._set_priors(*_moments(X, weights))
+        elif resumed:
+            self._set_priors(self.mean_prior_, np.atleast_1d(self.covariance_prior_))
+        else:
+            key = int(random.randint(2**31 - 1))
+            first = to_host(
+                jaxgmm.start(key, X, self.n_components, self._method, self.covariance_type, weights)
+            )
+            plain: Any = jaxgmm.trainer("variational")
+            self._set_priors(*plain.prior(first.astype(np.float64)))
         trainer, total = self._trainer(), len(X) if weights is None else float(weights.sum())
         options = self._options(trainer, X, weights, random, start)
+        if first is not None and isinstance(options["start"], str):
+            options["start"] = first
         # The fit returns a mixture, and not the counts behind it; so the last update is made here.
         options["max_steps"] = None if self.max_iter is None else max(self.max_iter - 1, 0)
         options["tolerance"] = None if self.tol is None else self.tol / total
         result = jaxgmm.fit(X, self.n_components, **options)
         model, ridge = to_host(result.model).replace(columns=None), self._ridge
-        stats = jaxgmm.e_step(model, X, weights).replace(floor=result.floor)
+        stats = jaxgmm.e_step(model, X, weights).replace(
+            floor=result.floors.directions, column_floor=result.floors.columns
+        )
         stats, prior = to_host(stats).widened(np.full_like(model.variances, ridge)), trainer.prior(model)
         posterior = trainer.posterior(prior, stats)
         self._set_attributes(result, posterior.model)
@@ -150,12 +172,17 @@ class BayesianGaussianMixture(Mixture):
             weights = shares[0]
         self.weights_ = weights / weights.sum()
         self.weight_concentration_ = tuple(concentrations.T) if trainer.process else concentrations[0]
-        self.mean_precision_ = self.mean_precision_prior_ + posterior.counts
+        self.mean_precision_ = posterior.mean_rows + posterior.counts
         self.degrees_of_freedom_ = degrees[0] if self.covariance_type == "tied" else degrees
 
     def _posterior_mixture(self, model: GMM) -> tuple[GMM, Any]:
-        counts = np.maximum(self.mean_precision_ - self.mean_precision_prior_, 0).astype(model.dtype)
-        return self._trainer().mixture((model, counts))
+        trainer = self._trainer()
+        if trainer.process:
+            counts = np.maximum(self.weight_concentration_[0] - 1, 0)
+        else:
+            counts = np.maximum(self.weight_concentration_ - self.weight_concentration_prior_, 0)
+        mean_rows = self.mean_precision_ - counts
+        return trainer.mixture((model, counts.astype(model.dtype), mean_rows.astype(model.dtype)))
 
     def _mixture(self, model: GMM) -> GMM:
         return self._posterior_mixture(model)[0]
@@ -177,5 +204,5 @@ def _moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.
         total, first, products = total + own.sum(), first + own @ gaps, products + matmul(gaps.T * own, gaps)
     covariance = (products - np.outer(first, first) / total) / (total - 1 if total >= 2 else total)
     spreads = covariance.diagonal()
-    margins = np.where(spreads > 0, FLOOR_SHARE * spreads, CONSTANT_COLUMN_FLOOR)
+    margins = np.where(spreads > 0, FLOOR_SHARE * spreads, REDUNDANT_VARIANCE)
     return origin + first / total, (covariance + covariance.T) / 2 + np.diag(margins)

@@ -1,6 +1,7 @@
 """Classifying with a mixture for each class."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -8,18 +9,23 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 import jaxgmm
 from jaxgmm.core.compilation import to_host
-from jaxgmm.core.floors import CONSTANT_COLUMN_FLOOR
-from jaxgmm.core.spacing import observed_moments
+from jaxgmm.core.floors import FLOOR_SHARE
 from jaxgmm.fitting import validation
+from jaxgmm.fitting.data.sources import ArraySource
+from jaxgmm.fitting.data.summary import summarise
 from jaxgmm.fitting.data.tables import read_table
-from jaxgmm.sklearn.base import checked_weights
+from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.fitting.redundancy import Redundancy
+from jaxgmm.protocols import promises
+from jaxgmm.sklearn.base import checked_rows, checked_weights
 
-# Of a column's variance: the least that the default prior pulls towards, if no class varies in it.
+# Of the variance between the classes: what the default prior pulls towards, if no class varies in a column.
 LEAST_SCALE = 1e-6
+NORMAL_MAD = 0.6745  # the median absolute deviation of a unit Gaussian
 
 
 class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
@@ -71,17 +77,23 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Whole-number weights act as repeats. A class whose rows have no weight is left out."""
-        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32], ensure_all_finite=False)
+        X, y = checked_rows(self, X, self.missing, y)
         self._check_cells(X)
         check_classification_targets(y)
         weights = checked_weights(sample_weight, len(X))
         weights = np.ones(len(X)) if weights is None else weights.astype(np.float64)
         weights /= min(1, weights[weights > 0].mean())  # priors and BIC count them as rows
         self.classes_ = np.unique(y[weights > 0])
-        groups = [(X[own], weights[own]) for label in self.classes_ for own in [(y == label) & (weights > 0)]]
+        constants = self._constant_columns(X, weights)
+        varying = X.take(constants.kept, axis=1) if len(constants.columns) else X
+        members = [(y == label) & (weights > 0) for label in self.classes_]
+        groups = [(varying[own], weights[own]) for own in members]
         self.class_prior_ = self._priors(np.array([own.sum() for _, own in groups]))
+        scale = _variances_within(groups)
         options = {
-            "trainer": self.trainer or jaxgmm.trainer("map", scale=_variances_within(groups)),
+            "trainer": jaxgmm.trainer(self.trainer) if self.trainer else jaxgmm.trainer("map", scale=scale),
+            # One floor for all: a class's own would not follow the units of a column that is constant in it.
+            "floor": FLOOR_SHARE * scale,
             "restarts": self.n_init,
             "max_steps": self.max_iter,
             "tolerance": self.tol,
@@ -90,10 +102,20 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         }
         fits = [self._fit_class(*pair, options) for pair in zip(self.classes_.tolist(), groups, strict=True)]
         names = getattr(self, "feature_names_in_", None)
-        self.models_ = [to_host(fit.model).replace(columns=names) for fit in fits]
+        self.models_ = [constants.restored(to_host(fit.model)).replace(columns=names) for fit in fits]
         self.converged_ = np.array([fit.converged for fit in fits])
         self.n_iter_ = np.array([fit.steps for fit in fits])
         return self
+
+    def _constant_columns(self, X: np.ndarray, weights: np.ndarray) -> Redundancy:
+        """Those to leave out of every class's fit. Classes of other sizes would give them other variances."""
+        summary = summarise(
+            ArraySource.of(X, weights, "X", missing=self.missing), Devices(), None, self.missing
+        )
+        needs_all = self.trainer is not None and not promises(jaxgmm.trainer(self.trainer), "any_columns")
+        if needs_all or summary.constant.all():
+            summary = replace(summary, constant=np.zeros_like(summary.constant))
+        return Redundancy.of_constants(summary)
 
     def _fit_class(self, label: Any, group: tuple[np.ndarray, np.ndarray], options: dict[str, Any]) -> Any:
         sizes: Any
@@ -131,7 +153,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
     def predict_joint_log_proba(self, X: Any) -> np.ndarray:
         """(N, classes) the log of each class's prior times its density."""
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=[np.float64, np.float32], ensure_all_finite=False, reset=False)
+        X = checked_rows(self, X, self.missing, reset=False)
         self._check_cells(X)
         densities = [jaxgmm.log_prob(model, X, missing=self.missing) for model in self.models_]
         with np.errstate(divide="ignore"):
@@ -153,11 +175,27 @@ def _is_search(sizes: Any, family: Any) -> bool:
     return isinstance(sizes, Iterable) or not isinstance(family, str) or family == "all"
 
 
+def _median(values: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+
+
+def _robust_variance(deviations: np.ndarray, weights: np.ndarray) -> float:
+    """From the median absolute deviation. Exact zeros count apart, or a sparse column would have none."""
+    differs = deviations != 0
+    if not differs.any():
+        return 0.0
+    typical = _median(np.abs(deviations[differs]), weights[differs]) / NORMAL_MAD
+    return typical**2 * weights[differs].sum() / weights.sum()
+
+
 def _variances_within(groups: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    totals, means, variances = np.array(
-        [observed_moments(x.astype(np.float64), w) for x, w in groups]
-    ).swapaxes(0, 1)
-    shares = totals / np.maximum(totals.sum(0), np.finfo(np.float64).tiny)
-    within, gaps = (shares * variances).sum(0), means - means[:1]
-    between = (shares * (gaps - (shares * gaps).sum(0)) ** 2).sum(0)
-    return np.where(within > 0, within, np.where(between > 0, LEAST_SCALE * between, CONSTANT_COLUMN_FLOOR))
+    """(D,) about the classes' medians, pooled, so that no outlier in one class widens the others."""
+    scales = []
+    for column in range(groups[0][0].shape[1]):
+        observed = [(x[:, column], weights, ~np.isnan(x[:, column])) for x, weights in groups]
+        cells = [(x[seen].astype(np.float64), weights[seen]) for x, weights, seen in observed if seen.any()]
+        medians = [_median(*own) for own in cells]
+        deviations = np.concatenate([x - median for (x, _), median in zip(cells, medians, strict=True)])
+        within = _robust_variance(deviations, np.concatenate([weights for _, weights in cells]))
+        scales.append(within or LEAST_SCALE * np.var(medians) or 1.0)
+    return np.array(scales)

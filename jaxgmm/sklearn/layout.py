@@ -4,31 +4,51 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.core.linalg import inverse_upper, positive_definite, symmetric_product
-from jaxgmm.core.model import GMM, assemble, check_shapes
+from jaxgmm.core.families import Family, family_named
+from jaxgmm.core.geometry import column_variances, covariances
+from jaxgmm.core.linalg import diagonals, inverse_upper, positive_definite, symmetric_product
+from jaxgmm.core.maximisation import m_step
+from jaxgmm.core.model import GMM, assemble, check_shapes, in_family
+from jaxgmm.core.statistics import own_statistics
 from jaxgmm.fitting.validation import vouched_for
+
+PROJECTION_STEPS = 10  # the M-steps of some families iterate
 
 
 def shape_for(family: str, k: int, dims: int) -> tuple[int, ...]:
     return {"spherical": (k,), "diag": (k, dims), "tied": (dims, dims)}.get(family, (k, dims, dims))
 
 
-def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Covariances, precisions, and the precisions' upper-triangular factors."""
-    variances, dtype = np.asarray(model.variances, np.float64), model.dtype
+def layout_of(family: Family) -> str:
+    """Which of scikit-learn's four types has arrays that can hold the family's covariances."""
+    if family.axes is None:
+        return "spherical" if family.shape == "I" else "diag"
+    return "tied" if family.one_covariance else "full"
+
+
+def precision_factors(model: GMM) -> np.ndarray:
+    """``precisions_cholesky_``, in float64: upper-triangular where there are axes."""
+    variances, layout = np.asarray(model.variances, np.float64), layout_of(model.family)
     if model.axes is None:
-        variances = variances[:, 0] if model.family.equal_over == "column" else variances
-        return variances.astype(dtype), (1 / variances).astype(dtype), (variances**-0.5).astype(dtype)
-    scales = variances[0] if model.family.equal_over == "component" else variances[:, None, :]
-    factor = np.asarray(model.axes, np.float64) / np.sqrt(scales)
+        return (variances[:, 0] if layout == "spherical" else variances) ** -0.5
+    factor = np.asarray(model.axes, np.float64) / np.sqrt(
+        variances[0] if layout == "tied" else variances[:, None, :]
+    )
     if np.tril(factor, -1).any():
         factor = np.linalg.qr(factor[..., ::-1, :].mT).R.mT[..., ::-1, ::-1]  # the same precisions
         factor = factor * np.sign(np.diagonal(factor, axis1=-2, axis2=-1))[..., None, :]
+    return factor
+
+
+def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Covariances, precisions, and the precisions' factors."""
+    factor, dtype = precision_factors(model), model.dtype
+    if model.axes is None:
+        variances = np.array(model.variances[:, 0] if factor.ndim == 1 else model.variances)
+        return variances, 1 / variances, factor.astype(dtype)
     root = inverse_upper(factor)
-    covariances, precisions = (
-        positive_definite(m.astype(dtype)) for m in (symmetric_product(root, root), factor @ factor.mT)
-    )
-    return covariances, precisions, factor.astype(dtype)
+    matrices, precisions = symmetric_product(root, root).astype(dtype), (factor @ factor.mT).astype(dtype)
+    return positive_definite(matrices), positive_definite(precisions), factor.astype(dtype)
 
 
 def upper_factor(precisions: np.ndarray) -> np.ndarray:
@@ -63,6 +83,22 @@ def from_arrays(family: str, weights: Any, means: Any, factors: Any, dtype: np.d
         return model
     scales = model.axes.diagonal(0, -2, -1)
     return model.replace(variances=model.variances / scales**2, axes=model.axes / scales[..., None, :])
+
+
+def nearest_in_family(model: GMM, covariance: str) -> GMM:
+    """The model of that family that rows spread as this one's components would be fitted by."""
+    family = family_named(covariance)
+    if model.family == family:
+        return model
+    scatters = model.weights[:, None, None] * covariances(model)
+    nearest = in_family(assemble(model.weights, model.means, column_variances(model)), family.name)
+    for _ in range(PROJECTION_STEPS):
+        axes = np.eye(model.num_dimensions, dtype=model.dtype) if nearest.axes is None else nearest.axes
+        full = axes.mT @ scatters @ axes
+        nearest = m_step(
+            own_statistics(nearest, "full").replace(second=diagonals(full), full=full, floor=None)
+        )
+    return nearest
 
 
 def factors_of(precisions: Any, family: str, k: int, dims: int) -> np.ndarray:

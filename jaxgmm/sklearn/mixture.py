@@ -1,26 +1,28 @@
 """A drop-in replacement for ``sklearn.mixture.GaussianMixture``."""
 
-from functools import partial
 from typing import Any, Self
 
 import jax
 import numpy as np
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 
 import jaxgmm
-from jaxgmm.core.families import FAMILIES
+from jaxgmm.core.families import CODES, FAMILIES, family_named
+from jaxgmm.core.families.axial import redundant_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting import inference, validation
-from jaxgmm.fitting.data.rows import Rows
-from jaxgmm.fitting.online import Batch, Learner
-from jaxgmm.sklearn.base import Mixture, is_plain_em
+from jaxgmm.fitting.online import Batch, Learner, Method
+from jaxgmm.fitting.options import resolved_trainer
+from jaxgmm.sklearn.base import CLASSIC_TYPES, Mixture, is_plain_em
+
+RESUMED_TOLERANCE = 1e-5
 
 
 def _learns_online(estimator: "GaussianMixture") -> bool:
     if not is_plain_em(estimator.trainer):
         raise AttributeError(
-            f"partial_fit is stepwise EM, so it needs trainer='em'; got {estimator.trainer!r}"
+            f"partial_fit is stepwise EM, so it needs trainer='auto' or 'em'; got {estimator.trainer!r}"
         )
     return True
 
@@ -29,14 +31,20 @@ class GaussianMixture(Mixture):
     """scikit-learn's Gaussian mixture, with its parameters, attributes and methods, fitted by jaxgmm.
 
     Parameters that differ:
+        covariance_type: also any of Celeux and Govaert's fourteen codes, such as "VEV".
         tol, max_iter: None leaves stopping to the trainer, which does not take a slow stretch for the end.
         reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
-        trainer: any jaxgmm trainer, by name or as an instance.
+        trainer: any jaxgmm trainer, by name or as an instance. "auto" is EM, and unless ``reg_covar`` is a
+            number it shrinks a covariance matrix that has too few rows.
+        missing: whether NaN cells are unobserved, in fitting and in predicting.
 
-    ``floored_`` says which components that floor, and not their rows, keeps from being narrower.
+    ``floored_`` says which components that floor keeps from being narrower, and ``regularised_`` which were
+    shrunk.
 
     The methods compute in float64 unless both the fitted data and their input are float32.
     """
+
+    _covariance_types = (*CLASSIC_TYPES, *CODES)
 
     def __init__(
         self,
@@ -55,7 +63,8 @@ class GaussianMixture(Mixture):
         warm_start: bool = False,
         verbose: int = 0,
         verbose_interval: int = 10,
-        trainer: str | jaxgmm.Trainer = "em",
+        trainer: str | jaxgmm.Trainer = "auto",
+        missing: bool = False,
     ) -> None:
         self.n_components = n_components
         self.covariance_type = covariance_type
@@ -72,6 +81,20 @@ class GaussianMixture(Mixture):
         self.verbose = verbose
         self.verbose_interval = verbose_interval
         self.trainer = trainer
+        self.missing = missing
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = bool(self.missing)
+        return tags
+
+    @property
+    def _missing(self) -> bool:
+        return validation.as_flag(self.missing, "missing")
+
+    @property
+    def _trainer(self) -> jaxgmm.Trainer:
+        return resolved_trainer(self.trainer, None if self.reg_covar == "auto" else self.reg_covar)
 
     def _given_parts(self) -> tuple[Any, Any, Any]:
         return self.weights_init, self.means_init, self.precisions_init
@@ -79,38 +102,53 @@ class GaussianMixture(Mixture):
     def _fit(
         self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
     ) -> None:
-        result = self._whole_fit(X, weights, random, self._model(X.dtype) if resumed else None)
-        self._learner = Learner(result.total_weight, result.floor, None)
+        earlier = self.lower_bound_ if resumed else np.inf
+        result = self._whole_fit(
+            X, weights, random, self._model(X.dtype, constrained=True) if resumed else None
+        )
+        self._learner = Learner.after(result)
+        if self.regularised_.any():  # each call's steps would gain what the last call's shrinkage gave up
+            self.converged_ |= abs(self.lower_bound_ - earlier) < (
+                RESUMED_TOLERANCE if self.tol is None else self.tol
+            )
 
     def _whole_fit(
         self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, start: GMM | None
     ) -> jaxgmm.FitResult:
-        options = self._options(jaxgmm.trainer(self.trainer), X, weights, random, start)
+        options = self._options(self._trainer, X, weights, random, start)
         result = jaxgmm.fit(X, self.n_components, **options)
         self._set_attributes(result, result.model)
         # scikit-learn's bounds are the likelihoods before each step.
         self.lower_bounds_ = [result.start_log_likelihood, *result.history.tolist()][: result.steps]
         self.lower_bound_ = self.lower_bounds_[-1] if result.steps else -np.inf
+        if self.regularised_.any():
+            self.lower_bound_ = result.log_likelihood
         return result
 
     @available_if(_learns_online)
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from one more batch, after ``fit`` or instead of it. Batches must come in random order.
+        """Learn from one more batch, after ``fit`` or instead of it. Batches may come in any order.
 
-        The first needs at least ``n_components`` rows. Up to 4,096 rows are kept, and fitted afresh as they
-        double; after that each batch makes one step, and nothing of it is kept.
+        The first needs at least ``n_components`` rows. A random sample of 4,096 rows is kept, to find
+        clusters that arrive late; components may change places when one does.
         """
-        learner = getattr(self, "_learner", Learner())
-        X, weights = self._checked(X, sample_weight, reset=not hasattr(self, "_learner"))
-        batch: Batch = X, np.ones(len(X)) if weights is None else weights
+        learner = getattr(self, "_learner", None)
+        X, weights = self._checked(X, sample_weight, reset=learner is None)
+        batch: Batch = X, np.ones(len(X)) if weights is None else weights.astype(np.float64)
+        random = check_random_state(self.random_state)
+
+        def fit_afresh(x: np.ndarray, weights: np.ndarray) -> jaxgmm.FitResult:
+            return jaxgmm.fit(x, self.n_components, **self._options(self._trainer, x, weights, random, None))
+
         with jax.enable_x64(X.dtype == np.float64):
-            if refitted := learner.refit(
-                batch, partial(self._whole_fit, random=check_random_state(self.random_state), start=None)
-            ):
-                self._learner = refitted
+            if learner is None:
+                self._learner = Learner.after(self._whole_fit(X, weights, random, None), batch)
                 return self
-        self._learner, model, self.lower_bound_ = learner.step(self._model(), batch, self._ridge)
-        self._set_model(model, learner.floor)
+            method = Method(self._ridge, self._missing, fit_afresh)
+            self._learner, model, self.lower_bound_ = learner.learn(
+                self._model(constrained=True), batch, method
+            )
+        self._set_model(model, self._learner.floors, self._learner.regularised)
         self.n_iter_ += 1
         return self
 
@@ -121,13 +159,13 @@ class GaussianMixture(Mixture):
         return self._penalised("aic", X, sample_weight)
 
     def _penalised(self, criterion: str, X: Any, weights: Any) -> float:
-        likelihood, model = self.score(X, sample_weight=weights), self._model()
-        model = model.replace(covariance=getattr(self, "_learnt_family", model.covariance))
-        return inference.penalised(
-            criterion, model, likelihood, Rows(X, validation.as_weights(weights, len(X))).total_weight
-        )
+        likelihood = self.score(X, sample_weight=weights)
+        rows = len(X) if weights is None else float(np.sum(weights, dtype=np.float64))
+        return inference.penalised(criterion, self._n_parameters(), likelihood, rows)
 
     def _n_parameters(self) -> int:
-        """Private in scikit-learn, but much used."""
-        family = FAMILIES[getattr(self, "_learnt_family", self.covariance_type)]
-        return int(family.free_parameters(*np.shape(self.means_)))
+        """Private in scikit-learn, but much used. Columns that the fit found redundant are not counted."""
+        family = FAMILIES[getattr(self, "_learnt_family", family_named(self.covariance_type).name)]
+        k, dims = np.shape(self.means_)
+        redundant = redundant_axes(self._fitted).sum() if hasattr(self, "_fitted") else 0
+        return int(family.free_parameters(k, max(1, dims - redundant)))

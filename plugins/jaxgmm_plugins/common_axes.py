@@ -18,6 +18,7 @@ class CommonAxes(jaxgmm.Trainer):
     """
 
     eager = True
+    any_columns = True
     moments = "scatter"
     families = ("diag", "common-axes")
 

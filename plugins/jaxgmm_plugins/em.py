@@ -19,6 +19,7 @@ class EM(jaxgmm.Trainer):
     accelerate: bool = True
 
     eager = True
+    any_columns = True
 
     def update(self, key: Array, stats: jaxgmm.Stats) -> jaxgmm.GMM:
         return jaxgmm.m_step(stats)

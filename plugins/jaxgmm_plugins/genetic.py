@@ -54,6 +54,7 @@ class Genetic(jaxgmm.Trainer):
     founder_steps: int = 20
 
     eager = True
+    any_columns = True
     families = ("diag", "common-axes")
     max_steps = 600
     tolerance = 2e-5

@@ -44,6 +44,7 @@ class Gradient(jaxgmm.Trainer):
     batch_rows: int | None = 1024
     half_life: float = 100.0
 
+    any_columns = True
     max_steps = 500
     tolerance = 1e-5
     patience = 20
@@ -115,10 +116,15 @@ class Gradient(jaxgmm.Trainer):
 
     def step(self, key: Array, state: Descent, stats: jaxgmm.Stats, measured: None) -> Descent:
         own = jax.tree.map(lambda leaf: leaf[0], stats)
+        floor = own.floor
+        if own.model.axes is not None:
+            own = own.above_floor()
+        elif own.column_floor is not None:
+            floor = jnp.maximum(own.floor[None], own.column_floor)
 
         def loss(parameters: dict[str, Array]) -> Array:
             model = _moved(state.origin, _plus(parameters, -state.offset))
-            return -jaxgmm.expected_log_likelihood(own, jaxgmm.clamp(model, own.floor))
+            return -jaxgmm.expected_log_likelihood(own, jaxgmm.clamp(model, floor))
 
         updates, optimiser = self._update(state.optimiser, _plus(state.moves, state.offset), loss)
         damping = jax.lax.rsqrt(1 + 3 * state.updates.astype(state.offset.dtype) / self.half_life)

@@ -29,8 +29,8 @@ class MAP(jaxgmm.Trainer):
     Attributes:
         rows: the prior's strength. By default 1; for a covariance matrix of D columns that has n rows on
             average, D * D / n, from 1 up to D. Components that share one covariance share the strength too.
-        scale: the variances that it pulls towards: a number, or one for each column. By default those within
-            the start's components, since the variance between clusters would swamp tight ones.
+        scale: the variances that it pulls towards: a number, or one for each column. By default the median
+            of those within the start's components, which neither far clusters nor one wide one can raise.
         mean_rows: how many rows' worth of pull each mean has towards ``mean``. By default none.
         mean: a number, or one for each column. By default the data's mean.
     """
@@ -48,9 +48,13 @@ class MAP(jaxgmm.Trainer):
         fix_numbers(self, "scale", positive=True)
         fix_numbers(self, "mean")
 
+    @property
+    def any_columns(self) -> bool:
+        return self.scale is None and self.mean is None
+
     def init(self, key: Array, starts: GMM) -> Climb:
         start = starts[0]
-        within = backend.matmul(start.weights, jaxgmm.covariances(start).diagonal(0, -2, -1))
+        within = jaxgmm.weighted_median(start.weights, jaxgmm.covariances(start).diagonal(0, -2, -1))[0]
         centre = backend.matmul(start.weights, start.means)
         return Climb(starts, for_columns(self, "scale", within), for_columns(self, "mean", centre))
 

@@ -24,10 +24,12 @@ class SemiTied(jaxgmm.Trainer):
     accelerate: bool = True
 
     eager = True
+    any_columns = True
     moments = "full"
     families = ("diag", "common-axes", "semi-tied")
 
     def update(self, key: Array, stats: jaxgmm.Stats) -> GMM:
+        stats = stats.above_floor()
         assert stats.full is not None
         xp, model = stats.model.xp, jaxgmm.m_step(stats)
         axes = xp.eye(model.num_dimensions, dtype=model.dtype) if model.axes is None else model.axes

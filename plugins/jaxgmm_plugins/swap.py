@@ -38,6 +38,7 @@ class Swap(jaxgmm.Trainer):
     generations: int = 10
 
     eager = True
+    any_columns = True
     max_steps = 2000
     tolerance = 2e-5
 

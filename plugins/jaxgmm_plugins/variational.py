@@ -32,6 +32,7 @@ class Posterior(NamedTuple):
 
     model: GMM
     counts: Array  # (K,) the rows that each has taken
+    mean_rows: Array  # (K,) the prior's mean precision for each
 
 
 class Proposal(NamedTuple):
@@ -60,16 +61,17 @@ class Belief(NamedTuple):
 class Variational(jaxgmm.Trainer):
     """A posterior over mixtures, in which components that the data does not need empty themselves.
 
-    The priors and their defaults are those of scikit-learn's ``BayesianGaussianMixture``. The E-step of a
-    posterior is that of an ordinary mixture with other weights, and that mixture is what a fit returns.
+    The priors are those of scikit-learn's ``BayesianGaussianMixture``. Their default scales come from within
+    the clusters, since the whole table's would widen clusters that lie far apart, and so merge them. The
+    E-step of a posterior is that of an ordinary mixture with other weights, and a fit returns that mixture.
 
     Attributes:
         concentration: of the prior on the weights; lower favours fewer components. By default 1 / K.
         process: True for a Dirichlet process, by breaking a stick; False for a Dirichlet distribution.
-        mean: where the means are expected. By default the data's mean.
-        mean_rows: how many rows that is worth.
+        mean: where the means are expected. By default the median of the start's.
+        mean_rows: how many rows that is worth. By default 1, and less for a component that lies far from it.
         scatter: the Wishart prior's inverse scale: a number, one for each column, or a matrix. By default
-            the data's covariance.
+            ``rows`` times the typical covariance within the start's components.
         rows: its degrees of freedom, more than D - 1. By default D.
         prune: two components that share a cluster part ever more slowly as rows grow. So each that overlaps
             another, or is light, is removed in turn, and comes back unless the bound has risen within
@@ -79,7 +81,7 @@ class Variational(jaxgmm.Trainer):
     concentration: float | None = None
     process: bool = True
     mean: Any = None
-    mean_rows: float = 1.0
+    mean_rows: float | None = None
     scatter: Any = None
     rows: float | None = None
     prune: bool = True
@@ -92,20 +94,26 @@ class Variational(jaxgmm.Trainer):
     patience = 2
 
     def __post_init__(self) -> None:
-        given = {name: 1e-30 for name in ("concentration", "rows") if getattr(self, name) is not None}
-        at_least(self, mean_rows=1e-30, trial_steps=1, **given)
+        given = [name for name in ("concentration", "mean_rows", "rows") if getattr(self, name) is not None]
+        at_least(self, trial_steps=1, **dict.fromkeys(given, 1e-30))
         fix_numbers(self, "mean")
         fix_numbers(self, "scatter", positive=True)
 
+    @property
+    def any_columns(self) -> bool:
+        return self.mean is None and self.scatter is None
+
     def prior(self, start: GMM) -> Prior:
-        """The defaults are the mean and covariance of the start, which are the data's."""
+        """The defaults are medians over the start's components, which no outlier or far cluster moves."""
         xp, dims = start.xp, start.num_dimensions
         if self.rows is not None and self.rows <= dims - 1:
             raise ValueError(f"rows must be more than {dims - 1} for {dims} columns; got {self.rows}")
-        centre = matmul(start.weights, start.means)
-        gaps, identity = start.means - centre[None], xp.eye(dims, dtype=start.dtype)
-        each = jaxgmm.covariances(start) + gaps[:, :, None] * gaps[:, None]
-        scatter = (start.weights[:, None, None] * each).sum(0) * (1 + RIDGE * identity)
+        centre, identity = (
+            jaxgmm.weighted_median(start.weights, start.means)[0],
+            xp.eye(dims, dtype=start.dtype),
+        )
+
+        scatter = self._rows(start) * _typical_covariance(start) * (1 + RIDGE * identity)
         if np.ndim(self.scatter) == 2:
             scatter = for_columns(self, "scatter", scatter)
         elif self.scatter is not None:
@@ -116,17 +124,23 @@ class Variational(jaxgmm.Trainer):
         return Prior(for_columns(self, "mean", centre), scatter)
 
     def posterior(self, prior: Prior, stats: jaxgmm.Stats) -> Posterior:
-        rows = self._rows(stats.model)
-        return Posterior(
-            jaxgmm.m_step(stats.with_prior(rows, prior.scatter, self.mean_rows, prior.mean)), stats.counts
-        )
+        mean_rows = self._mean_rows(prior, stats.model)
+        combined = stats.with_prior(self._rows(stats.model), prior.scatter, mean_rows, prior.mean)
+        return Posterior(jaxgmm.m_step(combined), stats.counts, mean_rows)
+
+    def _mean_rows(self, prior: Prior, model: GMM) -> Array:
+        """(K,) by default what maximises the ELBO, up to 1: a fixed pull would stretch a far component."""
+        if self.mean_rows is not None:
+            return model.xp.full_like(model.weights, self.mean_rows)
+        distances = (_along_axes(model, model.means - prior.mean[None]) ** 2 / model.variances).sum(1)
+        return model.num_dimensions / model.xp.maximum(distances, model.num_dimensions)
 
     def _rows(self, model: GMM) -> float:
         return float(model.num_dimensions if self.rows is None else self.rows)
 
     def degrees(self, posterior: Posterior) -> Array:
         """(K,) of freedom."""
-        model, counts = posterior
+        model, counts, _ = posterior
         return self._rows(model) + (counts.mean() + 0 * counts if model.family.one_covariance else counts)
 
     def concentrations(self, counts: Array) -> tuple[Array, Array]:
@@ -143,36 +157,32 @@ class Variational(jaxgmm.Trainer):
 
     def mixture(self, posterior: Posterior) -> tuple[GMM, Array]:
         """The mixture with the posterior's responsibilities, and the log of its weights' divisor."""
-        model, counts = posterior
+        model, counts, mean_rows = posterior
         xp, dims = model.xp, model.num_dimensions
         logs = _expected_logs(self.concentrations(counts)[0])
         before = xp.concatenate([0 * logs[:1, -1], xp.cumsum(logs[:-1, -1])])
         degrees = self.degrees(posterior)
         spread = digamma(_halves(degrees, dims)).sum(1) - dims * xp.log(degrees / 2)
-        logs = (logs[:, 0] + before if self.process else logs[0]) + (
-            spread - dims / (self.mean_rows + counts)
-        ) / 2
+        logs = (logs[:, 0] + before if self.process else logs[0]) + (spread - dims / (mean_rows + counts)) / 2
         shares = xp.exp(xp.maximum(logs - logs.max(), LEAST_LOG_WEIGHT))
         return model.replace(weights=shares / shares.sum()), logs.max() + xp.log(shares.sum())
 
     def divergence(self, prior: Prior, posterior: Posterior) -> Array:
         """Kullback and Leibler's, of the posterior from the prior."""
-        (model, counts), xp, dims = posterior, posterior.model.xp, posterior.model.num_dimensions
+        model, counts, mean_rows = posterior
+        xp, dims = model.xp, model.num_dimensions
         after, before = self.concentrations(counts)
         weights = _log_beta(before) - _log_beta(after) + ((after - before) * _expected_logs(after)).sum()
 
-        gaps, log_ratios = model.means - prior.mean[None], xp.log(model.variances).sum(1)
+        gaps, log_ratios = _along_axes(model, model.means - prior.mean[None]), xp.log(model.variances).sum(1)
         if model.axes is None:
             widths, log_ratios = prior.scatter[None], log_ratios - xp.log(prior.scatter).sum()
         else:
             axes = model.axes.reshape(-1, dims, dims)
-            gaps, widths = (
-                matmul(gaps[:, None], axes)[:, 0],
-                (matmul(prior.scatter[None], axes) * axes).sum(1),
-            )
+            widths = (matmul(prior.scatter[None], axes) * axes).sum(1)
             log_ratios = log_ratios - 2 * xp.linalg.slogdet(axes)[1] - xp.linalg.slogdet(prior.scatter)[1]
-        shares = self.mean_rows / (self.mean_rows + counts)
-        means = dims * (shares - 1 - xp.log(shares)) + self.mean_rows * (gaps**2 / model.variances).sum(1)
+        shares = mean_rows / (mean_rows + counts)
+        means = dims * (shares - 1 - xp.log(shares)) + mean_rows * (gaps**2 / model.variances).sum(1)
 
         rows, degrees = self._rows(model), self.degrees(posterior)
         halves = _halves(degrees, dims)
@@ -239,6 +249,21 @@ class Variational(jaxgmm.Trainer):
             kept=update, bar=bound, left=plain.left + self.trial_steps + 1, tried=tried | removed
         )
         return backend.choose(plain.pending & (rested >= REST), (without, trial), (update, plain))
+
+
+def _typical_covariance(start: GMM) -> Array:
+    """(D, D) with the median of the components' variances, and the mean of their correlations."""
+    matrices = jaxgmm.covariances(start)
+    variances = matrices.diagonal(0, -2, -1)
+    scales = start.xp.sqrt(jaxgmm.weighted_median(start.weights, variances) / variances)
+    return (start.weights[:, None, None] * matrices * scales[:, :, None] * scales[:, None]).sum(0)
+
+
+def _along_axes(model: GMM, vectors: Array) -> Array:
+    """(K, D) a vector for each component, in its own axes."""
+    if model.axes is None:
+        return vectors
+    return matmul(vectors[:, None], model.axes.reshape(-1, *model.axes.shape[-2:]))[:, 0]
 
 
 def _overlaps(model: GMM) -> Array:

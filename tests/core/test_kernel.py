@@ -48,7 +48,7 @@ def module(request):
 @pytest.fixture(autouse=True)
 def in_use(module, monkeypatch):
     monkeypatch.setattr(kernel, "_module", lambda: module)
-    monkeypatch.setattr(kernel, "cores", lambda: 3)
+    monkeypatch.setattr(kernel, "thread_limit", lambda: 3)
 
 
 def mixture(random, family, k, columns, spread, upper=False):

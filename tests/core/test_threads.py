@@ -22,9 +22,9 @@ x = numpy.ones((200_000, 16), "f4")
 model = jaxgmm.GMM(numpy.full(16, 1 / 16), x[:16], x[:16])
 for limit in ({limit}, contextlib.nullcontext):
     with limit():
-        before = len(os.listdir("/proc/self/task"))
+        before = set(os.listdir("/proc/self/task"))
         jaxgmm.core.densities.log_prob(jaxgmm.core.compilation.to_host(model), x)
-        print(len(os.listdir("/proc/self/task")) - before)
+        print(len(set(os.listdir("/proc/self/task")) - before))
 """
 
 

@@ -43,7 +43,7 @@ def test_every_way_of_fitting_aligns_and_keeps_them(kind):
     results = [
         jaxgmm.fit_stream(lambda: mixed, 3),
         jaxgmm.fit_many([table(kind), table(kind, "bac")], 3)[1],
-        jaxgmm.select(table(kind), [3], "held-out"),
+        jaxgmm.select(table(kind), [3], "held-out", covariance="diag"),
         jaxgmm.fit(table(kind), 3, start=jaxgmm.fit(table(kind, "cba"), 3).model),
     ]
     for result in results:

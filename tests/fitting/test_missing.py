@@ -9,8 +9,10 @@ import reference
 from reference import ALL_FAMILIES, CODES, clusters, random_model
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
+from sklearn.metrics import adjusted_rand_score
 
 import jaxgmm
+from jaxgmm.core import missing
 
 
 def with_gaps(x, share=0.3):
@@ -151,3 +153,54 @@ def test_sequences_with_gaps_are_scored_on_what_was_observed():
         jaxgmm.score(models, x)
     with pytest.raises(ValueError, match="Ratio has no such option"):
         jaxgmm.score(models, x, "ratio", models[0], missing=True)
+
+
+def test_only_the_smaller_block_is_factorised(monkeypatch):
+    sizes, factorise = [], missing._gram_schmidt
+
+    def noted(vectors, dims):
+        sizes.append(vectors.shape[-2])
+        return factorise(vectors, dims)
+
+    monkeypatch.setattr(missing, "_gram_schmidt", noted)
+    model = random_model("full", k=1, columns=200)
+    for share in (0.9, 0.1):
+        x = with_gaps(np.random.default_rng(0).normal(size=(12, 200)), share)
+        scores = jaxgmm.log_prob(model, x, missing=True)
+        np.testing.assert_allclose(scores, by_hand(model, x)[0][:, 0], rtol=1e-4)
+    assert max(sizes) < 35
+
+
+@pytest.mark.parametrize("family", ["full", "tied", "semi-tied"])
+def test_rows_that_share_a_pattern_share_its_factorisation(family):
+    x, model = clusters(rows=2400, columns=5), random_model(family, columns=5)
+    x[:1100, :2], x[1100:2200, 1:4], x[2200:2300, 0] = np.nan, np.nan, np.nan
+    eager, compiled = jaxgmm.e_step, jax.jit(jaxgmm.e_step, static_argnames=["moments", "missing"])
+    found, expected = (e_step(model, x, moments="full", missing=True) for e_step in (eager, compiled))
+    np.testing.assert_allclose(found.full, expected.full, rtol=1e-3, atol=0.1)
+    np.testing.assert_allclose(found.log_likelihood, expected.log_likelihood, rtol=1e-5)
+
+
+def test_a_total_with_missing_cells_is_right_on_both_routes():
+    x = clusters(rows=1000, columns=4, k=1, dtype=np.float64)
+    x = with_gaps(np.column_stack([x, x.sum(1)]), 0.2)
+    eager, compiled = (jaxgmm.fit(x, 1, covariance="full", missing=True, compiled=c) for c in (False, True))
+    assert eager.converged and compiled.converged
+    assert compiled.log_likelihood == pytest.approx(eager.log_likelihood, abs=0.01)
+    exact = jaxgmm.log_prob(compiled.model.astype(np.float64), x, missing=True)
+    assert compiled.log_likelihood == pytest.approx(exact.mean(), abs=0.01)
+
+
+@pytest.mark.parametrize(("columns", "k", "apart"), [(12, 4, 2), (12, 6, 3), (30, 3, 0.7)])
+def test_batches_that_lack_different_blocks_give_the_clusters_of_complete_data(columns, k, apart):
+    for seed in range(7):
+        random = np.random.default_rng(seed)
+        labels = random.integers(k, size=900)
+        whole = random.normal(size=(900, columns)) + apart * random.normal(size=(k, columns))[labels]
+        x = whole.copy()
+        x[:450, : columns // 3], x[450:, -columns // 3 :] = np.nan, np.nan
+        complete = jaxgmm.fit(whole, k, covariance="full", key=seed).model
+        options = {"covariance": "full", "key": seed, "max_steps": 15, "missing": True}
+        models = jaxgmm.fit(x, k, **options).model, jaxgmm.fit(x, k, start=complete, **options).model
+        found, best = (adjusted_rand_score(labels, jaxgmm.predict(m, x, missing=True)) for m in models)
+        assert found > best - 0.05

@@ -136,7 +136,7 @@ def test_a_fit_prefers_no_component_with_too_few_rows(options):
 def test_covariances_are_positive_definite_as_they_come(family, dtype):
     wide = np.random.default_rng(0).normal(size=(30, 40))
     for x in (wide, np.column_stack([wide[:, :2], wide[:, :2].sum(1)])):
-        fitted = GaussianMixture(2, covariance_type=family, random_state=0).fit(x.astype(dtype))
+        fitted = GaussianMixture(2, covariance_type=family, trainer="em", random_state=0).fit(x.astype(dtype))
         matrices = [np.asarray(jaxgmm.covariances(fitted.model_))]
         matrices += [fitted.covariances_, fitted.precisions_] if family in ("tied", "full") else []
         for own in matrices:

@@ -132,3 +132,13 @@ def test_an_accident_in_the_middle_of_a_pass_loses_nothing(accident, small_block
     so_far = caught.value.result
     assert so_far.steps == 1
     assert so_far.log_likelihood == pytest.approx(float(jaxgmm.evaluate_population(so_far.model, clusters())))
+
+
+def test_minibatches_mix_a_stream_that_is_sorted_by_cluster(monkeypatch):
+    monkeypatch.setattr(sources, "STREAM_BLOCK_NUMBERS", 2**14)  # so that each block holds one cluster
+    labels = np.arange(4).repeat(10_000)
+    x = np.float32(np.random.default_rng(0).normal(size=(len(labels), 4)) + 5 * np.eye(4)[labels])
+    start = jaxgmm.start(0, x + 0.5, 4)
+    result = jaxgmm.fit_stream(lambda: np.split(x, 8), 4, trainer="gradient", start=start, max_steps=40)
+    assert result.log_likelihood > jaxgmm.fit(x, 4).log_likelihood - 0.02
+    np.testing.assert_allclose(result.model.weights, 0.25, atol=0.02)

@@ -59,7 +59,7 @@ def test_map_scores_new_rows_of_a_wide_table_well(apart):
     assert (
         held_out(trainer="map", covariance="full")
         > held_out(covariance="diag") + 5
-        > held_out(covariance="full") + 100
+        > held_out(trainer="em", covariance="full") + 100
     )
 
 

@@ -65,12 +65,12 @@ def test_mutation_does_not_depend_on_the_origin():
 
 
 def test_genetic_escapes_local_optima():
-    data = [clusters(seed, rows=1000, columns=4, k=40) for seed in range(4)]
+    data = [clusters(seed, rows=1000, columns=4, k=40) for seed in range(12)]
     plain, evolved = (
         np.array([fit.log_likelihood for fit in jaxgmm.fit_many(data, 12, trainer=name)])
         for name in ("em", "genetic")
     )
-    assert (evolved > plain).sum() >= 3 and (evolved - plain).mean() > 0.005
+    assert (evolved > plain).mean() >= 0.75 and (evolved - plain).mean() > 0.005
 
 
 def test_merge_costs_by_a_second_route():

@@ -17,6 +17,16 @@ if TYPE_CHECKING:
     from jaxgmm.core.statistics import Stats
 
 
+# What every component has along a constant or linearly dependent column's axis: about 1e-6, and exact in
+# either dtype. Such an axis takes no part in the family's constraints, or in the count of parameters.
+REDUNDANT_VARIANCE = 2.0**-20
+
+
+def redundant_axes(model: GMM) -> Array:
+    """(D,) whether each axis stands for a column that carries no information."""
+    return (abs(model.variances - REDUNDANT_VARIANCE) < 1e-3 * REDUNDANT_VARIANCE).all(-2)
+
+
 @dataclass(frozen=True)
 class Family:
     """What a covariance family constrains, counts, measures and clamps. Its methods take stacks too.
@@ -123,8 +133,9 @@ class Family:
         """Which of the family's constraints a model of NumPy arrays breaks, if any."""
         if self.volume == self.shape == "V":
             return None
-        logs = np.log(model.variances)
-        shapes, volumes = logs - logs.mean(-1, keepdims=True), log_volumes(model)[..., None] / logs.shape[-1]
+        logs, counted = np.log(model.variances), ~redundant_axes(model)[..., None, :]
+        sizes = (logs * counted).sum(-1, keepdims=True) / np.maximum(counted.sum(-1, keepdims=True), 1)
+        shapes, volumes = (logs - sizes) * counted, log_volumes(model)[..., None] / logs.shape[-1]
 
         def differ(values: Any) -> bool:
             return bool((np.ptp(values, -2) > 2e-4).any())

@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxgmm.core import backend
 from jaxgmm.core.backend import any_in_batch, choose, cond, fori_loop, namespace, set_at, while_loop
-from jaxgmm.core.collapse import rows_needed
 from jaxgmm.core.components import reseed
+from jaxgmm.core.degeneracy import rows_needed
 from jaxgmm.core.families import Family, family_named
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.spacing import column_moments, rounding_variances, weighted_rows

@@ -69,7 +69,10 @@ def whitener(correlation: Array, ridge: Array | float = 0.0) -> Array:
 
 def invariant_coordinates(z: Array, weights: Array) -> Array:
     """Standardised rows, whitened and turned to the axes of their kurtosis, which cross slanted bands."""
+    dtype = z.dtype
+    if isinstance(z, np.ndarray):  # float32 would blur the axes enough for the columns' units to tip k-means
+        z = z.astype(np.float64)
     shares = (weights / weights.sum())[:, None]
     white = matmul(z, whitener(matmul((shares * z).T, z)))
     kurtosis = matmul((shares * (white**2).sum(1, keepdims=True) * white).T, white)
-    return matmul(white, eigh(kurtosis)[1])
+    return matmul(white, eigh(kurtosis)[1]).astype(dtype)

@@ -11,6 +11,7 @@ from jaxgmm.core.backend import is_eager, is_traced
 from jaxgmm.core.compilation import compiled, is_forked, to_device, to_host
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting import validation
+from jaxgmm.fitting.data.frames import Frame
 from jaxgmm.fitting.data.padding import COARSE_LIMIT, pad, padded_length
 from jaxgmm.fitting.data.tables import read_table
 
@@ -83,7 +84,7 @@ def rows_for(
 
 
 def _read(model: GMM, x: Any, name: str, checked: bool, missing: bool | None) -> np.ndarray:
-    table = read_table(x, name, model.num_dimensions, model.columns, missing)
+    table = read_table(x, name, model.num_dimensions, model.columns, missing, ignore_others=True)
     if checked:
         table.check_finite()
     return table.rows
@@ -101,8 +102,10 @@ def _stays_on_device(model: GMM, x: Any) -> bool:
         return bool(_all_finite(x))
 
 
-def like(model: GMM, results: Any) -> Any:
-    """Results in arrays of the model's kind."""
+def like(model: GMM, results: Any, x: Any = None) -> Any:
+    """Results in arrays of the model's kind; for a table, in NumPy's, which every table library takes."""
+    if isinstance(x, Frame) and not is_traced(results):
+        return np.require(results, requirements="W")
     if is_eager(model):
         return results if isinstance(results, np.ndarray) or is_traced(results) else to_host(results)
     return results if is_traced(results) else to_device(results)

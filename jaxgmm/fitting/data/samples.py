@@ -9,6 +9,7 @@ from jaxgmm.core.compilation import to_host
 from jaxgmm.core.densities import log_prob
 from jaxgmm.core.geometry import column_variances, log_peaks, weighted_mean
 from jaxgmm.core.model import GMM, assemble
+from jaxgmm.fitting.data.padding import pad
 from jaxgmm.fitting.execution.devices import Devices
 
 Sample = tuple[np.ndarray, np.ndarray]  # rows in float64, and weights that make them stand for all
@@ -84,3 +85,24 @@ def interest_beyond(pilot: GMM, sample: Sample) -> Interest:
 
     usual = np.average(surprise(sample[0]), weights=sample[1]) + 1
     return lambda x: 1 + surprise(x) / usual
+
+
+class StratifiedSample:
+    """At most ``size`` of a stream's ``length`` rows, one at random from each of so many runs of them.
+
+    Minibatches that are drawn from it mix the whole stream, even one that is sorted by cluster.
+    """
+
+    def __init__(self, seed: Any, length: int, size: int, dims: int, dtype: np.dtype) -> None:
+        count = min(size, length)
+        edges = np.arange(count + 1) * length // max(count, 1)
+        self._positions = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+        self._seen = 0
+        self.x, self.weights = pad(np.empty((0, dims)), None, size, dtype)
+
+    def add(self, x: np.ndarray, weights: np.ndarray) -> None:
+        """Takes the stream's next rows."""
+        places = slice(*np.searchsorted(self._positions, [self._seen, self._seen + len(x)]))
+        chosen = self._positions[places] - self._seen
+        self.x[places], self.weights[places] = x[chosen], weights[chosen]
+        self._seen += len(x)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxgmm.core.columns import Names
+from jaxgmm.fitting.data.frames import Frame
 from jaxgmm.fitting.data.padding import aligned_zeros, padded_length
 from jaxgmm.fitting.data.tables import Table, read_table
 from jaxgmm.fitting.validation import as_weights
@@ -153,13 +154,40 @@ class ChunkSource:
                 "if it is (rows, labels), yield the rows alone"
             )
         rows, weights = chunk if is_pair else (chunk, None)
-        table = read_table(rows, name, self.width, self.columns, self.missing)
-        if self.width is None and np.ndim(rows) == 1:
+        frame = Frame.of(rows)
+        table = read_table(frame or rows, name, self.width, self.columns, self.missing)
+        if self.width is None and (frame.is_series if frame else np.ndim(rows) == 1):
             raise ValueError(
                 f"{name} is 1-D, and might be a row or a column; yield arrays of (rows, columns)"
             )
         self.width, self.columns = table.rows.shape[1], self.columns or table.columns
         return table, as_weights(weights, len(table.rows), f"the weights of {name}")
+
+
+@dataclass
+class ColumnSubset:
+    """Some of another source's columns. Rows that are in memory are copied once."""
+
+    whole: Source
+    kept: np.ndarray
+    streamed: bool
+    columns: Names = None
+    held: list[Part] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.whole.name
+
+    def parts(self) -> Iterator[Part]:
+        # A process without rows may not know their width.
+        narrowed = (
+            (x.take(self.kept, axis=1) if len(x) else np.empty((0, len(self.kept)), x.dtype), weights)
+            for x, weights in self.whole.parts()
+        )
+        if self.streamed:
+            return narrowed
+        self.held = self.held or list(narrowed)
+        return iter(self.held)
 
 
 def _checksum(array: np.ndarray | None) -> int:

@@ -1,12 +1,12 @@
 """Callers' tables as rows of numbers, with their columns matched by name and bad cells named."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgmm.core.columns import Names, positions
+from jaxgmm.fitting.data.frames import Frame
 from jaxgmm.fitting.validation import as_numbers, check_table_shape
 
 CHECKED_AT_ONCE = 2**18
@@ -44,37 +44,47 @@ class Table(NamedTuple):
                 raise ValueError(f"{self.name} holds {found} in {place}; drop or fill such rows{option}")
 
 
-def _with_nan(x: Any) -> Any:
-    """Masked cells, and pandas's own kind of gap, as NaN."""
-    if np.ma.is_masked(x):
-        return np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
-    if hasattr(x, "iloc") and (cells := np.asarray(x)).dtype == object:
-        return np.where(np.asarray(x.isna()), np.nan, cells)
-    return x
-
-
 def read_table(
-    x: Any, name: str = "x", width: int | None = None, expected: Names = None, missing: bool | None = None
+    x: Any,
+    name: str = "x",
+    width: int | None = None,
+    expected: Names = None,
+    missing: bool | None = None,
+    ignore_others: bool = False,
 ) -> Table:
-    """An array, nested lists, or a table of pandas, Polars or Arrow. A 1-D array is one column.
+    """An array, nested lists, or a DataFrame. A 1-D array is one column.
 
-    If both the table and ``expected`` have names, the columns are put in the expected order.
+    If both the table and ``expected`` have names, the columns are put in the expected order. Any other column
+    is an error, unless ``ignore_others``.
     """
-    listed: Sequence[Any] = getattr(x, "column_names", getattr(x, "columns", ()))
-    names = tuple(map(str, listed))
-    numbered = list(listed) == list(range(len(names)))  # as pandas numbers columns that have no names
-    if numbered and Counter(names) != Counter(expected or ()):
-        names = ()
-    order = positions(names, expected, name) if names and expected else None
-    table = Table(np.empty(0), name, names or None, x.index if hasattr(x, "iloc") else None, missing)
-    try:
-        rows = as_numbers(_with_nan(x) if missing else x, name, table.cell)
-    except ValueError as error:
-        if missing is False and (np.ma.is_masked(x) or "holds <NA>" in str(error)):
-            raise ValueError(f"{error}{GAPS_REMEDY}") from None
-        raise
+    if (frame := Frame.of(x)) is None:
+        table = Table(np.empty(0), name, missing=missing)
+        rows = as_numbers(_unmasked(x, name, missing), name, table.cell)
+    else:
+        columns, names = frame_columns(frame, name, expected, ignore_others)
+        table = Table(np.empty(0), name, names, frame.row_labels, missing)
+        rows = frame.to_numpy(columns, name, table.cell)
+        rows = rows[:, 0] if frame.is_series else rows
     check_table_shape(rows.shape, name, width)
-    rows = rows[:, None] if rows.ndim == 1 else rows
-    return (
-        table._replace(rows=rows) if order is None else table._replace(rows=rows[:, order], columns=expected)
-    )
+    return table._replace(rows=rows[:, None] if rows.ndim == 1 else rows)
+
+
+def frame_columns(frame: Frame, name: str, expected: Names, ignore_others: bool) -> tuple[list[int], Names]:
+    """The positions of the columns to read, in order, and their names."""
+    labels = [frame.labels[position] for position in frame.features]
+    names = tuple(map(str, labels))
+    numbered = labels == list(range(len(labels)))  # as pandas numbers columns that have no names
+    if frame.is_series or (numbered and Counter(names) != Counter(expected or ())):
+        return frame.features, None
+    order = positions(names, expected, name, ignore_others) if expected else None
+    return (frame.features, names) if order is None else ([frame.features[at] for at in order], expected)
+
+
+def _unmasked(x: Any, name: str, missing: bool | None) -> Any:
+    if not np.ma.is_masked(x):
+        return x
+    if not missing:
+        raise ValueError(
+            f"{name} has masked entries; drop or fill them{GAPS_REMEDY if missing is False else ''}"
+        )
+    return np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)

@@ -78,25 +78,34 @@ def _stacked(arrays: list[np.ndarray]) -> np.ndarray:
 class Streamed(Compiled):
     """One problem's rows are read again for each pass, while the devices work on the block before."""
 
-    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        problem, each, made = self.problem, stream_block_rows(self.most_rows, self.problem.dims), 0
-        rows = each * len(self.devices.local)
-        for x, weights, _ in even_blocks(problem.source.parts(), rows, problem.dtype, buffers=2):
+    @property
+    def _block_rows(self) -> int:
+        return stream_block_rows(self.most_rows, self.problem.dims) * len(self.devices.local)
+
+    def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
+        problem, rows, made = self.problem, self._block_rows, 0
+        for block in even_blocks(problem.source.parts(), rows, problem.dtype, buffers=2):
             made += 1
-            yield x, weights
-        for _ in range(made, -(-self.most_rows // each)):  # every process joins in every sum
-            yield pad(np.empty((0, problem.dims)), None, rows, problem.dtype)
+            yield block
+        for _ in range(made, -(-self.most_rows * len(self.devices.local) // rows)):  # all join in every sum
+            yield *pad(np.empty((0, problem.dims)), None, rows, problem.dtype), 0
 
     def _place(self, array: np.ndarray) -> jax.Array:
         return self.devices.place([shard[None] for shard in np.split(array, len(self.devices.local))])
 
     def advance(self) -> list[Burst]:
         tally = programs.open_pass(self.fits, layout=self.layout)
-        for index, block in enumerate(self._blocks()):
+        sample = self.problem.minibatch_sample(
+            int(np.max(np.asarray(self.fits.standing.steps))), self._block_rows
+        )
+        for x, weights, real in self._blocks():
             # The block before was computed while this one was read; its buffer is the next to be filled.
             jax.block_until_ready(tally)
             tally = programs.add_block(
-                self.fits, tally, np.int32(index), *map(self._place, block), layout=self.layout
+                self.fits, tally, self._place(x), self._place(weights), layout=self.layout
             )
-        self.fits, likelihoods = programs.close_pass(self.fits, tally, layout=self.layout)
+            if sample:
+                sample.add(x[:real], weights[:real])
+        rows = (self._place(sample.x), self._place(sample.weights)) if sample else ()
+        self.fits, likelihoods = programs.close_pass(self.fits, tally, rows, layout=self.layout)
         return self._bursts(likelihoods)

@@ -4,14 +4,17 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxgmm.core import collapse
+from jaxgmm.core import degeneracy
 from jaxgmm.core.compilation import to_device
+from jaxgmm.core.floors import Floors, floored_directions
 from jaxgmm.core.model import GMM
+from jaxgmm.core.spacing import steps_near
+from jaxgmm.fitting import finishing
 from jaxgmm.fitting.execution.bursts import Runner
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
 from jaxgmm.fitting.execution.eager import Eager
@@ -69,7 +72,11 @@ def _finished(problem: Problem, runs: list[Run], pause: Pause) -> FitResult:
         problem = _again(problem, "collapse")
         best = _best(problem, [best, *_run([problem], pause)[0]])
     _check(problem, best.standing)
-    return _result(problem, best)
+    estimate = finishing.finished(problem, best.standing)
+    result = _result(problem, best, estimate)
+    if problem.options.compared:
+        return replace(result, penalty=_penalty(problem, estimate.model, degeneracy.low_occupancy))
+    return result
 
 
 def _again(problem: Problem, reason: str) -> Problem:
@@ -89,24 +96,32 @@ def _may_avoid_collapse(problem: Problem, model: GMM) -> bool:
         or problem.options.trainer.regularised
         or not problem.is_small
         or model.num_components == 1
-        or not collapse.has_room(model, rows)
+        or not degeneracy.has_room(model, rows)
     ):
         return False
-    return bool(collapse.collapsed(model, rows, problem.settings.floor).any())
+    on_one_point = floored_directions(model, problem.settings.floors) == problem.dims
+    return bool((degeneracy.low_occupancy(model, rows) | on_one_point).any())
+
+
+@np.errstate(all="ignore")
+def _penalty(problem: Problem, model: GMM, has_too_few_rows: Callable[[GMM, float], Any]) -> float:
+    """What its degenerate components gain. Under a prior, few rows gain nothing."""
+    too_few_rows = has_too_few_rows(model, problem.summary.rows) & (not problem.options.trainer.regularised)
+    steps = steps_near(problem.spacing, np.asarray(model.means)).astype(model.dtype)
+    resolvable = degeneracy.resolvable_variances(model, steps, too_few_rows)
+    return float(degeneracy.degeneracy_penalty(model, resolvable, lambda: problem.statistics(model)))
 
 
 def _best(problem: Problem, runs: list[Run]) -> Run:
-    """By the objective, less what a collapse gained."""
+    """By the objective, less what degenerate components gained."""
     usable = [run for run in runs if np.isfinite(run.standing.objective)] or runs[:1]
     if len(usable) == 1:
         return usable[0]
 
     def merit(standing: Standing) -> float:
-        model = standing.best
-        starved = (
-            0 if problem.options.trainer.regularised else collapse.avoidable_gain(model, problem.summary.rows)
+        return float(standing.objective) - _penalty(
+            problem, standing.best, degeneracy.avoidably_low_occupancy
         )
-        return float(standing.objective - starved) - collapse.floored_gain(model, problem.settings.floor)
 
     merits = np.array([merit(run.standing) for run in usable])
     # The first of those that tie, or rounding would choose among copies of one model in different orders.
@@ -125,7 +140,8 @@ def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
     runs: list[Run] = []
 
     def so_far() -> FitResult:
-        return _result(problems[0], max(runs[:restarts], key=lambda run: run.standing.objective))
+        best = max(runs[:restarts], key=lambda run: run.standing.objective)
+        return _result(problems[0], best, finishing.unfinished(problems[0], best.standing))
 
     with devices.computing(dtype):
         runner = _runner(problems)
@@ -150,16 +166,24 @@ def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
     return [runs[begin : begin + restarts] for begin in range(0, len(runs), restarts)]
 
 
-def _result(problem: Problem, run: Run) -> FitResult:
+def _result(problem: Problem, run: Run, estimate: finishing.Estimate) -> FitResult:
+    """In terms of the caller's table, with the columns that were left out put back."""
     standing, likelihoods = run.standing, np.where(run.likelihoods > -np.inf, run.likelihoods, np.nan)
+    floors, offset = estimate.floors, 0.0
+    for redundancy in problem.restorations:
+        offset += redundancy.log_likelihood
+        floors = Floors(
+            redundancy.widen(floors.directions, redundancy.variances), redundancy.widen(floors.columns, 0)
+        )
     return FitResult(
-        to_device(standing.best.replace(columns=problem.columns)),
-        float(standing.log_likelihood),
-        likelihoods[1:],
+        to_device(problem.restored(estimate.model)),
+        estimate.log_likelihood + offset,
+        likelihoods[1:] + offset,
         int(standing.steps),
         bool(standing.converged),
-        floor=problem.settings.floor,
-        start_log_likelihood=float(likelihoods[0]),
+        floors=floors,
+        regularised=estimate.regularised,
+        start_log_likelihood=float(likelihoods[0]) + offset,
         reruns=problem.reruns,
         total_weight=float(problem.summary.weight),
     )
@@ -177,7 +201,8 @@ def _check(problem: Problem, standing: Standing) -> None:
             f"gave a non-finite model for {name} at step {standing.steps}; the result is the best before that"
         )
         warnings.warn(f"{name_of(trainer)} {message}", RuntimeWarning, stacklevel=2)
-    if standing.stalled:
+    # At the floor, the M-step of a constrained family need not gain, and the trainer is not to blame.
+    if standing.stalled and not floored_directions(standing.best, problem.settings.floors).any():
         message = (
             f"did not improve on its start for {name}, which is no optimum; check its options or objective"
         )

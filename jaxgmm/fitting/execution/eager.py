@@ -31,11 +31,14 @@ class Eager:
             x, weights = Rows(*part).for_numpy(problem.dtype)
             self.held = np.ascontiguousarray(x), weights
 
+    @property
+    def _block_rows(self) -> int:
+        return stream_block_rows(self.problem.summary.length, self.problem.dims)
+
     def _blocks(self) -> Iterable[tuple[Any, Any]]:
         if self.held is not None:
             return [self.held]
-        problem = self.problem
-        rows = stream_block_rows(problem.summary.length, problem.dims)
+        problem, rows = self.problem, self._block_rows
         return (
             (x[:real], weights[:real])
             for x, weights, real in even_blocks(problem.source.parts(), rows, problem.dtype)
@@ -59,16 +62,23 @@ class Eager:
     @np.errstate(all="ignore")
     def _pass(self, running: list[int]) -> list[Any]:
         loop, fits = self.loop, [self.fits[at] for at in running]
-        models, states = [loop.models(fit.state, fit.settings) for fit in fits], [fit.state for fit in fits]
+        if not fits:
+            return []
+        models = [loop.models(fit.state, fit.settings) for fit in fits]
+        sample = self.problem.minibatch_sample(int(fits[0].standing.steps), self._block_rows)
         totals: list[Any] = [None] * len(fits)  # of each, the sums and their rounding
-        for part, rows in enumerate(self._blocks() if fits else ()):
+        for part, rows in enumerate(self._blocks()):
             for i, fit in enumerate(fits):
-                sums, states[i] = loop.visit(fit, models[i], states[i], part, *rows)
+                sums = loop.visit(fit, models[i], *rows)
                 if part == 1:
                     totals[i] = totals[i][0], jax.tree.map(np.zeros_like, sums)
                 totals[i] = compensated_add(totals[i], sums) if part else (sums, None)
+            if sample:
+                sample.add(*rows)
+        minibatch_rows = (sample.x, sample.weights) if sample else rows
         likelihoods = []
         for i, at in enumerate(running):
-            self.fits[at], likelihood = loop.conclude(fits[i], models[i], states[i], totals[i][0])
+            state = loop.epoch(fits[i], *minibatch_rows)
+            self.fits[at], likelihood = loop.conclude(fits[i], models[i], state, totals[i][0])
             likelihoods.append(likelihood)
         return likelihoods

@@ -85,34 +85,36 @@ def advance(
 
 
 @compiled("layout", effort="usual")
-def open_pass(fits: LoopState, *, layout: Layout) -> tuple[GMM, Any, Any]:
-    """For a stream: the models that the pass measures, their sums so far, and the state."""
+def open_pass(fits: LoopState, *, layout: Layout) -> tuple[GMM, Any]:
+    """For a stream: the models that the pass measures, and their sums so far."""
 
-    def for_fit(fit: LoopState, *_: Any) -> tuple[GMM, Any, Any]:
+    def for_fit(fit: LoopState, *_: Any) -> tuple[GMM, Any]:
         models = layout.loop.models(fit.state, fit.settings)
         x = models.means[0]
-        shapes = jax.eval_shape(lambda: Loop(layout.trainer).visit(fit, models, fit.state, 0, x, x[:, 0])[0])
+        shapes = jax.eval_shape(lambda: Loop(layout.trainer).visit(fit, models, x, x[:, 0]))
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return models, (zeros, zeros), fit.state
+        return models, (zeros, zeros)
 
     return layout.spread(for_fit, fits)
 
 
 @compiled("layout", effort="usual")
-def add_block(fits: LoopState, tally: Any, index: Any, x: Array, weights: Array, *, layout: Layout) -> Any:
-    def for_fit(own: Any, rows: Any, index: Array) -> Any:
-        fit, (models, running, state) = own
-        sums, state = layout.loop.visit(fit, models, state, index, *rows)
-        return models, compensated_add(running, sums), state
+def add_block(fits: LoopState, tally: Any, x: Array, weights: Array, *, layout: Layout) -> Any:
+    def for_fit(own: Any, rows: Any, _: Any) -> Any:
+        fit, (models, running) = own
+        return models, compensated_add(running, layout.loop.visit(fit, models, *rows))
 
-    return layout.spread(for_fit, (fits, tally), (x, weights), index)
+    return layout.spread(for_fit, (fits, tally), (x, weights))
 
 
 @compiled("layout", effort="usual")
-def close_pass(fits: LoopState, tally: Any, *, layout: Layout) -> tuple[LoopState, Array]:
-    def for_fit(own: Any, *_: Any) -> tuple[LoopState, Array]:
-        fit, (models, running, state) = own
+def close_pass(fits: LoopState, tally: Any, sample: Any, *, layout: Layout) -> tuple[LoopState, Array]:
+    """``sample`` has the rows and weights for a trainer's minibatches, and is otherwise empty."""
+
+    def for_fit(own: Any, rows: Any, _: Any) -> tuple[LoopState, Array]:
+        fit, (models, running) = own
+        state = layout.loop.epoch(fit, *rows) if rows else fit.state
         concluded, likelihood = layout.loop.conclude(fit, models, state, running[0])
         return choose(fit.standing.running, concluded, fit), likelihood[None]
 
-    return layout.spread(for_fit, (fits, tally))
+    return layout.spread(for_fit, (fits, tally), sample)

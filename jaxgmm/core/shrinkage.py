@@ -1,0 +1,143 @@
+"""Shrinking a covariance matrix that has too few rows towards its diagonal."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxgmm.core.backend import any_in_batch, cond, matmul, namespace
+from jaxgmm.core.compilation import jitted
+from jaxgmm.core.geometry import for_each_component, inverse_axes, weighted_mean
+from jaxgmm.core.linalg import diagonal_matrices, diagonals, eigenvalues, outer, product, symmetric_product
+from jaxgmm.core.model import GMM
+from jaxgmm.core.statistics import Stats, component_covariances, safe_counts, within_scatter
+
+# With this many rows a column, a sample covariance's eigenvalues are within about a factor of 3 of the
+# truth (the Marchenko-Pastur law). With fewer the smallest fall towards 0, and new rows score far too low.
+ROWS_PER_COLUMN = 5
+TYPICAL_ROWS = 10
+NO_SPREAD = 1e-4  # a variance that is this share of its target is only rounding
+INTENSITIES = np.logspace(0, -6, 61)
+
+
+def _rows_per_matrix(model: GMM, weights: Array, rows: Any) -> Array:
+    """(K,) how many rows each component's matrix is estimated from."""
+    shares = weights if model.family.own_axes else model.xp.ones_like(weights)
+    return shares * model.xp.asarray(rows, model.dtype)[..., None]
+
+
+def undetermined(model: GMM, rows: Any) -> Array | None:
+    """Which components have too few rows for their covariance matrices: those that ``shrink`` changes.
+
+    Args:
+        model: one model, or a stack.
+        rows: the number of rows that it is fitted to.
+
+    Returns:
+        (K,) flags; or None for a family that estimates no correlations.
+    """
+    if not model.family.fits_axes or model.num_dimensions == 1:
+        return None
+    return _rows_per_matrix(model, model.weights, rows) < ROWS_PER_COLUMN * model.num_dimensions
+
+
+def weighted_median(weights: Array, values: Array) -> Array:
+    """(1, D) the lower median of (K, D) over the components, which one wide or far component cannot move."""
+    xp = namespace(values)
+    order = xp.argsort(values, axis=-2, stable=True)
+    held = xp.cumsum(xp.take_along_axis(weights[..., None], order, -2), -2)
+    middle = (held >= 0.499 * held[..., -1:, :]).argmax(-2, keepdims=True)
+    return xp.take_along_axis(values, xp.take_along_axis(order, middle, -2), -2)
+
+
+def _sample_covariances(stats: Stats) -> Array:
+    """(K, D, D) in the data's coordinates. K is 1 if the statistics are pooled."""
+    model, counts = stats.model, safe_counts(stats)
+    if model.family.own_axes:
+        matrices = component_covariances(stats, stats.first / counts, model.variances)
+    else:
+        matrices = within_scatter(stats)[..., None, :, :]
+    inverse = for_each_component(model, inverse_axes(model))
+    return symmetric_product(inverse, product(matrices, inverse))
+
+
+def _targets(model: GMM, variances: Array, rows: Array) -> Array:
+    """(K, D) each component's variances, steadied by some rows of the typical ones at its own scale."""
+    xp = model.xp
+    typical = weighted_median(model.weights, variances)
+    typical = xp.where(typical > 0, typical, weighted_mean(model, variances))
+    scales = xp.median(variances / xp.where(typical > 0, typical, 1), axis=-1, keepdims=True)
+    typical = typical * xp.where(scales > 0, scales, 1)  # a component of one row shows no scale
+    return (rows[..., None] * variances + TYPICAL_ROWS * typical) / (rows[..., None] + TYPICAL_ROWS)
+
+
+def _intensities(covariances: Array, rows: Array) -> Array:
+    """(K,) the shrinkage with the best leave-one-out likelihood (Hoffbeck and Landgrebe, 1996).
+
+    As in generalised cross-validation, every row is taken to have the mean leverage. The likelihood then
+    needs only the eigenvalues of the ``covariances``, in units where the target is the identity.
+    """
+    xp = namespace(covariances)
+    values = xp.maximum(eigenvalues(covariances), 0)
+    candidates = xp.asarray(INTENSITIES, covariances.dtype)
+    each = candidates.reshape((1,) * rows.ndim + (-1,))
+    n = xp.maximum(rows, 2)[..., None]
+    inflation = n / (n - 1)  # of a row's offset, once it is left out of the mean
+    shrunk = ((1 - each) * inflation)[..., None] * values[..., None, :] + each[..., None]
+    distances = (values[..., None, :] / shrunk).sum(-1)
+    leverages = (1 - each) * inflation * distances / (n - 1)
+    losses = xp.log(shrunk).sum(-1) + xp.log(1 - leverages) + inflation**2 * distances / (1 - leverages)
+    best = candidates[xp.where(leverages < 1, losses, np.inf).argmin(-1)]
+    # Real leverages vary, and held-out rows favour about twice the odds at usual intensities. A tiny
+    # one is left alone, since raising it would hand a small component's rows to a larger one.
+    raised = best * (1 + 4 * best)
+    return raised / (raised + 1 - best)
+
+
+@jitted()
+def shrink(stats: Stats) -> Stats:
+    """Statistics from which ``m_step`` estimates only covariances that the rows can determine.
+
+    A matrix S with fewer than five rows a column becomes ``(1 - rho) * S + rho * diag(S)``, with rho chosen
+    by cross-validation. The other components' statistics are unchanged.
+
+    Args:
+        stats: the sufficient statistics of a model or a stack, with the moments that its family needs.
+
+    Returns:
+        Statistics with the same counts and means.
+    """
+    model, xp = stats.model, stats.model.xp
+    total_rows = stats.total_weight if stats.rows is None else stats.rows
+    weights = stats.counts / stats.counts.sum(-1, keepdims=True)
+    flags = undetermined(model.replace(weights=weights), total_rows)
+    if flags is None:
+        return stats
+
+    def shrunk() -> Stats:
+        rows, covariances = _rows_per_matrix(model, weights, total_rows), _sample_covariances(stats)
+        variances = xp.broadcast_to(xp.maximum(diagonals(covariances), 0), model.means.shape)
+        targets = _targets(model.replace(weights=weights), variances, rows)
+        # A column in which a component's rows hardly differ is left to the floor, and says nothing of rho.
+        floor = 0 * variances if stats.column_floor is None else stats.column_floor
+        varies = variances > xp.maximum(floor, NO_SPREAD * targets)
+        scales = xp.where(varies, xp.where(varies, targets, 1) ** -0.5, 0)
+        relative = covariances * outer(scales, scales) + diagonal_matrices((~varies).astype(model.dtype))
+        intensities = xp.where(flags, _intensities(relative, rows), 0)
+        return _narrowed(stats, intensities).widened(intensities[..., None] * targets)
+
+    return cond(any_in_batch(flags.any()), shrunk, lambda: stats)
+
+
+def _narrowed(stats: Stats, shares: Array) -> Stats:
+    """As if the scatter about each component's new mean were less by these (K,) shares."""
+    shift, shares = stats.first / safe_counts(stats), shares[..., None]
+
+    def blend(moments: Array, of_means: Array, share: Array) -> Array:
+        return (1 - share) * moments + share * of_means
+
+    stats = stats.replace(second=blend(stats.second, stats.first * shift, shares))
+    if stats.full is not None:
+        return stats.replace(full=blend(stats.full, outer(stats.first, shift), shares[..., None]))
+    assert stats.scatter is not None
+    return stats.replace(scatter=blend(stats.scatter, matmul(stats.first.mT, shift), shares[..., :1, :]))
