@@ -40,6 +40,15 @@ def avoidably_low_occupancy(model: GMM, rows: Any) -> Any:
     return low_occupancy(model, rows) & model.xp.asarray(has_room(model, rows))[..., None]
 
 
+def unsupported(model: GMM, rows: Any) -> Any:
+    """The same, among models of different sizes. There a shared covariance can degenerate too.
+
+    It does if the components average under three rows, since their means then use up most of the rows.
+    """
+    crowded = model.family.one_covariance and model.num_components > 1 and rows < 3 * model.num_components
+    return low_occupancy(model, rows) | crowded
+
+
 def resolvable_variances(model: GMM, steps: Any, too_few_rows: Array) -> Array:
     """(K, D) the least variance in each column that a component is given credit for.
 

@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxgmm.core.backend import any_in_batch, cond, is_traced, matmul, vmap
 from jaxgmm.core.compilation import jitted
-from jaxgmm.core.floors import resolved_floor
+from jaxgmm.core.floors import AT_THE_FLOOR, resolved_floor
 from jaxgmm.core.geometry import (
     along_axes,
     column_variances,
@@ -44,7 +44,8 @@ def _maximised_above_floors(stats: Stats, floor: Array, column_floor: Array) -> 
         return _maximised(stats.above_floor(), floor)
     # Components that pool a volume or a shape may be wide enough together, so that only the fit can tell.
     plain = _maximised(stats, floor)
-    deficits = old.xp.maximum(column_floor - column_variances(plain), 0)
+    variances = column_variances(plain)
+    deficits = old.xp.where(variances < AT_THE_FLOOR * column_floor, column_floor - variances, 0)
 
     def held_up() -> GMM:
         if old.family.own_axes:

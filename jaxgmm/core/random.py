@@ -14,6 +14,7 @@ from jaxgmm.core.backend import ON_HOST, namespace
 
 ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 KEY_PARITY = 0x1BD11BDA
+HOST_STREAM = 2**31  # far from the numbers that starts fold into a fit's key
 
 
 def portable_threefry(key: np.ndarray, first: int, count: int) -> np.ndarray:
@@ -82,3 +83,11 @@ def normal(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
     angles = (2 * math.pi * draws[1]).astype(np.float32)  # NumPy's float64 sine is several times slower
     pairs = radii[None] * xp.stack([xp.cos(angles), xp.sin(angles)]).astype(dtype)
     return pairs.reshape(-1)[:count].reshape(shape)
+
+
+def host_generator(key: np.ndarray) -> np.random.Generator:
+    """For choosing rows on the host, on either route.
+
+    The key is hashed first: key 0 would otherwise repeat ``default_rng(0)``, which may have made the data.
+    """
+    return np.random.Generator(np.random.PCG64(fold_in(key, HOST_STREAM).tolist()))

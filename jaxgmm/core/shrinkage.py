@@ -17,6 +17,7 @@ from jaxgmm.core.statistics import Stats, component_covariances, safe_counts, wi
 ROWS_PER_COLUMN = 5
 TYPICAL_ROWS = 10
 NO_SPREAD = 1e-4  # a variance that is this share of its target is only rounding
+SINGULAR = 1e-5  # an eigenvalue of a correlation matrix
 INTENSITIES = np.logspace(0, -6, 61)
 
 
@@ -81,6 +82,9 @@ def _intensities(covariances: Array, rows: Array) -> Array:
     values = xp.maximum(eigenvalues(covariances), 0)
     candidates = xp.asarray(INTENSITIES, covariances.dtype)
     each = candidates.reshape((1,) * rows.ndim + (-1,))
+    # If the matrix is singular with rows enough to span it, only its rank shows how many are independent.
+    dims, ranks = values.shape[-1], (values >= SINGULAR).sum(-1).astype(values.dtype)
+    rows = xp.where((rows > dims + 1) & (ranks < dims), ranks + 1, rows)
     n = xp.maximum(rows, 2)[..., None]
     inflation = n / (n - 1)  # of a row's offset, once it is left out of the mean
     shrunk = ((1 - each) * inflation)[..., None] * values[..., None, :] + each[..., None]
@@ -90,7 +94,7 @@ def _intensities(covariances: Array, rows: Array) -> Array:
     best = candidates[xp.where(leverages < 1, losses, np.inf).argmin(-1)]
     # Real leverages vary, and held-out rows favour about twice the odds at usual intensities. A tiny
     # one is left alone, since raising it would hand a small component's rows to a larger one.
-    raised = best * (1 + 4 * best)
+    raised = best * (1 + (4 * best) ** 2)
     return raised / (raised + 1 - best)
 
 

@@ -56,18 +56,20 @@ def observed_moments(x: Any, weights: Any) -> tuple[Any, Any, Any]:
     return totals, anchors[0] + shift, (shares * (centred - shift[None]) ** 2).sum(0)
 
 
-def dead_columns(variances: Any) -> Any:
+def dead_columns(means: Any, variances: Any) -> Any:
     """(D,) whether each is numerically dead among many of like scale, as in a neural embedding.
 
-    In a table of mixed units a tiny column may matter as much as any other, so there none is dead.
+    Its values must be that tiny themselves, or else vary only in their last digits. Where the other columns
+    have mixed units, a tiny one may matter as much as any, so none is dead.
     """
     xp = namespace(variances)
     if len(variances) <= LIKE_COLUMNS:
         return xp.zeros(len(variances), bool)
     reference = xp.sort(variances)[-LIKE_COLUMNS // 2]
     like = (variances > reference / 100) & (variances < reference * 100)
-    dead = variances < DEAD_SHARE**2 * reference
-    one_unit = (like.sum() >= LIKE_COLUMNS) & (4 * like.sum() >= 3 * (~dead).sum())
+    tiny = DEAD_SHARE**2 * reference
+    dead = (variances < tiny) & ((means**2 < tiny) | (variances < (10 * DEAD_SHARE * means) ** 2))
+    one_unit = (like.sum() >= LIKE_COLUMNS) & (4 * like.sum() >= 3 * (variances >= tiny).sum())
     return dead & one_unit
 
 
@@ -159,3 +161,10 @@ def steps_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
         nearest = np.searchsorted((values[1:] + values[:-1]) / 2, means[:, column])
         steps[:, column] = np.maximum(steps[:, column], widths[nearest])
     return steps
+
+
+def continuous_values(spacing: Spacing) -> np.ndarray:
+    """(D,) how many different values each column has; 0 if they fill much of a grid, as counts do."""
+    different = np.count_nonzero(spacing.counts, axis=1)
+    ranges = spacing.values[:, -1] - spacing.values[:, 0]
+    return np.where(ranges > 4 * different * spacing.steps, different, 0)

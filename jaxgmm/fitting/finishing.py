@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
     regularised: np.ndarray  # (K,)
 
 
-def unfinished(problem: Problem, standing: Standing) -> Estimate:
+def as_it_stands(problem: Problem, standing: Standing) -> Estimate:
     """The loop's best model as it is."""
     regularised = np.full(problem.options.k, problem.options.trainer.regularised)
     return Estimate(standing.best, float(standing.log_likelihood), problem.settings.floors, regularised)
@@ -40,8 +40,9 @@ def unfinished(problem: Problem, standing: Standing) -> Estimate:
 @np.errstate(all="ignore")
 def finished(problem: Problem, standing: Standing) -> Estimate:
     """The loop's best model, with one more M-step if it needs one."""
-    trainer, estimate = problem.options.trainer, unfinished(problem, standing)
-    undetermined = trainer.undetermined(estimate.model, problem.summary.rows)
+    trainer, estimate = problem.options.trainer, as_it_stands(problem, standing)
+    rows = problem.independent_rows() if estimate.model.family.fits_axes else problem.summary.rows
+    undetermined = trainer.undetermined(estimate.model, rows)
     regularises = undetermined is not None and undetermined.any() and standing.steps > 0
     lifted = _floored_columns(problem, standing)
     if not (regularises or lifted.any()):
@@ -51,7 +52,7 @@ def finished(problem: Problem, standing: Standing) -> Estimate:
     if not (regularises or lifted.any()):
         return estimate
     floors = estimate.floors._replace(columns=np.where(lifted, 0, estimate.floors.columns))
-    stats = stats.replace(column_floor=floors.columns)
+    stats = stats.replace(column_floor=floors.columns, rows=problem.dtype.type(rows))
     key = as_key(problem.options.key)
     model = to_host(trainer.finish(stats) if regularises else trainer.update(key, stats))
     regularised = np.asarray(undetermined) if regularises else estimate.regularised
@@ -64,7 +65,8 @@ def _floored_columns(problem: Problem, standing: Standing) -> np.ndarray:
     can_update = trainer.accelerate and runs_eagerly(trainer) and not measures(trainer)
     if not (can_update and standing.converged and floors.columns.any()):
         return np.zeros(floors.columns.shape, bool)
-    return np.asarray(at_column_floor(standing.best, floors))
+    # A floor along shared axes can add to a column's variance as much again.
+    return np.asarray(at_column_floor(standing.best, floors._replace(columns=2 * floors.columns)))
 
 
 def _with_sound_variances(problem: Problem, stats: Stats, floored: np.ndarray) -> np.ndarray:
@@ -72,7 +74,9 @@ def _with_sound_variances(problem: Problem, stats: Stats, floored: np.ndarray) -
     if not floored.any():
         return floored
     plain = m_step(stats)
-    if not (floored := floored & _shows_spread(problem, plain)).any():
+    if not (
+        floored := floored & at_column_floor(plain, problem.settings.floors) & _shows_spread(problem, plain)
+    ).any():
         return floored
     # The floor itself lets a component take a little of its neighbours' values. That vanishes without it.
     return floored & _shows_spread(problem, m_step(problem.statistics(plain)))

@@ -178,12 +178,16 @@ def evaluate_population(models: Models, x: Any, weights: Any = None, *, missing:
     return like(stacked, _evaluate(stacked, x, weights, missing)[0], x)
 
 
-def penalised(criterion: str, parameters: Any, log_likelihood: Any, rows: Any) -> Any:
-    """BIC or AIC from a mean log-likelihood."""
+def check_counts_rows(criterion: str, rows: Any) -> None:
     if not is_traced(rows) and rows < 1.001:
         raise ValueError(
             f"{criterion} counts weights as rows, and these sum to {rows:g}; scale them to the rows"
         )
+
+
+def penalised(criterion: str, parameters: Any, log_likelihood: Any, rows: Any) -> Any:
+    """BIC or AIC from a mean log-likelihood."""
+    check_counts_rows(criterion, rows)
     cost = 2 if criterion == "aic" else jnp.log(rows) if is_traced(rows) else math.log(rows)
     if is_traced((log_likelihood, parameters, rows)):
         return cost * jnp.asarray(parameters, log_likelihood.dtype) - 2 * rows * log_likelihood

@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgmm.core.backend import set_at
 from jaxgmm.core.compilation import to_host
 from jaxgmm.core.components import reseed
+from jaxgmm.core.families.axial import REDUNDANT_VARIANCE, redundant_axes
 from jaxgmm.core.floors import Floors
 from jaxgmm.core.maximisation import m_step
-from jaxgmm.core.model import GMM
+from jaxgmm.core.model import GMM, assemble
 from jaxgmm.core.statistics import Stats, own_statistics
 from jaxgmm.fitting.data.samples import Sampler
 from jaxgmm.fitting.execution.devices import Devices
-from jaxgmm.fitting.inference import e_step, evaluate_population, sample
+from jaxgmm.fitting.inference import e_step, sample
 from jaxgmm.fitting.results import FitResult
 
 Batch = tuple[np.ndarray, np.ndarray]  # rows and their weights
@@ -54,7 +56,7 @@ class Learner:
         reservoir: a random sample of the rows; None after a fit that kept none.
         exact_weight: the weight at the last whole fit that saw every row. None of that is forgotten.
         refit_weight: the weight when a whole fit was last tried.
-        expected: the mean log-likelihood at that fit.
+        expected: the mean log-likelihood that new rows should have.
         surprise: the log-likelihood by which batches have since fallen short of that (Page's CUSUM).
     """
 
@@ -71,7 +73,7 @@ class Learner:
     def after(cls, fit: FitResult, batch: Batch | None = None) -> "Learner":
         """After a whole fit: to this batch, or else to rows that are not to be kept."""
         weight, reservoir = fit.total_weight, None if batch is None else _reservoir_of(*batch)
-        return cls(weight, fit.floors, fit.regularised, reservoir, weight, weight, fit.log_likelihood)
+        return cls(weight, fit.floors, fit.regularised, reservoir, weight, weight, _expected(fit, weight))
 
     def learn(self, model: GMM, batch: Batch, method: Method) -> "tuple[Learner, GMM, float]":
         """The next learner and model, and the batch's mean log-likelihood before the step."""
@@ -96,7 +98,7 @@ class Learner:
         past = own.replace(**jax.tree.map(lambda sums: remembered * sums, own.sums)._asdict())
         both = stats.widened(np.full_like(own.second, method.ridge)) + past
         both = both.replace(floor=self.floors.directions, column_floor=self.floors.columns)
-        model = m_step(both)
+        model = _m_step_beside_redundant_axes(both)
         # The mixing weights forget nothing, or they would follow the order of the rows.
         counts = past_weight * own.counts + stats.counts
         return reseed(model.replace(weights=counts / counts.sum()))
@@ -106,16 +108,43 @@ class Learner:
         assert self.reservoir is not None
         x, weights = self.reservoir.sample(model.num_dimensions, Devices())
         fresh = method.fit_afresh(x.astype(dtype), weights)
-        present = float(evaluate_population(model, x, weights, missing=method.missing))
         learner = replace(self, floors=fresh.floors, refit_weight=self.weight, surprise=0.0)
-        if len(x) < RESERVOIR_ROWS:  # it holds every row
-            learner, optimism = replace(learner, exact_weight=self.weight), 0.0
-        else:
-            optimism = fresh.model.num_parameters / len(x)  # as in AIC
-        if fresh.log_likelihood - optimism <= present:
-            return replace(learner, expected=present), model
-        learner = replace(learner, expected=fresh.log_likelihood - optimism, regularised=fresh.regularised)
-        return learner, to_host(fresh.model)
+        stats = to_host(e_step(model, x, weights, missing=method.missing))
+        expected, holds_all = _expected(fresh, len(x)), len(x) < RESERVOIR_ROWS
+        if holds_all or expected > stats.log_likelihood:
+            learner = replace(learner, exact_weight=self.weight if holds_all else 0.0)
+            return replace(learner, expected=expected, regularised=fresh.regularised), to_host(fresh.model)
+        # Rows that an early model assigned wrongly stay in the mixing weights, until the reservoir shows it.
+        shares = stats.counts / stats.total_weight
+        if len(x) * ((shares - model.weights) ** 2 / model.weights).sum() > 3 * model.num_components:
+            model = reseed(model.replace(weights=shares / shares.sum()))
+        optimism = model.num_parameters / self.reservoir.position
+        return replace(learner, expected=float(stats.log_likelihood) - optimism), model
+
+
+def _expected(fit: FitResult, rows: float) -> float:
+    """The fit's mean log-likelihood, less the optimism of scoring its own rows, as in AIC."""
+    return fit.log_likelihood - float(fit.model.num_parameters) / max(rows, 1)
+
+
+def _m_step_beside_redundant_axes(stats: Stats) -> GMM:
+    """Columns that were redundant, and still are, take no part in the family's constraints."""
+    old, model = stats.model, m_step(stats)
+    still = stats.second.sum(0) <= 2 * REDUNDANT_VARIANCE * stats.counts.sum()
+    kept = np.flatnonzero(~(redundant_axes(old) & still))
+    if len(kept) in (0, old.num_dimensions):
+        return model
+    block = (..., *np.ix_(kept, kept))
+
+    def cut(array: Any, index: Any = (..., kept)) -> Any:
+        return None if array is None else array[index]
+
+    others = assemble(old.weights, cut(old.means), cut(old.variances), cut(old.axes, block), old.covariance)
+    vectors = {name: cut(getattr(stats, name)) for name in ("first", "second", "floor", "column_floor")}
+    matrices = {name: cut(getattr(stats, name), block) for name in ("scatter", "full")}
+    others = m_step(stats.replace(model=others, **vectors, **matrices))
+    axes = None if old.axes is None else set_at(old.axes, block, others.axes)
+    return model.replace(variances=set_at(old.variances, (..., kept), others.variances), axes=axes)
 
 
 def _reservoir_of(x: np.ndarray, weights: np.ndarray) -> Sampler:

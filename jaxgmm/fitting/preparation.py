@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxgmm.core.families import FAMILIES
+from jaxgmm.core.families.axial import redundant_axes
 from jaxgmm.core.floors import negligible_variances
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
 from jaxgmm.fitting.data.sources import ColumnSubset, Source, pieces
@@ -21,8 +22,9 @@ def prepare(options: Options, source: Source, devices: Devices, memo: Memo = Non
 
 def _without_constants(problem: Problem) -> Problem:
     options, constant = problem.options, problem.summary.constant
-    # A spherical fit stays spherical in all its columns, unless it is to be compared with other fits.
-    spherical = FAMILIES[options.covariance].shape == "I" and not options.compared
+    # A spherical fit stays spherical in all its columns, unless it is `select`'s or goes on from one.
+    set_aside = options.compared or any(redundant_axes(model).any() for model in options.given)
+    spherical = FAMILIES[options.covariance].shape == "I" and not set_aside
     if spherical or constant.all() or not constant.any():
         return problem
     return _without(problem, Redundancy.of_constants(problem.summary)) or problem
@@ -45,7 +47,8 @@ def _without_relations(problem: Problem) -> Problem:
             problem.devices,
         )
 
-    if (relations := remembered(problem.memo, "relations", find)) is None:
+    relations = remembered(problem.memo, "relations", find)
+    if relations is None or problem.independent_rows() < ROWS_PER_COLUMN * problem.dims:
         return problem
     # Orthogonal axes cannot follow a relation without turning the others.
     reduced = None if family.orthogonal else _without(problem, relations)

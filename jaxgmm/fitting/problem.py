@@ -17,7 +17,7 @@ from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
 from jaxgmm.core.random import fold_in, split
-from jaxgmm.core.spacing import Spacing, has_two_points, spacing_of, spacing_of_counts
+from jaxgmm.core.spacing import Spacing, continuous_values, has_two_points, spacing_of, spacing_of_counts
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting.data import imputation
 from jaxgmm.fitting.data.padding import pad, padded_length
@@ -291,7 +291,19 @@ class Problem:
         if self.options.trainer.batch_rows is None or not self.source.streamed:
             return None
         length = self.summary.rows_by_process[self.devices.rank]
-        return StratifiedSample([*self.options.key, step + 1], length, size, self.dims, self.dtype)
+        return StratifiedSample(fold_in(self.options.key, step + 1), length, size, self.dims, self.dtype)
+
+    def independent_rows(self) -> float:
+        """How many rows a correlation is estimated from.
+
+        Equal rows of a discrete table are separate observations. But continuous rows repeat only as copies,
+        from weights or resampling, and a copy says nothing new. A pair of columns needs both cells observed.
+        """
+        summary, x = self.summary, self.observed_sample[0]
+        different = len({row.tobytes() for row in x})
+        copies = continuous_values(self.spacing).max() >= 0.9 * different  # one column tells the rows apart
+        rows = summary.counted * different / len(x) if copies else summary.rows
+        return rows * summary.observed.mean() ** 2
 
     def _floors(self) -> Floors:
         options, summary = self.options, self.summary

@@ -10,7 +10,6 @@ from jaxgmm.core import description
 from jaxgmm.core.backend import is_traced
 from jaxgmm.core.columns import listed
 from jaxgmm.core.compilation import to_host
-from jaxgmm.core.families.axial import redundant_axes
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting.inference import penalised
@@ -30,6 +29,7 @@ class FitResult:
         converged: whether the fit stopped because it no longer gained or moved. Never true if it failed.
         floors: what held the variances up; ``floor`` and ``floored`` give the gist.
         regularised: (K,) whether a prior or shrinkage, and not its rows alone, set each covariance.
+        redundant: (D,) whether each column was left out of the fit, and then put back.
         penalty: for a candidate of ``select``, the mean log-likelihood that degenerate components gained.
         start_log_likelihood: the likelihood before the first step.
         reruns: why the fit was run again, each time: "float32" if that blurred the model, and "collapse" if a
@@ -44,6 +44,7 @@ class FitResult:
     converged: Any
     floors: Any = field(default=None, kw_only=True)
     regularised: Any = field(default=None, kw_only=True)
+    redundant: Any = field(default=None, kw_only=True)
     penalty: Any = field(default=None, kw_only=True)
     start_log_likelihood: Any = field(default=None, kw_only=True)
     reruns: tuple[str, ...] = field(default=(), kw_only=True, metadata={"static": True})
@@ -93,9 +94,9 @@ class FitResult:
             f"BIC: {bic} (lower is better), with {description.counted(parameters, 'parameter')}",
             f"{'Converged' if self.converged else 'Not converged'} after {steps}",
         ]
-        if len(redundant := np.flatnonzero(redundant_axes(model))):
+        if self.redundant is not None and len(redundant := np.flatnonzero(self.redundant)):
             names = [repr(model.columns[column]) if model.columns else str(column) for column in redundant]
-            lines.append(f"Constant, or linear in other columns: column {listed(names)}")
+            lines.append(f"Left out as constant, dead or linear in others: column {listed(names)}")
         if self.regularised is not None and len(regularised := np.flatnonzero(self.regularised)):
             lines.append(f"Regularised covariance: component {', '.join(map(str, regularised))}")
         if len(floored := np.flatnonzero(self.floored)):

@@ -34,7 +34,7 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
     weights = traced_weights(x, weights)
     x = _filled(x, weights) if missing else x
     means, variances = column_moments(weighted_rows(x, weights), weights)
-    x = jnp.where(dead_columns(variances)[None], means[None], x)
+    x = jnp.where(dead_columns(means, variances)[None], means[None], x)
     rows = x, weights, traced_spacing(x, weights).steps
     first = fold_in(as_key_words(key), 0)  # as for a fit's first start
     return _start(first, *rows, core_starts.care_for(k), k=k, method=method, covariance=covariance)
@@ -106,8 +106,8 @@ def _run(
     whole = _filled(x, weights) if missing else x
     spacing, k = traced_spacing(whole, weights), starts.num_components
     if floor is None:
-        variances = column_moments(weighted_rows(whole, weights), weights)[1]
-        constant = (variances == 0) | dead_columns(variances)
+        means, variances = column_moments(weighted_rows(whole, weights), weights)
+        constant = (variances == 0) | dead_columns(means, variances)
         floors = default_floors(starts.family, k, variances, constant, spacing)
     else:
         floors = Floors.given(jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:]), k)

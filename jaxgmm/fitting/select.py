@@ -16,6 +16,7 @@ from jaxgmm.core.families import CODES, Family, family_named
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM, in_family
+from jaxgmm.core.random import host_generator
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
 from jaxgmm.fitting import inference
 from jaxgmm.fitting.data.sources import ArraySource
@@ -132,6 +133,8 @@ def select(
     lists_families = covariance == "all" if isinstance(covariance, str) else isinstance(covariance, Iterable)
     whole = ArraySource.of(x, weights, missing=as_flag(options.get("missing", False), "missing"))
     search = Search(Devices.of(mesh), progress)
+    if criterion != "held-out" and search.summary(whole).counted > 1:
+        inference.check_counts_rows(criterion, search.summary(whole).weight)
     if covariance is None:
         keys = _default_candidates(search.summary(whole), sizes, options)
     else:
@@ -320,7 +323,7 @@ def _split(source: ArraySource, key: np.ndarray) -> tuple[ArraySource, ArraySour
     source.check()  # before the rows are renumbered
     x, missing = source.table.rows, source.table.missing
     weights = np.ones(len(x)) if source.weights is None else source.weights
-    order = np.random.default_rng(key).permutation(np.flatnonzero(weights))
+    order = host_generator(key).permutation(np.flatnonzero(weights))
     held = max(1, round(HELD_OUT_SHARE * len(order)))
     train, test = np.sort(order[held:]), np.sort(order[:held])
     return (

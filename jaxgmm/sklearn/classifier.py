@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 import jaxgmm
 from jaxgmm.core.compilation import to_host
 from jaxgmm.core.floors import FLOOR_SHARE
+from jaxgmm.core.spacing import observed_moments, rounding_variances, spacing_of
 from jaxgmm.fitting import validation
 from jaxgmm.fitting.data.sources import ArraySource
 from jaxgmm.fitting.data.summary import summarise
@@ -92,15 +93,16 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         scale = _variances_within(groups)
         options = {
             "trainer": jaxgmm.trainer(self.trainer) if self.trainer else jaxgmm.trainer("map", scale=scale),
-            # One floor for all: a class's own would not follow the units of a column that is constant in it.
-            "floor": FLOOR_SHARE * scale,
             "restarts": self.n_init,
             "max_steps": self.max_iter,
             "tolerance": self.tol,
             "missing": self.missing,
             "key": int(check_random_state(self.random_state).randint(2**31 - 1)),
         }
-        fits = [self._fit_class(*pair, options) for pair in zip(self.classes_.tolist(), groups, strict=True)]
+        fits = [
+            self._fit_class(label, group, options | {"floor": self._floor(*group, scale)})
+            for label, group in zip(self.classes_.tolist(), groups, strict=True)
+        ]
         names = getattr(self, "feature_names_in_", None)
         self.models_ = [constants.restored(to_host(fit.model)).replace(columns=names) for fit in fits]
         self.converged_ = np.array([fit.converged for fit in fits])
@@ -116,6 +118,16 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         if needs_all or summary.constant.all():
             summary = replace(summary, constant=np.zeros_like(summary.constant))
         return Redundancy.of_constants(summary)
+
+    def _floor(self, x: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
+        """None, unless a column is constant in this class: the default floor would ignore its units."""
+        _, means, variances = observed_moments(x.astype(np.float64), weights)
+        if variances.all():
+            return None
+        if not isinstance(self.n_components, Iterable) and self.n_components == 1:
+            return FLOOR_SHARE * scale
+        steps = spacing_of(np.where(np.isnan(x), means, x)).steps
+        return np.maximum(FLOOR_SHARE * scale, rounding_variances(steps, variances))
 
     def _fit_class(self, label: Any, group: tuple[np.ndarray, np.ndarray], options: dict[str, Any]) -> Any:
         sizes: Any

@@ -12,6 +12,7 @@ from jaxgmm.core.families import CODES, FAMILIES, family_named
 from jaxgmm.core.families.axial import redundant_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting import inference, validation
+from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.online import Batch, Learner, Method
 from jaxgmm.fitting.options import resolved_trainer
 from jaxgmm.sklearn.base import CLASSIC_TYPES, Mixture, is_plain_em
@@ -160,7 +161,7 @@ class GaussianMixture(Mixture):
 
     def _penalised(self, criterion: str, X: Any, weights: Any) -> float:
         likelihood = self.score(X, sample_weight=weights)
-        rows = len(X) if weights is None else float(np.sum(weights, dtype=np.float64))
+        rows = len(read_table(X).rows) if weights is None else float(np.sum(weights, dtype=np.float64))
         return inference.penalised(criterion, self._n_parameters(), likelihood, rows)
 
     def _n_parameters(self) -> int:

@@ -206,8 +206,10 @@ class Variational(jaxgmm.Trainer):
         return state.proposal.models
 
     def objective(self, state: Belief, stats: jaxgmm.Stats) -> Array:
-        """The lower bound on the log of the evidence, for each row."""
-        return stats.log_likelihood + state.proposal.bonus
+        """The ELBO for each row, less what components gain by sitting on rounded values, such as a flag's."""
+        if stats.rows is not None:  # the prior already keeps a component from gaining by few rows
+            stats = stats.replace(rows=stats.model.xp.zeros_like(stats.rows))
+        return jaxgmm.fitness(stats) + state.proposal.bonus
 
     def rejects(self, state: Belief, stats: jaxgmm.Stats) -> Any:
         return (state.pruning.left > 0) & ~(self.objective(state, stats)[0] > state.pruning.bar)

@@ -45,3 +45,8 @@ def test_jax_s_older_order_of_counters_changes_nothing():
     with jax.threefry_partitionable(False):
         drawn = random.uniform(random.split(key)[1], (9,))
     np.testing.assert_array_equal(drawn, random.uniform(random.split(words(key))[1], (9,)))
+
+
+def test_the_default_key_chooses_rows_independently_of_numpy_s_first_seed():
+    drawn = random.host_generator(np.zeros(2, np.uint32)).random(1000)
+    assert abs(np.corrcoef(drawn, np.random.default_rng(0).random(1000))[0, 1]) < 0.1

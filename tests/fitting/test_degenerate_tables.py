@@ -36,9 +36,9 @@ def flag_and_outcome(seed, rate=0.05, rows=5000):
     return np.column_stack([flag, 10 * flag + random.normal(size=rows)])
 
 
-@pytest.mark.parametrize("options", [{"covariance": c} for c in ("full", "tied", "VEV", "EVE")], ids=str)
+@pytest.mark.parametrize("options", [{"covariance": c} for c in CODES[6:]], ids=str)
 def test_one_gaussian_gives_a_flag_its_least_squares_effect(options):
-    x = flag_and_outcome(0)
+    x = flag_and_outcome(1, 0.02)
     model = jaxgmm.fit(x, 1, **options).model
     np.testing.assert_allclose(reference.covariances(model)[0], np.cov(x.T, bias=True), rtol=1e-3)
     without, within = jaxgmm.impute(model, [[0, np.nan], [1, np.nan]])[:, 1]
@@ -75,7 +75,7 @@ def test_a_constant_column_leaves_iris_its_own_family():
     assert (wider.covariance, wider.model.covariance, wider.components) == ("VEV", "VEV", 2)
     assert wider.bic == pytest.approx(jaxgmm.bic(wider.model, np.c_[np.ones(150), IRIS]), abs=0.01)
     assert wider.model.num_parameters == plain.model.num_parameters == 26
-    assert "Constant, or linear in other columns: column 0" in wider.summary()
+    assert "linear in others: column 0" in wider.summary()
 
 
 EXTRA_COLUMNS = {
@@ -317,3 +317,61 @@ def test_tiny_data_gives_the_unscaled_fit_or_a_refusal():
     for scale in (1e-150, 1e-200):
         with pytest.raises(ValueError, match=r"column 0 .* too small"):
             jaxgmm.fit(x * scale, 3)
+
+
+@pytest.mark.parametrize("shape", [(10, 2), (12, 2), (15, 2), (15, 4), (12, 40)])
+def test_select_does_not_give_most_rows_a_component_each(shape):
+    for seed in range(3):
+        x = np.random.default_rng(seed).normal(size=shape)
+        assert jaxgmm.select(x, [1, 6, 9], covariance=["EII", "EEI", "tied"]).components == 1
+
+
+def test_neither_weights_nor_copies_nor_missing_cells_hide_that_rows_are_few():
+    random = np.random.default_rng(0)
+    x, unseen = np.split(random.normal(size=(260, 10)), [60])
+    fits = [
+        jaxgmm.fit(x[:8], 1, covariance="full", weights=np.full(8, 100)),
+        jaxgmm.fit(x[:8].repeat(100, 0), 1, covariance="full"),
+        jaxgmm.fit(np.where(random.random(x.shape) < 0.5, np.nan, x), 1, covariance="full", missing=True),
+    ]
+    for fit in fits:
+        assert fit.regularised.all() and jaxgmm.evaluate_population(fit.model, unseen) > -25
+    cells, counts = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]), [700, 50, 50, 200]
+    counted = jaxgmm.fit(cells, 1, covariance="full", weights=counts).model
+    np.testing.assert_allclose(
+        reference.covariances(counted)[0], np.cov(cells.T, fweights=counts, bias=True), 1e-4
+    )
+
+
+def test_a_rate_beside_many_columns_of_money_is_not_dead():
+    random, labels = np.random.default_rng(0), np.arange(600) % 2
+    x = np.c_[random.normal(5e4, 2e4, (600, 20)), random.normal(0.02 + 0.01 * labels, 0.001)]
+    assert adjusted_rand_score(labels, jaxgmm.predict(jaxgmm.fit(x, 2).model, x)) == 1
+
+
+def test_a_flag_does_not_double_the_bayesian_mixture_s_clusters():
+    random, labels = np.random.default_rng(0), np.arange(600) % 3
+    x = np.c_[random.normal(size=(600, 4)) + 8 * np.eye(4)[labels], random.random(600) < 0.3]
+    for seed in range(3):
+        found = BayesianGaussianMixture(n_components=10, random_state=seed).fit_predict(x)
+        assert adjusted_rand_score(labels, found) == 1
+
+
+@pytest.mark.parametrize("family", ["EII", "VEI", "VEV", "full"])
+def test_a_model_with_a_constant_column_can_be_fitted_further(family):
+    x = np.random.default_rng(0).normal(size=(3000, 3)) * (1 + np.arange(3000) % 2)[:, None]
+    x = np.c_[x + 9 * (np.arange(3000) % 2)[:, None], np.ones(3000)]
+    chosen = jaxgmm.select(x, [2], covariance=family)
+    assert jaxgmm.fit(x, 2, start=chosen.model).log_likelihood == pytest.approx(
+        chosen.log_likelihood, abs=1e-3
+    )
+    online = GaussianMixture(2, covariance_type=family, random_state=0).fit(x)
+    assert online.score(x) == pytest.approx(online.partial_fit(x[:10]).score(x), abs=1e-3)
+
+
+@pytest.mark.parametrize("constant_in_a_class", [False, True])
+def test_the_classifier_s_components_keep_the_floor_of_a_flag(constant_in_a_class):
+    random, y = np.random.default_rng(0), np.arange(600) % 2
+    x = np.c_[random.random(600) < 0.3, random.normal(size=600), y if constant_in_a_class else 1 + 0 * y]
+    fitted = GaussianMixtureClassifier(3, covariance_type="diag", trainer="em", random_state=0).fit(x, y)
+    assert min(model.variances[:, 0].min() for model in fitted.models_) > 0.08

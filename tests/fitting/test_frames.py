@@ -102,3 +102,16 @@ def test_impute_returns_the_table_with_observed_cells_untouched(kind):
 def test_so_it_does_an_array_of_integers():
     rows = 1_700_000_000_000_000_001 + 1_000_003 * np.arange(40).reshape(20, 2)
     assert jaxgmm.impute(jaxgmm.fit(rows, 1).model, rows).tolist() == rows.tolist()
+
+
+def test_arrow_s_batches_and_pandas_s_arrow_columns(model):
+    batches = pa.table(COLUMNS).select(["c", "a", "b"]).to_batches(50)
+    np.testing.assert_array_equal(jaxgmm.predict(model, batches[0]), jaxgmm.predict(model, X[:50]))
+    assert jaxgmm.fit_stream(lambda: batches, 2).model.columns == ("c", "a", "b")
+    backed = pd.DataFrame(COLUMNS | {"a": [None, *X[1:, 0]]}, dtype="float64[pyarrow]")
+    assert jaxgmm.impute(model, backed).notna().all(axis=None)
+
+
+def test_a_computed_key_leaves_its_column_a_feature():
+    fits = jaxgmm.fit_many(pl.DataFrame(COLUMNS).group_by(pl.col("a") > -4), 1)
+    assert fits[True].model.columns == ("a", "b", "c")

@@ -70,7 +70,9 @@ def test_genetic_escapes_local_optima():
         np.array([fit.log_likelihood for fit in jaxgmm.fit_many(data, 12, trainer=name)])
         for name in ("em", "genetic")
     )
-    assert (evolved > plain).mean() >= 0.75 and (evolved - plain).mean() > 0.005
+    gains = evolved - plain
+    differs = np.abs(gains) > 1e-4  # as in a sign test, two fits that reach one optimum tie
+    assert (gains[differs] > 0).mean() >= 0.75 and gains.mean() > 0.005
 
 
 def test_merge_costs_by_a_second_route():

@@ -24,7 +24,7 @@ REDUNDANT_VARIANCE = 2.0**-20
 
 def redundant_axes(model: GMM) -> Array:
     """(D,) whether each axis stands for a column that carries no information."""
-    return (abs(model.variances - REDUNDANT_VARIANCE) < 1e-3 * REDUNDANT_VARIANCE).all(-2)
+    return (model.variances == REDUNDANT_VARIANCE).all(-2)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Frame:
         if nw.dependencies.is_pandas_like_dataframe(x):  # its labels may repeat, which narwhals refuses
             data = nw.from_native(x.set_axis(list(map(str, range(x.shape[1]))), axis=1), eager_only=True)
             return cls(data, x.columns, list(range(x.shape[1])))
+        if (arrow := nw.dependencies.get_pyarrow()) is not None and isinstance(x, arrow.RecordBatch):
+            x = arrow.Table.from_batches([x])
         data = nw.from_native(x, pass_through=True, allow_series=True)
         if isinstance(data, nw.Series):
             return cls(data.alias("0").to_frame(), [0], [0], is_series=True)
@@ -70,13 +72,13 @@ class Frame:
         chosen = self.data if columns == list(range(len(self.labels))) else self.data[:, columns]
         dtypes = chosen.schema.dtypes()
         for position, dtype in zip(columns, dtypes, strict=True):
-            if dtype.is_temporal():
+            if dtype.is_temporal() or dtype.is_nested():
                 raise ValueError(
                     f"column {str(self.labels[position])!r} of {name} holds {dtype}, not numbers; "
-                    "drop it, or convert it to a number such as seconds"
+                    "drop it, or convert it to numbers"
                 )
-        if len(set(dtypes)) == 1 and dtypes[0].is_float():
-            return as_numbers(chosen.to_numpy(), name)
+        if len(set(dtypes)) == 1 and dtypes[0].is_float() and (rows := chosen.to_numpy()).dtype.kind == "f":
+            return rows
         arrays = [
             _column_to_numpy(series, name, lambda row, _, at=at: cell(row, at))  # type: ignore[misc]
             for at, series in enumerate(chosen.iter_columns())
@@ -98,7 +100,7 @@ class Frame:
 
 
 def _column_to_numpy(series: Any, name: str, cell: Callable[[int, int], str]) -> np.ndarray:
-    values = series.to_numpy()
+    values = (series.cast(nw.Float64) if series.dtype in (nw.Int128, nw.UInt128) else series).to_numpy()
     if values.dtype.kind in "OUT":
         values = np.where(series.is_null().to_numpy(), np.nan, values.astype(object))
     return as_numbers(values, name, cell)
@@ -129,7 +131,13 @@ def groups_by_key(grouped: Any) -> Mapping[Any, Any] | None:
         }
     if type(grouped).__name__ == "LazyGroupBy":
         raise ValueError("the groups of a LazyFrame cannot be read one by one; collect() it before group_by")
+    if type(grouped).__name__ == "TableGroupBy":
+        raise ValueError(
+            "Arrow's groups cannot be read one by one; group with pandas or Polars, or pass a dict"
+        )
     if not hasattr(grouped, "named_by"):
         return None
-    by = grouped.df.head(0).select(*grouped.by).columns
+    # A computed key, such as `pl.col("a") > 0`, has its column's name, but that column is still a feature.
+    plain = [key for key in grouped.by if not hasattr(key, "meta") or key.meta.is_column()]
+    by = grouped.df.head(0).select(*plain).columns
     return {key[0] if len(key) == 1 else key: group.drop(by, strict=False) for key, group in grouped}

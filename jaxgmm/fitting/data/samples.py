@@ -9,6 +9,7 @@ from jaxgmm.core.compilation import to_host
 from jaxgmm.core.densities import log_prob
 from jaxgmm.core.geometry import column_variances, log_peaks, weighted_mean
 from jaxgmm.core.model import GMM, assemble
+from jaxgmm.core.random import host_generator
 from jaxgmm.fitting.data.padding import pad
 from jaxgmm.fitting.execution.devices import Devices
 
@@ -31,7 +32,8 @@ class Sampler:
         first_row: int = 0,
         interest: Interest | None = None,
     ) -> None:
-        self.random = np.random.Generator(np.random.PCG64(key.tolist()).advance(first_row))
+        self.random = host_generator(key)
+        self.random.bit_generator.advance(first_row)  # type: ignore[attr-defined]
         self.size_for, self.position, self.interest = size_for, first_row, interest
         # A row of a table: priority, position, weight, importance, and then the data.
         self.tables: list[np.ndarray] = []
@@ -93,10 +95,10 @@ class StratifiedSample:
     Minibatches that are drawn from it mix the whole stream, even one that is sorted by cluster.
     """
 
-    def __init__(self, seed: Any, length: int, size: int, dims: int, dtype: np.dtype) -> None:
+    def __init__(self, key: np.ndarray, length: int, size: int, dims: int, dtype: np.dtype) -> None:
         count = min(size, length)
         edges = np.arange(count + 1) * length // max(count, 1)
-        self._positions = np.random.default_rng(seed).integers(edges[:-1], edges[1:])
+        self._positions = host_generator(key).integers(edges[:-1], edges[1:])
         self._seen = 0
         self.x, self.weights = pad(np.empty((0, dims)), None, size, dtype)
 

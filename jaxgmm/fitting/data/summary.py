@@ -117,7 +117,7 @@ def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing
     if total[1] > FIRST_ROWS or constant.any():
         levels = (counter or LevelCounter(len(means))).levels(devices)
         constant = _has_one_value(levels, epsilon)
-    constant |= dead_columns(np.where(constant, 0, variances))
+    constant |= dead_columns(means, np.where(constant, 0, variances))
     if (underflows := ~constant & (variances <= LEAST_VARIANCE)).any():
         column = _column_name(source, underflows.argmax())
         raise ValueError(

@@ -75,7 +75,7 @@ def _finished(problem: Problem, runs: list[Run], pause: Pause) -> FitResult:
     estimate = finishing.finished(problem, best.standing)
     result = _result(problem, best, estimate)
     if problem.options.compared:
-        return replace(result, penalty=_penalty(problem, estimate.model, degeneracy.low_occupancy))
+        return replace(result, penalty=_penalty(problem, estimate.model, degeneracy.unsupported))
     return result
 
 
@@ -141,7 +141,7 @@ def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
 
     def so_far() -> FitResult:
         best = max(runs[:restarts], key=lambda run: run.standing.objective)
-        return _result(problems[0], best, finishing.unfinished(problems[0], best.standing))
+        return _result(problems[0], best, finishing.as_it_stands(problems[0], best.standing))
 
     with devices.computing(dtype):
         runner = _runner(problems)
@@ -169,9 +169,10 @@ def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
 def _result(problem: Problem, run: Run, estimate: finishing.Estimate) -> FitResult:
     """In terms of the caller's table, with the columns that were left out put back."""
     standing, likelihoods = run.standing, np.where(run.likelihoods > -np.inf, run.likelihoods, np.nan)
-    floors, offset = estimate.floors, 0.0
+    floors, offset, redundant = estimate.floors, 0.0, np.zeros(problem.dims, bool)
     for redundancy in problem.restorations:
         offset += redundancy.log_likelihood
+        redundant = redundancy.widen(redundant, True)
         floors = Floors(
             redundancy.widen(floors.directions, redundancy.variances), redundancy.widen(floors.columns, 0)
         )
@@ -182,6 +183,7 @@ def _result(problem: Problem, run: Run, estimate: finishing.Estimate) -> FitResu
         int(standing.steps),
         bool(standing.converged),
         floors=floors,
+        redundant=redundant,
         regularised=estimate.regularised,
         start_log_likelihood=float(likelihoods[0]) + offset,
         reruns=problem.reruns,

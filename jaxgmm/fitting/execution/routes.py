@@ -64,7 +64,9 @@ def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["
     looping = steps * (PYTHON_A_STEP * fits * batches + PASS_SHARE * sum(map(fit_pass_seconds, problems)))
     # With missing cells, NumPy can size each matrix by its row's gaps, which compiled code cannot.
     large = starting + looping > COMPILING_A_FIT and not options.missing
-    loop = needs_devices or not runs_eagerly(trainer) or _compiles(large)
+    # Each of `select`'s candidates needs programs of its own, so small ones stay off an accelerator too.
+    worth_compiling = _compiles(large) and (large or not options.compared)
+    loop = needs_devices or not runs_eagerly(trainer) or worth_compiling
     start = loop and _compiles(len(problems) > 1 and large)
     if options.compiled is not None:
         if loop and not options.compiled and (needs_devices or not runs_eagerly(trainer)):
