@@ -74,7 +74,7 @@ class Variational(jaxgmm.Trainer):
             ``rows`` times the typical covariance within the start's components.
         rows: its degrees of freedom, more than D - 1. By default D.
         prune: two components that share a cluster part ever more slowly as rows grow. So each that overlaps
-            another, or is light, is removed in turn, and comes back unless the bound has risen within
+            another, or is light, is merged in turn, and comes back unless the ELBO has risen within
             ``trial_steps``. False, or a tolerance of 0, gives the plain updates.
     """
 
@@ -236,7 +236,8 @@ class Variational(jaxgmm.Trainer):
         assert stats.tolerance is not None
         model, xp, won = update.models[0], stats.model.xp, before.left > 0
         tried, rested = before.tried & ~won, xp.where(won, 0, before.rested + 1)
-        overlaps = _overlaps(model)
+        responsibilities = _responsibilities_at_means(model)
+        overlaps = 1 - responsibilities.diagonal()
         light = stats.counts < LIGHT * model.family.component_parameters(model.num_dimensions)
         holding = stats.counts > 0.5
         doubtful = (
@@ -244,9 +245,7 @@ class Variational(jaxgmm.Trainer):
         )
         removed = xp.arange(len(tried)) == xp.where(doubtful, overlaps, -1).argmax()
         plain = before._replace(left=0 * before.left, rested=rested, tried=tried, pending=doubtful.any())
-        without = Proposal(
-            model.replace(weights=xp.where(removed, 0, model.weights))[None], xp.full_like(bound, UNKNOWN)
-        )
+        without = Proposal(_merged(model, removed, responsibilities)[None], xp.full_like(bound, UNKNOWN))
         trial = plain._replace(
             kept=update, bar=bound, left=plain.left + self.trial_steps + 1, tried=tried | removed
         )
@@ -268,8 +267,23 @@ def _along_axes(model: GMM, vectors: Array) -> Array:
     return matmul(vectors[:, None], model.axes.reshape(-1, *model.axes.shape[-2:]))[:, 0]
 
 
-def _overlaps(model: GMM) -> Array:
-    """(K,) the other components' share of the density at each one's mean."""
+def _merged(model: GMM, removed: Array, responsibilities: Array) -> GMM:
+    """The model without one component, which its nearest neighbour takes over, so that it leaves no hole."""
+    xp, index = model.xp, removed.argmax()
+    nearest = xp.arange(len(removed)) == xp.where(removed, -1, responsibilities[:, index]).argmax()
+    weights = xp.where(nearest, model.weights + model.weights[index], model.weights)
+    shares = xp.where(nearest, model.weights[index] / weights, 0)[:, None]
+    offsets = model.means[index][None] - model.means
+    between = 0 if model.family.one_covariance else shares * (1 - shares) * _along_axes(model, offsets) ** 2
+    return model.replace(
+        weights=xp.where(removed, 0, weights),
+        means=model.means + shares * offsets,
+        variances=model.variances + between,
+    )
+
+
+def _responsibilities_at_means(model: GMM) -> Array:
+    """(K, K) with a column for each mean."""
     xp, gaps = model.xp, model.means[None] - model.means[:, None]
     peaks = xp.log(model.weights) - xp.log(model.variances).sum(1) / 2
     if model.axes is not None:
@@ -277,7 +291,7 @@ def _overlaps(model: GMM) -> Array:
         gaps, peaks = matmul(gaps, axes), peaks + xp.linalg.slogdet(axes)[1]
     logs = peaks[:, None] - (gaps**2 / model.variances[:, None]).sum(2) / 2
     shares = xp.exp(logs - logs.max(0, keepdims=True))
-    return 1 - shares.diagonal() / shares.sum(0)
+    return shares / shares.sum(0, keepdims=True)
 
 
 def _halves(degrees: Array, dims: int) -> Array:
