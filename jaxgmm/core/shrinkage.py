@@ -82,9 +82,8 @@ def _intensities(covariances: Array, rows: Array) -> Array:
     values = xp.maximum(eigenvalues(covariances), 0)
     candidates = xp.asarray(INTENSITIES, covariances.dtype)
     each = candidates.reshape((1,) * rows.ndim + (-1,))
-    # If the matrix is singular with rows enough to span it, only its rank shows how many are independent.
-    dims, ranks = values.shape[-1], (values >= SINGULAR).sum(-1).astype(values.dtype)
-    rows = xp.where((rows > dims + 1) & (ranks < dims), ranks + 1, rows)
+    # With rows enough to span the matrix, a direction without spread would ask for no shrinkage at all.
+    values = xp.where((rows > values.shape[-1] + 1)[..., None] & (values < SINGULAR), 1, values)
     n = xp.maximum(rows, 2)[..., None]
     inflation = n / (n - 1)  # of a row's offset, once it is left out of the mean
     shrunk = ((1 - each) * inflation)[..., None] * values[..., None, :] + each[..., None]

@@ -103,7 +103,7 @@ def spacing_of(x: np.ndarray) -> Spacing:
 def spacing_of_counts(values: Any, counts: Any, two_points: Any) -> Spacing:
     """Of columns that hold these (D, M) values, each so many times."""
     xp = namespace(values)
-    order = xp.argsort(values, axis=1)
+    order = xp.argsort(values, axis=1, stable=True)  # which merges runs that are sorted already
     return _of_sorted(xp.take_along_axis(values, order, 1), xp.take_along_axis(counts, order, 1), two_points)
 
 

@@ -190,11 +190,12 @@ class Problem:
         sample, levels = self.plain_sample[0], self.summary.levels
         if self.is_small or levels is None:
             return spacing_of(sample)
-        complete = levels.complete[:, None]
-        values = np.concatenate([levels.values, np.where(complete, levels.values[:, :1], sample.T)], axis=1)
-        sampled = np.broadcast_to(~complete, sample.T.shape)
-        counts = np.concatenate([levels.counts * complete, sampled], axis=1).astype(np.int64)
-        two_points = has_two_points(sample) and not levels.counts[:, 2:].any()
+        two_points = not levels.counts[:, 2:].any() and has_two_points(sample)
+        values, counts, complete = levels.values, levels.counts.astype(np.int64), levels.complete[:, None]
+        if not complete.all():
+            sampled = np.where(complete, values[:, :1], np.sort(sample.T.copy(), axis=1))
+            values = np.concatenate([values, sampled], axis=1)
+            counts = np.concatenate([counts * complete, np.repeat(~complete, len(sample), axis=1)], axis=1)
         return spacing_of_counts(values, counts, np.bool_(two_points))
 
     def _start(self, sample: Sample, index: int, care: starts.Care, covariance: str, drawn_for: Any) -> GMM:

@@ -1,36 +1,47 @@
 """DataFrames of pandas, Polars, Arrow and any other library that narwhals knows."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 from jax import Array
 
 from jaxgmm.fitting.validation import as_numbers
 
+if TYPE_CHECKING:
+    from narwhals.stable.v2 import DataFrame
+
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__")  # what Arrow and Parquet call a pandas index
 EXACT_INTEGERS = 2**53  # in float64
+
+
+def _narwhals() -> Any:
+    """It takes three times as long to import as jaxgmm does, so it waits for the first table."""
+    return import_module("narwhals.stable.v2")
 
 
 @dataclass(frozen=True)
 class Frame:
     """A caller's table. ``features`` are the positions of its columns, less any stored pandas index."""
 
-    data: nw.DataFrame[Any]
+    data: DataFrame[Any]
     labels: Any  # of all the columns, as the caller has them
     features: list[int]
     is_series: bool = False
 
     @classmethod
-    def of(cls, x: Any) -> "Frame | None":
+    def of(cls, x: Any) -> Frame | None:
         """None for anything that is no table. A lazy one is collected."""
         if isinstance(x, Frame):
             return x
         if isinstance(x, np.ndarray | Array | list | tuple):
             return None
+        nw = _narwhals()
         if nw.dependencies.is_pandas_like_dataframe(x):  # its labels may repeat, which narwhals refuses
             data = nw.from_native(x.set_axis(list(map(str, range(x.shape[1]))), axis=1), eager_only=True)
             return cls(data, x.columns, list(range(x.shape[1])))
@@ -53,7 +64,7 @@ class Frame:
 
     @property
     def row_labels(self) -> Any:
-        return nw.maybe_get_index(self.data)
+        return _narwhals().maybe_get_index(self.data)
 
     def to_native(self) -> Any:
         """The features, as a table of the caller's library."""
@@ -63,7 +74,7 @@ class Frame:
             self.data if len(self.features) == len(self.labels) else self.data[:, self.features]
         )
 
-    def _relabelled(self, data: nw.DataFrame[Any]) -> Any:
+    def _relabelled(self, data: DataFrame[Any]) -> Any:
         native = data.to_native()
         return native.set_axis(self.labels, axis=1) if data.implementation.is_pandas_like() else native
 
@@ -87,7 +98,7 @@ class Frame:
 
     def filled(self, columns: list[int], rows: np.ndarray, expected: Any) -> Any:
         """The caller's kind of table, with ``expected`` in those columns wherever ``rows`` is NaN."""
-        changed = []
+        nw, changed = _narwhals(), []
         for at in np.flatnonzero(np.isnan(rows).any(0)):
             series, gaps = self.data[:, columns[at]], np.isnan(rows[:, at])
             if series.dtype.is_integer():
@@ -100,6 +111,7 @@ class Frame:
 
 
 def _column_to_numpy(series: Any, name: str, cell: Callable[[int, int], str]) -> np.ndarray:
+    nw = _narwhals()
     values = (series.cast(nw.Float64) if series.dtype in (nw.Int128, nw.UInt128) else series).to_numpy()
     if values.dtype.kind in "OUT":
         values = np.where(series.is_null().to_numpy(), np.nan, values.astype(object))
