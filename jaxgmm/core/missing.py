@@ -29,6 +29,7 @@ from jaxgmm.core.statistics import Sums
 
 LOG_TWO_PI = math.log(2 * math.pi)
 CACHE_FACTOR = 4  # blocks this much smaller than a plain pass's stay in cache while they are orthogonalised
+LITTLE_CANCELLATION = 100  # a squared overlap with an earlier row, over the squared length that remains
 COMMON_PATTERN = 2048  # rows times their smaller block: from here on, a pattern repays a group of its own
 
 
@@ -69,15 +70,18 @@ def _square_roots(model: GMM) -> Array:
 def _gram_schmidt(vectors: Array, dims: int) -> tuple[Array, Array]:
     """Orthonormal rows for each (M, D) matrix, and the log of the volume that its nonzero rows span.
 
-    Any entries beyond the first ``dims`` are only carried along. Each row is projected twice, which keeps
-    the basis orthogonal to rounding (Giraud and others, 2005).
+    Any entries beyond the first ``dims`` are only carried along. A row that mostly cancels is projected
+    twice, which keeps the basis orthogonal to rounding (Giraud and others, 2005).
     """
     xp = namespace(vectors)
 
     def next_row(vector: Array, earlier: Array) -> tuple[Array, Array]:
         for _ in range(2):
-            vector = vector - matmul(matmul(vector[..., :dims], earlier[..., :dims].mT), earlier)
-        square = matmul(vector[..., :dims], vector[..., :dims].mT)
+            overlaps = matmul(vector[..., :dims], earlier[..., :dims].mT)
+            vector = vector - matmul(overlaps, earlier)
+            square = matmul(vector[..., :dims], vector[..., :dims].mT)
+            if xp is np and (overlaps**2 <= LITTLE_CANCELLATION * square).all():
+                break
         length = xp.sqrt(xp.where(square > 0, square, 1))
         return (vector / length)[..., 0, :], xp.log(length[..., 0, 0])
 

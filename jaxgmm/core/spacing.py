@@ -9,7 +9,7 @@ from jaxgmm.core.backend import matmul, namespace
 
 WINDOW = 8  # gaps
 # Arithmetic on rounded numbers leaves differences as small as this share of the column's wide gaps.
-SAME_VALUE = 1e-10
+SAME_VALUE, SAME_FLOAT32 = 1e-10, 2.0**-7
 COMMON_SHARE = 0.8  # of the rows: if the common values hold this many, the others are strays
 TRACED_ROWS = 4096
 # A column is dead if its standard deviation is this share of those of at least so many like columns.
@@ -111,8 +111,7 @@ def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     xp = namespace(values)
     values = xp.concatenate([values, *[values[:, -1:]] * WINDOW], axis=1)
     counts = xp.concatenate([counts, xp.zeros((len(counts), WINDOW), counts.dtype)], axis=1)
-    gaps = values[:, 1:] - values[:, :-1]
-    new = gaps > SAME_VALUE * xp.sort(gaps, axis=1)[:, -3:-2]  # the third widest, which no sentinel makes
+    new = _separates_values(values[:, 1:] - values[:, :-1], counts.sum(1))
     new = xp.concatenate([xp.ones_like(new[:, :1]), new], axis=1)
     different, counts = _only(values, new), xp.where(new, _run_totals(new, counts), 0)
     windows = different[:, WINDOW:] - xp.minimum(different[:, :-WINDOW], values[:, -1:])
@@ -124,6 +123,19 @@ def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     steps = _finest_gaps(xp.where(has_strays[:, None], _only(values, common), different))
     rounded = (counts.max(1) > 1) & ~two_points
     return Spacing(xp.where(rounded, steps, 0), windows.min(1), values, counts)
+
+
+def _separates_values(gaps: Any, rows: Any) -> Any:
+    """Whether each gap between sorted numbers is real, and not the error of arithmetic on rounded ones."""
+    xp = namespace(gaps)
+    wide = xp.sort(gaps, axis=1)[:, -3:-2]  # the third widest, which no sentinel makes
+    real, real_in_float32 = gaps > SAME_VALUE * wide, gaps > SAME_FLOAT32 * wide
+    # Subtracting float32 columns splits each much repeated value into a few, some last places apart.
+    mantissas, exponents = xp.frexp(xp.where(real, gaps, 1).min(1))
+    last_places = (16 * mantissas % 1 == 0) & (exponents <= -10)
+    parts, values = real.sum(1), real_in_float32.sum(1)
+    split = last_places & (parts <= 16 * values) & (4 * parts <= rows)
+    return xp.where(split[:, None], real_in_float32, real)
 
 
 def _only(values: Any, kept: Any) -> Any:

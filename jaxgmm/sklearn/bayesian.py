@@ -1,6 +1,7 @@
 """A drop-in replacement for ``sklearn.mixture.BayesianGaussianMixture``."""
 
 import numbers
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import jaxgmm
 from jaxgmm.core.backend import matmul
 from jaxgmm.core.compilation import to_host
 from jaxgmm.core.families.axial import REDUNDANT_VARIANCE
-from jaxgmm.core.floors import FLOOR_SHARE
+from jaxgmm.core.floors import FLOOR_SHARE, Floors
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting.data.sources import pieces
 from jaxgmm.fitting.validation import vouched_for
@@ -147,9 +148,9 @@ class BayesianGaussianMixture(Mixture):
         options["tolerance"] = None if self.tol is None else self.tol / total
         result = jaxgmm.fit(X, self.n_components, **options)
         model, ridge = to_host(result.model).replace(columns=None), self._ridge
-        stats = jaxgmm.e_step(model, X, weights).replace(
-            floor=result.floors.directions, column_floor=result.floors.columns
-        )
+        # A rounded column's floor has served to find the clusters. The prior is enough to keep them wide.
+        result = replace(result, floors=Floors.given(result.floors.directions, self.n_components))
+        stats = jaxgmm.e_step(model, X, weights).replace(floor=result.floor)
         stats, prior = to_host(stats).widened(np.full_like(model.variances, ridge)), trainer.prior(model)
         posterior = trainer.posterior(prior, stats)
         self._set_attributes(result, posterior.model)

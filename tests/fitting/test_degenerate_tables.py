@@ -375,3 +375,18 @@ def test_the_classifier_s_components_keep_the_floor_of_a_flag(constant_in_a_clas
     x = np.c_[random.random(600) < 0.3, random.normal(size=600), y if constant_in_a_class else 1 + 0 * y]
     fitted = GaussianMixtureClassifier(3, covariance_type="diag", trainer="em", random_state=0).fit(x, y)
     assert min(model.variances[:, 0].min() for model in fitted.models_) > 0.08
+
+
+@pytest.mark.parametrize(("low", "high", "step"), [(1000, 2000, 0.1), (10, 90, 0.1), (0, 500, 0.01)])
+def test_a_difference_of_float32_columns_shows_its_step(low, high, step):
+    random = np.random.default_rng(0)
+    begins, whole = random.uniform(low, high, 1000).round(2), random.normal(10, 1.5, 1000).round()
+    chosen = jaxgmm.select(np.float32(begins + step * whole) - np.float32(begins), range(1, 6))
+    assert chosen.components == 1 and chosen.floor[0] == pytest.approx(step**2 / 12, rel=0.02)
+
+
+def test_the_bayesian_mixture_gives_a_rarer_flag_its_effect():
+    groups = [flag_and_outcome(k, rate, 2500) + np.array([0, 1000 * k]) for k, rate in enumerate((0.02, 0.3))]
+    fitted = BayesianGaussianMixture(n_components=2, random_state=0).fit(np.concatenate(groups))
+    matrices = fitted.covariances_
+    np.testing.assert_allclose(matrices[:, 0, 1] / matrices[:, 0, 0], 10, atol=0.4)
