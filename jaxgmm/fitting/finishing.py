@@ -74,9 +74,8 @@ def _with_sound_variances(problem: Problem, stats: Stats, floored: np.ndarray) -
     if not floored.any():
         return floored
     plain = m_step(stats)
-    if not (
-        floored := floored & at_column_floor(plain, problem.settings.floors) & _shows_spread(problem, plain)
-    ).any():
+    floored = floored & at_column_floor(plain, problem.settings.floors) & _shows_spread(problem, plain)
+    if not floored.any():
         return floored
     # The floor itself lets a component take a little of its neighbours' values. That vanishes without it.
     return floored & _shows_spread(problem, m_step(problem.statistics(plain)))

@@ -165,9 +165,9 @@ class Problem:
         (x, weights), summary = sample, self.summary
         if summary.constant.any():
             x = np.where(summary.constant, summary.means, x)
-        return imputation.hot_deck(
-            x, summary.means, summary.variances
-        ) if self.options.missing else x, weights
+        if self.options.missing:
+            x = imputation.hot_deck(x, summary.means, summary.variances)
+        return x, weights
 
     def _shared(self, name: Any, make: Callable[[], T]) -> T:
         """For what depends on the rows and on the size of their sample alone."""
@@ -235,18 +235,17 @@ class Problem:
             rough = imputation.after_steps(first, x, weights, floor, DIAGONAL_STEPS)
             return imputation.drawn_from(options.key, rough, x), observed[1]
 
-        def promise(start: GMM) -> float:
+        def trial_log_likelihood(start: GMM) -> float:
             stepped = imputation.after_steps(start, x, weights, floor, TRIAL_STEPS)
-            return float(
-                np.nan_to_num(expectation.evaluate_population(stepped, x, weights, True), nan=-np.inf)
-            )
+            log_likelihood = expectation.evaluate_population(stepped, x, weights, missing=True)
+            return float(np.nan_to_num(log_likelihood, nan=-np.inf))
 
         again = self._shared(("redrawn", options.k, self.dtype, drawn_for), redrawn)
         candidates = [
             self._start(imputed, 0, care, options.covariance, drawn_for),
             self._start(again, 0, care, options.covariance, ("redrawn", drawn_for)),
         ]
-        return max(map(to_host, candidates), key=promise)
+        return max(map(to_host, candidates), key=trial_log_likelihood)
 
     @np.errstate(all="ignore")
     def _labelled_start(self, labels: np.ndarray) -> GMM:

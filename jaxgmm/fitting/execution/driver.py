@@ -119,9 +119,8 @@ def _best(problem: Problem, runs: list[Run]) -> Run:
         return usable[0]
 
     def merit(standing: Standing) -> float:
-        return float(standing.objective) - _penalty(
-            problem, standing.best, degeneracy.avoidably_low_occupancy
-        )
+        penalty = _penalty(problem, standing.best, degeneracy.avoidably_low_occupancy)
+        return float(standing.objective) - penalty
 
     merits = np.array([merit(run.standing) for run in usable])
     # The first of those that tie, or rounding would choose among copies of one model in different orders.
