@@ -131,12 +131,15 @@ class Stats:
 
         return cond(any_in_batch(xp.any(floor > 0)), widened, lambda: self)
 
-    def with_prior(self, rows: Any, scatter: Any, mean_rows: Any = 0.0, mean: Any = None) -> Stats:
+    def with_prior(
+        self, rows: Any, scatter: Any, mean_rows: Any = 0.0, mean: Any = None, scales: Any = 1.0
+    ) -> Stats:
         """These statistics and a conjugate prior's, so that ``m_step`` gives the posterior's model.
 
         Each component's covariance gains ``rows`` rows whose products sum to ``scatter``: a (D, D) matrix, or
-        its (D,) diagonal. Its mean gains ``mean_rows`` rows, a number or (K,), at the (D,) ``mean``. The new
-        counts include ``rows``, so take the weights from the old ones. For one model, not a stack.
+        its (D,) diagonal, times ``scales``, a number or (K,). Its mean gains ``mean_rows`` rows, a number or
+        (K,), at the (D,) ``mean``. The new counts include ``rows``, so take the weights from the old ones.
+        For one model, not a stack.
         """
         model, xp = self.model, self.model.xp
         scatter = xp.asarray(scatter, model.dtype)
@@ -146,11 +149,12 @@ class Stats:
             else along_axes(model, xp.asarray(mean, model.dtype)[None] - model.means)
         )
         mean_rows = xp.asarray(mean_rows, model.dtype).reshape(-1, 1)
+        scales = xp.asarray(scales, model.dtype).reshape(-1, 1)
         held, counts = self.counts[:, None] + mean_rows, self.counts + rows
         shift = (self.first + mean_rows * gaps) / xp.where(held > 0, held, 1)
         sums = {"counts": counts, "first": counts[:, None] * shift}
         if scatter.ndim == 1 and self.full is None and self.scatter is None:
-            spread = diagonal_along_axes(model, xp.broadcast_to(scatter, gaps.shape))
+            spread = diagonal_along_axes(model, xp.broadcast_to(scales * scatter[None], gaps.shape))
             return self.replace(
                 **sums, second=self.second + spread + mean_rows * gaps**2 + (rows - mean_rows) * shift**2
             )
@@ -158,6 +162,7 @@ class Stats:
         if model.axes is not None:
             axes = for_each_component(model, model.axes)
             added = matmul(axes.mT, matmul(added, axes))
+        added = scales[:, :, None] * added
         added = added + outer(mean_rows * gaps, gaps) + outer((rows - mean_rows) * shift, shift)
         return self.replace(
             **sums,

@@ -81,15 +81,15 @@ class BayesianGaussianMixture(Mixture):
         self.verbose_interval = verbose_interval
         self.prune = prune
 
-    def _set_priors(self, mean: np.ndarray, covariance: np.ndarray) -> None:
-        """From the parameters, with this mean and this matrix, or its diagonal, as defaults."""
+    def _set_priors(self, mean: np.ndarray, covariance: np.ndarray, degrees: float) -> None:
+        """From the parameters, with these as defaults. ``covariance`` is a matrix or its diagonal."""
         dims, family = len(mean), self.covariance_type
         if self.weight_concentration_prior_type not in PRIOR_TYPES:
             kind = self.weight_concentration_prior_type
             raise ValueError(
                 f"weight_concentration_prior_type must be {' or '.join(PRIOR_TYPES)}; got {kind!r}"
             )
-        defaults = (1 / self.n_components, 0), (1.0, 0), (dims, dims - 1)
+        defaults = (1 / self.n_components, 0), (1.0, 0), (degrees, dims - 1)
         for name, (default, bound) in zip(PRIORS.values(), defaults, strict=True):
             value = default if getattr(self, name) is None else getattr(self, name)
             if not (isinstance(value, numbers.Real) and bound < float(value) < np.inf):
@@ -121,6 +121,7 @@ class BayesianGaussianMixture(Mixture):
             scatter=self.covariance_prior_,
             **strengths,
             prune=self.prune,
+            widen=self.reg_covar == "auto" and self.covariance_prior is None,
         )
 
     def _fit(
@@ -129,16 +130,17 @@ class BayesianGaussianMixture(Mixture):
         start = self._mixture(self._model(X.dtype)) if resumed else None
         first = None
         if self.reg_covar != "auto":
-            self._set_priors(*_moments(X, weights))
+            self._set_priors(*_moments(X, weights), X.shape[1])
         elif resumed:
-            self._set_priors(self.mean_prior_, np.atleast_1d(self.covariance_prior_))
+            covariance = np.atleast_1d(self.covariance_prior_)
+            self._set_priors(self.mean_prior_, covariance, self.degrees_of_freedom_prior_)
         else:
             key = int(random.randint(2**31 - 1))
             first = to_host(
                 jaxgmm.start(key, X, self.n_components, self._method, self.covariance_type, weights)
             )
             plain: Any = jaxgmm.trainer("variational")
-            self._set_priors(*plain.prior(first.astype(np.float64)))
+            self._set_priors(*plain.prior(first.astype(np.float64)), plain.prior_rows(first))
         trainer, total = self._trainer(), len(X) if weights is None else float(weights.sum())
         options = self._options(trainer, X, weights, random, start)
         if first is not None and isinstance(options["start"], str):

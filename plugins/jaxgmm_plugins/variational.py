@@ -20,6 +20,7 @@ UNKNOWN = -1e30  # the bound of a start, which is no posterior
 OVERLAP = 1e-4  # two halves of one Gaussian have about 0.03
 LIGHT = 2  # rows for each of a component's parameters
 REST = 3  # steps between one removal and the next trial
+FEW_COLUMNS = 20
 
 
 class Prior(NamedTuple):
@@ -33,6 +34,7 @@ class Posterior(NamedTuple):
     model: GMM
     counts: Array  # (K,) the rows that each has taken
     mean_rows: Array  # (K,) the prior's mean precision for each
+    scales: Any = 1.0  # (K,) what the prior's scale matrix is multiplied by for each
 
 
 class Proposal(NamedTuple):
@@ -72,7 +74,10 @@ class Variational(jaxgmm.Trainer):
         mean_rows: how many rows that is worth. By default 1, and less for a component that lies far from it.
         scatter: the Wishart prior's inverse scale: a number, one for each column, or a matrix. By default
             ``rows`` times the typical covariance within the start's components.
-        rows: its degrees of freedom, more than D - 1. By default D.
+        rows: its degrees of freedom, more than D - 1. By default D. Full covariances get one more for each
+            column beyond 20, since under a vaguer prior each costs the ELBO more than a far cluster gains.
+        widen: whether ``scatter`` is scaled up for a component that is wider than it expects, which would
+            otherwise split. By default only if ``scatter`` is not given.
         prune: two components that share a cluster part ever more slowly as rows grow. So each that overlaps
             another, or is light, is merged in turn, and comes back unless the ELBO has risen within
             ``trial_steps``. False, or a tolerance of 0, gives the plain updates.
@@ -86,6 +91,7 @@ class Variational(jaxgmm.Trainer):
     rows: float | None = None
     prune: bool = True
     trial_steps: int = 5
+    widen: bool | None = None
 
     eager = True
     regularised = True
@@ -113,7 +119,7 @@ class Variational(jaxgmm.Trainer):
             xp.eye(dims, dtype=start.dtype),
         )
 
-        scatter = self._rows(start) * _typical_covariance(start) * (1 + RIDGE * identity)
+        scatter = self.prior_rows(start) * _typical_covariance(start) * (1 + RIDGE * identity)
         if np.ndim(self.scatter) == 2:
             scatter = for_columns(self, "scatter", scatter)
         elif self.scatter is not None:
@@ -125,8 +131,15 @@ class Variational(jaxgmm.Trainer):
 
     def posterior(self, prior: Prior, stats: jaxgmm.Stats) -> Posterior:
         mean_rows = self._mean_rows(prior, stats.model)
-        combined = stats.with_prior(self._rows(stats.model), prior.scatter, mean_rows, prior.mean)
-        return Posterior(jaxgmm.m_step(combined), stats.counts, mean_rows)
+        scales = self._scales(prior, stats.model)
+        combined = stats.with_prior(self.prior_rows(stats.model), prior.scatter, mean_rows, prior.mean, scales)
+        return Posterior(jaxgmm.m_step(combined), stats.counts, mean_rows, scales)
+
+    def _scales(self, prior: Prior, model: GMM) -> Array:
+        """(K,) what maximises the ELBO, from 1 up: with less, a component could collapse."""
+        if not (self.scatter is None if self.widen is None else self.widen):
+            return model.xp.ones_like(model.weights)
+        return model.xp.maximum(self.prior_rows(model) * model.num_dimensions / _traces(prior, model), 1)
 
     def _mean_rows(self, prior: Prior, model: GMM) -> Array:
         """(K,) by default what maximises the ELBO, up to 1: a fixed pull would stretch a far component."""
@@ -135,13 +148,17 @@ class Variational(jaxgmm.Trainer):
         distances = (_along_axes(model, model.means - prior.mean[None]) ** 2 / model.variances).sum(1)
         return model.num_dimensions / model.xp.maximum(distances, model.num_dimensions)
 
-    def _rows(self, model: GMM) -> float:
-        return float(model.num_dimensions if self.rows is None else self.rows)
+    def prior_rows(self, model: GMM) -> float:
+        """The Wishart prior's degrees of freedom."""
+        if self.rows is not None:
+            return float(self.rows)
+        dims = model.num_dimensions
+        return float(dims + max(0, dims - FEW_COLUMNS) * model.family.own_axes)
 
     def degrees(self, posterior: Posterior) -> Array:
         """(K,) of freedom."""
-        model, counts, _ = posterior
-        return self._rows(model) + (counts.mean() + 0 * counts if model.family.one_covariance else counts)
+        model, counts = posterior[:2]
+        return self.prior_rows(model) + (counts.mean() + 0 * counts if model.family.one_covariance else counts)
 
     def concentrations(self, counts: Array) -> tuple[Array, Array]:
         """The parameters of the Dirichlet distributions on the weights, after the data and before.
@@ -157,7 +174,7 @@ class Variational(jaxgmm.Trainer):
 
     def mixture(self, posterior: Posterior) -> tuple[GMM, Array]:
         """The mixture with the posterior's responsibilities, and the log of its weights' divisor."""
-        model, counts, mean_rows = posterior
+        model, counts, mean_rows = posterior[:3]
         xp, dims = model.xp, model.num_dimensions
         logs = _expected_logs(self.concentrations(counts)[0])
         before = xp.concatenate([0 * logs[:1, -1], xp.cumsum(logs[:-1, -1])])
@@ -169,25 +186,25 @@ class Variational(jaxgmm.Trainer):
 
     def divergence(self, prior: Prior, posterior: Posterior) -> Array:
         """Kullback and Leibler's, of the posterior from the prior."""
-        model, counts, mean_rows = posterior
+        model, counts, mean_rows, scales = posterior
         xp, dims = model.xp, model.num_dimensions
         after, before = self.concentrations(counts)
         weights = _log_beta(before) - _log_beta(after) + ((after - before) * _expected_logs(after)).sum()
 
         gaps, log_ratios = _along_axes(model, model.means - prior.mean[None]), xp.log(model.variances).sum(1)
+        log_ratios = log_ratios - dims * xp.log(scales)
         if model.axes is None:
-            widths, log_ratios = prior.scatter[None], log_ratios - xp.log(prior.scatter).sum()
+            log_ratios = log_ratios - xp.log(prior.scatter).sum()
         else:
             axes = model.axes.reshape(-1, dims, dims)
-            widths = (matmul(prior.scatter[None], axes) * axes).sum(1)
             log_ratios = log_ratios - 2 * xp.linalg.slogdet(axes)[1] - xp.linalg.slogdet(prior.scatter)[1]
         shares = mean_rows / (mean_rows + counts)
         means = dims * (shares - 1 - xp.log(shares)) + mean_rows * (gaps**2 / model.variances).sum(1)
 
-        rows, degrees = self._rows(model), self.degrees(posterior)
+        rows, degrees = self.prior_rows(model), self.degrees(posterior)
         halves = _halves(degrees, dims)
         precisions = (
-            rows * (log_ratios + dims * xp.log(degrees)) + (widths / model.variances).sum(1) - dims * degrees
+            rows * (log_ratios + dims * xp.log(degrees)) + scales * _traces(prior, model) - dims * degrees
         )
         gammas = log_gamma(_halves(rows + 0 * degrees, dims)) - log_gamma(halves)
         precisions += 2 * gammas.sum(1) + (degrees - rows) * digamma(halves).sum(1)
@@ -258,6 +275,14 @@ def _typical_covariance(start: GMM) -> Array:
     variances = matrices.diagonal(0, -2, -1)
     scales = start.xp.sqrt(jaxgmm.weighted_median(start.weights, variances) / variances)
     return (start.weights[:, None, None] * matrices * scales[:, :, None] * scales[:, None]).sum(0)
+
+
+def _traces(prior: Prior, model: GMM) -> Array:
+    """(K,) of the prior's scale matrix times each component's precision."""
+    if model.axes is None:
+        return (prior.scatter[None] / model.variances).sum(1)
+    axes = model.axes.reshape(-1, *model.axes.shape[-2:])
+    return ((matmul(prior.scatter[None], axes) * axes).sum(1) / model.variances).sum(1)
 
 
 def _along_axes(model: GMM, vectors: Array) -> Array:

@@ -101,7 +101,11 @@ class Family:
 
     def rows_to_span(self, dims: int) -> int:
         """The fewest rows that give a component a covariance of its own; none, if it has none."""
-        return 0 if self.one_covariance else dims + 1 if self.own_axes else 2
+        if self.one_covariance:
+            return 0
+        # A shared axis can turn square to any D rows, and then their component has no variance along it.
+        can_flatten = self.own_axes or (self.axes is not None and self.shape == "V")
+        return dims + 1 if can_flatten else 2
 
     def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
         """The model with its likeliest covariances above ``lowest``, (K, D) in the data's coordinates.

@@ -152,14 +152,14 @@ def _choose(rows: Rows, divisions: Array, family: Family, challenges: Any) -> Ar
         best, turn, _ = carry
         exchanging = turn >= len(divisions)
 
-        def exchange() -> tuple[Array, Array]:
+        def exchange() -> tuple[Array, Array, Array]:
             cells = rows.cells(best.labels)
             return rows.exchanged(cells, *rows.pooled(cells)[1:])
 
-        def offer() -> tuple[Array, Array]:
-            return divisions[xp.minimum(turn, len(divisions) - 1)], rows.weights > 0
+        def offer() -> tuple[Array, Array, Array]:
+            return divisions[xp.minimum(turn, len(divisions) - 1)], rows.weights > 0, best.labels
 
-        labels, moved = cond(exchanging, exchange, offer)
+        labels, moved, merged = cond(exchanging, exchange, offer)
         cells = rows.cells(labels)
         pooled = rows.pooled(cells)[0]
         gain = pooled - best.pooled
@@ -174,6 +174,12 @@ def _choose(rows: Rows, divisions: Array, family: Family, challenges: Any) -> Ar
         remote = gain * total > REMOTE * xp.where(moved, rows.weights, 0).sum()
         convinced = cautious - best.cautious > xp.where(remote, -component / total, component / total)
         wins = promising & (convinced | (~exchanging & (gain > DECISIVE)))
+        # Two halves of one cluster merge at no loss. Two real clusters give way only to remote rows.
+        needs_spare = wins & exchanging & ~remote
+        after_merging = cond(
+            any_in_batch(needs_spare), lambda: rows.pooled(rows.cells(merged))[0], lambda: best.pooled
+        )
+        wins &= ~needs_spare | (after_merging > best.pooled - component / total)
         return choose(wins, Candidate(labels, pooled, cautious), best), turn + 1, wins | ~exchanging
 
     lowest = xp.full_like(total, -np.inf)

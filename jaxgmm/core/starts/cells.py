@@ -113,10 +113,13 @@ class Rows:
         likelihood = evaluate_population(model, gaps + means[cells.labels], shares)
         return likelihood + log_volume - blur.sum() / 2, gaps, means
 
-    def exchanged(self, cells: Cells, gaps: Array, means: Array) -> tuple[Array, Array]:
-        """Labels after the two most alike cells merge and remote rows get the spare one; and which rows do.
+    def exchanged(self, cells: Cells, gaps: Array, means: Array) -> tuple[Array, Array, Array]:
+        """Merge the two most alike cells, and give the spare one to remote rows.
 
         k-means would rather halve a large cluster than give a cell to a rare one.
+
+        Returns:
+            The new labels, which rows took the spare cell, and the labels after the merge alone.
         """
         xp = namespace(self.x)
         counts, weights = cells.counts, self.weights
@@ -140,7 +143,8 @@ class Rows:
         between = (rows**2).sum(1)[None] + (remote**2).sum(1)[:, None] - 2 * matmul(remote, rows.T)
         seed = remote[matmul(xp.maximum(own[None] - between, 0), weights).argmax()]
         taken = gains(fori_loop(0, GATHERING_STEPS, gather, seed)) > 0
-        return xp.where(taken, spare, xp.where(cells.labels == spare, kept, cells.labels)), taken
+        merged = xp.where(cells.labels == spare, kept, cells.labels)
+        return xp.where(taken, spare, merged), taken, merged
 
 
 def _typical_variances(cells: Cells) -> Array:
