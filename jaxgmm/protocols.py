@@ -132,9 +132,15 @@ class Trainer:
         """(K,) which components of the loop's best model, fitted to so many rows, ``finish`` must mend."""
         return None
 
-    def finish(self, stats: Stats) -> GMM:
-        """The model to return, from the best one's statistics, if any component is ``undetermined``."""
-        raise NotImplementedError(f"{type(self).__name__} must define finish, since it defines undetermined")
+    def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:
+        """One more update after the loop, from the statistics of its best model; None keeps that model.
+
+        It is asked for if a component is ``undetermined``, or if the floor of a rounded column can be lifted.
+        By default only a trainer that sets ``accelerate`` makes it, since its update is deterministic.
+        """
+        if not self.accelerate or type(self).measure is not Trainer.measure:
+            return None
+        return self.step(key, stats.model[None], jax.tree.map(lambda leaf: leaf[None], stats), None)[0]
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
         """The next state. ``stats`` has a leading axis, with an entry for each of ``models(state)``."""

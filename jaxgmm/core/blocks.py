@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.dtypes import float0
 
 from jaxgmm.core.backend import any_in_batch, namespace
 from jaxgmm.core.compilation import on_cpu
@@ -47,6 +48,26 @@ def sum_all(parts: Iterable[T]) -> T:
     return reduce(compensated_add, remaining, (first, jax.tree.map(np.zeros_like, first)))[0]
 
 
+@jax.custom_jvp
+def _may_count(weights: Array) -> Array:
+    """Whether each weight is not zero. A derivative by the weights needs every row, so under one all are."""
+    return weights != 0
+
+
+@_may_count.defjvp
+def _every_row_may_count(primals: Any, tangents: Any) -> tuple[Array, Any]:
+    (weights,) = primals
+    return jnp.ones_like(weights, bool), np.zeros(weights.shape, float0)
+
+
+def counted_rows(rows: Array, weights: Array, missing: bool = False) -> Array:
+    """(N,) which rows a sum must look at. One without weight may hold anything, and is otherwise skipped."""
+    if isinstance(weights, np.ndarray):
+        return weights != 0
+    usable = ~jnp.isinf(rows) if missing else jnp.isfinite(rows)
+    return (weights != 0) | (_may_count(weights) & usable.all(1))
+
+
 def _layout(count: int, most: int) -> tuple[int, int]:
     """The number of blocks and their common length. The last may overlap the one before."""
     blocks = -(-count // most)
@@ -70,7 +91,7 @@ def sum_blocks(measure: Callable[[Array, Array], T], x: Array, weights: Array, m
         def add() -> tuple[T, T]:
             return compensated_add(running, measure(lax.dynamic_slice_in_dim(x, actual, size), own))
 
-        return lax.cond(any_in_batch(jnp.any(own != 0)), add, lambda: running), None
+        return lax.cond(any_in_batch(jnp.any(_may_count(own))), add, lambda: running), None
 
     shapes = jax.eval_shape(measure, x[:size], weights[:size])
     # zeros_like keeps x's sharding type, which a carry needs under a caller's shard_map.

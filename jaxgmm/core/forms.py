@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgmm.core.backend import matmul, namespace, set_at, stop_gradient, top_k
-from jaxgmm.core.blocks import block_rows, sum_blocks
+from jaxgmm.core.blocks import block_rows, counted_rows, sum_blocks
 from jaxgmm.core.geometry import column_variances, log_peaks, matrix_along_axes
 from jaxgmm.core.linalg import diagonals
 from jaxgmm.core.model import GMM, components_of
@@ -61,11 +61,11 @@ class Form:
         return log_joint
 
     def block_sums(self, rows: Array, weights: Array) -> Sums:
-        # A row without weight may hold anything.
-        log_joint, reused = self.log_joint(self.xp.where(weights[None] != 0, rows.T, self.centre[:, None]))
+        counted = counted_rows(rows, weights)
+        log_joint, reused = self.log_joint(self.xp.where(counted[None], rows.T, self.centre[:, None]))
         shares, totals, log_densities = exponentiate(log_joint)
         moments = self.moment_sums(shares, weights / totals, reused) if self.moments else {}
-        return Sums(self.xp.where(weights != 0, weights * log_densities, 0).sum(), weights.sum(), **moments)
+        return Sums(self.xp.where(counted, weights * log_densities, 0).sum(), weights.sum(), **moments)
 
     def sums(self, x: Array, weights: Array, copies: int) -> Sums:
         return self.finish(sum_blocks(self.block_sums, x, weights, block_rows(copies * self.width)))

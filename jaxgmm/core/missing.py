@@ -20,7 +20,7 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.core.backend import any_in_batch, cond, fori_loop, matmul, namespace, segment_sum
-from jaxgmm.core.blocks import block_rows, map_blocks, sum_all, sum_blocks
+from jaxgmm.core.blocks import block_rows, counted_rows, map_blocks, sum_all, sum_blocks
 from jaxgmm.core.forms import exponentiate
 from jaxgmm.core.geometry import for_each_component, inverse_axes, log_peaks, log_volumes
 from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer
@@ -209,10 +209,11 @@ def _runs(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
 
 def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weights: Array) -> Sums:
     xp = model.xp
-    rows = xp.where(weights[:, None] != 0, rows, model.means[:1])  # a row without weight may hold anything
+    counted = counted_rows(rows, weights, missing=True)
+    rows = xp.where(counted[:, None], rows, model.means[:1])
     posterior = group.posterior(rows)
     unnormalised, totals, log_densities = exponentiate(posterior.log_joint)
-    sums = Sums(xp.where(weights != 0, weights * log_densities, 0).sum(), weights.sum())
+    sums = Sums(xp.where(counted, weights * log_densities, 0).sum(), weights.sum())
     if moments is None:
         return sums
     responsibilities, z = unnormalised * (weights / totals)[None], posterior.expected

@@ -5,84 +5,102 @@ cluster in which the flag is merely rare has a sound variance below that floor, 
 trainer may regularise covariances that have too few rows.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
+from jax import Array
 
-from jaxgmm.core.compilation import to_host
+from jaxgmm.core.backend import any_in_batch, choose, cond
 from jaxgmm.core.floors import Floors, at_column_floor
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.maximisation import m_step
 from jaxgmm.core.model import GMM
-from jaxgmm.core.random import as_key
 from jaxgmm.core.statistics import Stats
-from jaxgmm.fitting.problem import Problem
-from jaxgmm.fitting.stopping import Standing
-from jaxgmm.fitting.wrappers import measures
-from jaxgmm.protocols import runs_eagerly
+from jaxgmm.fitting.stopping import Settings, Standing
+from jaxgmm.protocols import Trainer
+
+EStep = Callable[[GMM, str | None], Stats]  # over all the rows, for a model and the moments wanted
 
 
 class Estimate(NamedTuple):
-    """A model of the problem's columns, and what held it up."""
+    """A model, and what held it up."""
 
     model: GMM
-    log_likelihood: float
+    log_likelihood: Any
     floors: Floors
-    regularised: np.ndarray  # (K,)
+    regularised: Any  # (K,)
 
 
-def as_it_stands(problem: Problem, standing: Standing) -> Estimate:
+def as_it_stands(trainer: Trainer, standing: Standing, settings: Settings) -> Estimate:
     """The loop's best model as it is."""
-    regularised = np.full(problem.options.k, problem.options.trainer.regularised)
-    return Estimate(standing.best, float(standing.log_likelihood), problem.settings.floors, regularised)
+    model = standing.best
+    regularised = model.xp.full(model.num_components, trainer.regularised)
+    return Estimate(model, standing.log_likelihood, settings.floors, regularised)
 
 
-@np.errstate(all="ignore")
-def finished(problem: Problem, standing: Standing) -> Estimate:
-    """The loop's best model, with one more M-step if it needs one."""
-    trainer, estimate = problem.options.trainer, as_it_stands(problem, standing)
-    rows = problem.independent_rows() if estimate.model.family.fits_axes else problem.summary.rows
-    undetermined = trainer.undetermined(estimate.model, rows)
-    regularises = undetermined is not None and undetermined.any() and standing.steps > 0
-    lifted = _floored_columns(problem, standing)
-    if not (regularises or lifted.any()):
+def finished(
+    trainer: Trainer,
+    standing: Standing,
+    settings: Settings,
+    independent_rows: Any,
+    e_step: EStep,
+    last_update: Callable[[Stats], GMM | None],
+) -> Estimate:
+    """The loop's best model, after ``last_update`` if it needs one. That is the trainer's ``finish``."""
+    estimate = as_it_stands(trainer, standing, settings)
+    model, floors, xp = estimate.model, estimate.floors, estimate.model.xp
+    undetermined = trainer.undetermined(model, independent_rows)
+    if undetermined is None:
+        undetermined = xp.zeros(model.num_components, bool)
+    undetermined = undetermined & (standing.steps > 0)
+
+    def checked() -> Estimate:
+        stats = e_step(model, trainer.moments).replace(floor=floors.directions, rows=independent_rows)
+        lifted = _with_sound_variances(floored, stats, settings, e_step)
+        return cond(any_in_batch(undetermined.any() | lifted.any()), lambda: replaced(stats, lifted), kept)
+
+    def replaced(stats: Stats, lifted: Array) -> Estimate:
+        lower = floors._replace(columns=xp.where(lifted, 0, floors.columns))
+        last = last_update(stats.replace(column_floor=lower.columns))
+        if last is None:
+            return estimate
+        log_likelihood = e_step(last, "diagonal").log_likelihood
+        result = Estimate(last, log_likelihood, lower, estimate.regularised | undetermined)
+        return choose(undetermined.any() | lifted.any(), result, estimate)  # under vmap, for each member
+
+    def kept() -> Estimate:
         return estimate
-    stats = problem.statistics(estimate.model, trainer.moments)
-    lifted = _with_sound_variances(problem, stats, lifted)
-    if not (regularises or lifted.any()):
-        return estimate
-    floors = estimate.floors._replace(columns=np.where(lifted, 0, estimate.floors.columns))
-    stats = stats.replace(column_floor=floors.columns, rows=problem.dtype.type(rows))
-    key = as_key(problem.options.key)
-    model = to_host(trainer.finish(stats) if regularises else trainer.update(key, stats))
-    regularised = np.asarray(undetermined) if regularises else estimate.regularised
-    return Estimate(model, float(problem.statistics(model, "diagonal").log_likelihood), floors, regularised)
+
+    floored = _floored_columns(model, floors) & standing.converged
+    return cond(any_in_batch(undetermined.any() | floored.any()), checked, kept)
 
 
-def _floored_columns(problem: Problem, standing: Standing) -> np.ndarray:
-    """(K, D) where the floor might be lifted. Only a smooth update can be made again outside the loop."""
-    trainer, floors = problem.options.trainer, problem.settings.floors
-    can_update = trainer.accelerate and runs_eagerly(trainer) and not measures(trainer)
-    if not (can_update and standing.converged and floors.columns.any()):
-        return np.zeros(floors.columns.shape, bool)
-    # A floor along shared axes can add to a column's variance as much again.
-    return np.asarray(at_column_floor(standing.best, floors._replace(columns=2 * floors.columns)))
+def _floored_columns(model: GMM, floors: Floors) -> Array:
+    """(K, D) where the floor might be lifted. Along shared axes it can add as much again to a column."""
+    doubled = floors._replace(columns=2 * floors.columns)
+    rounded = floors.columns > 0
+    return cond(any_in_batch(rounded.any()), lambda: at_column_floor(model, doubled), lambda: rounded)
 
 
-def _with_sound_variances(problem: Problem, stats: Stats, floored: np.ndarray) -> np.ndarray:
+def _with_sound_variances(floored: Array, stats: Stats, settings: Settings, e_step: EStep) -> Array:
     """(K, D) those of the ``floored`` in which the component's own rows really differ."""
-    if not floored.any():
-        return floored
-    plain = m_step(stats)
-    floored = floored & at_column_floor(plain, problem.settings.floors) & _shows_spread(problem, plain)
-    if not floored.any():
-        return floored
-    # The floor itself lets a component take a little of its neighbours' values. That vanishes without it.
-    return floored & _shows_spread(problem, m_step(problem.statistics(plain)))
+
+    def checked() -> Array:
+        plain = m_step(stats)
+        sound = floored & at_column_floor(plain, settings.floors) & _shows_spread(plain, settings)
+
+        def without_floor() -> Array:
+            # The floor itself lets a component take a little of its neighbours' values.
+            again = m_step(e_step(plain, None), settings.floors.directions)
+            return sound & _shows_spread(again, settings)
+
+        return cond(any_in_batch(sound.any()), without_floor, lambda: sound)
+
+    return cond(any_in_batch(floored.any()), checked, lambda: floored)
 
 
-def _shows_spread(problem: Problem, model: GMM) -> np.ndarray:
+def _shows_spread(model: GMM, settings: Settings) -> Array:
     """(K, D) whether at least half a row of each component lies a step away from the others."""
-    shares = np.ones_like(model.weights) if model.family.one_covariance else model.weights
-    squares = problem.summary.rows * shares[:, None] * column_variances(model)
-    return np.asarray(squares >= problem.spacing.steps**2 / 2)
+    shares = model.xp.ones_like(model.weights) if model.family.one_covariance else model.weights
+    squares = settings.rows * shares[:, None] * column_variances(model)
+    return squares >= settings.steps[None] ** 2 / 2

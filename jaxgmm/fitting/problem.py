@@ -29,6 +29,7 @@ from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.precision import FLOAT64, dtype_for
 from jaxgmm.fitting.redundancy import Redundancy
 from jaxgmm.fitting.stopping import Settings, default_tolerance
+from jaxgmm.protocols import Trainer
 
 T = TypeVar("T")
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing a start where cells are missing
@@ -118,6 +119,12 @@ class Problem:
     @property
     def dims(self) -> int:
         return len(self.summary.means)
+
+    @property
+    def trainer_as_run(self) -> Trainer:
+        """A tolerance of 0 turns momentum off. An eager loop then does without its bookkeeping too."""
+        plain = self.options.tolerance == 0 and not self.compiled_loop
+        return self.options.trainer if plain else self.options.run_as
 
     @property
     def restorations(self) -> list[Redundancy]:
@@ -300,8 +307,9 @@ class Problem:
         from weights or resampling, and a copy says nothing new. A pair of columns needs both cells observed.
         """
         summary, x = self.summary, self.observed_sample[0]
-        different = len({row.tobytes() for row in x})
-        copies = continuous_values(self.spacing).max() >= 0.9 * different  # one column tells the rows apart
+        most_values = continuous_values(self.spacing).max()
+        different = len(x) if most_values >= len(x) else len({row.tobytes() for row in x})
+        copies = most_values >= 0.9 * different  # one column tells the rows apart
         rows = summary.counted * different / len(x) if copies else summary.rows
         return rows * summary.observed.mean() ** 2
 

@@ -1,20 +1,22 @@
 """The whole fit as one pure function."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxgmm.core import starts as core_starts
 from jaxgmm.core.columns import unnamed
 from jaxgmm.core.compilation import compiled, keeps_float64
-from jaxgmm.core.expectation import e_step, evaluate_population
+from jaxgmm.core.expectation import e_step
 from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
-from jaxgmm.core.random import fold_in
+from jaxgmm.core.random import as_key, fold_in
 from jaxgmm.core.spacing import column_moments, dead_columns, observed_moments, traced_spacing, weighted_rows
+from jaxgmm.fitting import finishing
 from jaxgmm.fitting.data.rows import traced_rows, traced_weights
 from jaxgmm.fitting.data.tables import read_table
 from jaxgmm.fitting.loop import Loop
@@ -117,22 +119,21 @@ def _run(
     loop = Loop(trainer, missing=missing)
     fit, history = loop.advance(loop.begin(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
     standing, history = fit.standing, jnp.where(history > -jnp.inf, history, jnp.nan)
-    model, likelihood = standing.best, standing.log_likelihood
-    regularised = trainer.undetermined(model, rows) if max_steps else None
-
-    def finished() -> tuple[GMM, Array]:
-        stats = e_step(standing.best, x, weights, trainer.moments, missing)
-        last = trainer.finish(stats.replace(floor=floors.directions, column_floor=floors.columns, rows=rows))
-        return last, evaluate_population(last, x, weights, missing)
-
-    if regularised is None:
-        regularised = jnp.full(k, trainer.regularised)
-    else:
-        model, likelihood = lax.cond(regularised.any(), finished, lambda: standing[:2])
+    if floor is None or trainer.undetermined(standing.best, rows) is not None:
+        estimate = finishing.finished(
+            trainer,
+            standing,
+            settings,
+            rows,
+            lambda model, moments: e_step(model, x, weights, moments, missing),
+            partial(trainer.finish, as_key(key), fit.state),
+        )
+    else:  # there is no floor to lift, so the passes that would check for one need not be compiled
+        estimate = finishing.as_it_stands(trainer, standing, settings)
     return FitResult(
-        *(model, likelihood, history[1:], standing.steps, standing.converged),
-        floors=floors,
-        regularised=regularised,
+        *(estimate.model, estimate.log_likelihood, history[1:], standing.steps, standing.converged),
+        floors=estimate.floors,
+        regularised=estimate.regularised,
         start_log_likelihood=history[0],
         total_weight=weights.sum(),
     )

@@ -29,7 +29,7 @@ class Wrapper(Trainer):
     max_steps, tolerance, patience = map(_delegated, ("max_steps", "tolerance", "patience"))
     families, accelerate, regularised = map(_delegated, ("families", "accelerate", "regularised"))
     init, models, measure, rejects = map(_delegated, ("init", "models", "measure", "rejects"))
-    unfinished, undetermined, finish = map(_delegated, ("unfinished", "undetermined", "finish"))
+    unfinished, undetermined = map(_delegated, ("unfinished", "undetermined"))
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,9 @@ class Ridge(Wrapper):
             return None
         widths = diagonal_along_axes(model, self._amounts(model)) / model.variances
         return stated - (model.weights * widths.sum(-1)).sum(-1) / 2
+
+    def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:
+        return self.trainer.finish(key, state, stats.widened(self._amounts(stats.model)))
 
     def _amounts(self, model: GMM) -> Array:
         return model.xp.full_like(model.variances, self.amount)
@@ -89,6 +92,9 @@ class Accelerated(Wrapper):
 
     def unfinished(self, state: Momentum) -> Any:
         return self.trainer.unfinished(state.trial)
+
+    def finish(self, key: Array, state: Momentum, stats: Stats) -> GMM | None:
+        return self.trainer.finish(key, state.trial, stats)
 
     def _height(self, state: Momentum, stats: Stats) -> Array:
         stated = self.objective(state, stats)

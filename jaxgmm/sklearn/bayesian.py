@@ -140,7 +140,8 @@ class BayesianGaussianMixture(Mixture):
                 jaxgmm.start(key, X, self.n_components, self._method, self.covariance_type, weights)
             )
             plain: Any = jaxgmm.trainer("variational")
-            self._set_priors(*plain.prior(first.astype(np.float64)), plain.prior_rows(first))
+            prior = plain.prior(first.astype(np.float64))
+            self._set_priors(prior.mean, prior.scatter, plain.prior_rows(first))
         trainer, total = self._trainer(), len(X) if weights is None else float(weights.sum())
         options = self._options(trainer, X, weights, random, start)
         if first is not None and isinstance(options["start"], str):

@@ -28,6 +28,9 @@ class CommonAxes(jaxgmm.Trainer):
     def objective(self, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> Array:
         return stats.log_likelihood
 
+    def finish(self, key: Array, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> jaxgmm.GMM:
+        return self.update(key, stats)
+
 
 @jaxgmm.hookimpl
 def register_trainers(register: jaxgmm.Register) -> None:

@@ -86,6 +86,9 @@ class Genetic(jaxgmm.Trainer):
     def models(self, state: Evolution) -> GMM:
         return state.brood
 
+    def finish(self, key: Array, state: Evolution, stats: jaxgmm.Stats) -> GMM:
+        return jaxgmm.m_step(stats)
+
     def step(self, key: Array, state: Evolution, stats: jaxgmm.Stats, measured: None) -> Evolution:
         brood = jaxgmm.reseed(LOCAL_TRAINERS[self.local].update(key, stats))  # both updates take a stack
         state = state._replace(brood=brood, steps_left=state.steps_left - 1)

@@ -114,6 +114,9 @@ class Gradient(jaxgmm.Trainer):
     def objective(self, state: Descent, stats: jaxgmm.Stats) -> Array:
         return stats.log_likelihood
 
+    def finish(self, key: Array, state: Descent, stats: jaxgmm.Stats) -> GMM:
+        return jaxgmm.m_step(stats)
+
     def step(self, key: Array, state: Descent, stats: jaxgmm.Stats, measured: None) -> Descent:
         own = jax.tree.map(lambda leaf: leaf[0], stats)
         floor = own.floor

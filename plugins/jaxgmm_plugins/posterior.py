@@ -73,11 +73,13 @@ class MAP(jaxgmm.Trainer):
         return strength * weight / rows / sharers
 
     def step(self, key: Array, state: Climb, stats: jaxgmm.Stats, measured: None) -> Climb:
-        own, rows = jax.tree.map(lambda leaf: leaf[0], stats), self._strength(stats)
-        model = jaxgmm.m_step(own.with_prior(rows, rows * state.scale, self.mean_rows, state.mean))
-        return state._replace(
-            models=jaxgmm.reseed(model.replace(weights=own.counts / own.counts.sum()))[None]
-        )
+        model = self.finish(key, state, jax.tree.map(lambda leaf: leaf[0], stats))
+        return state._replace(models=jaxgmm.reseed(model)[None])
+
+    def finish(self, key: Array, state: Climb, stats: jaxgmm.Stats) -> GMM:
+        rows = self._strength(stats)
+        model = jaxgmm.m_step(stats.with_prior(rows, rows * state.scale, self.mean_rows, state.mean))
+        return model.replace(weights=stats.counts / stats.counts.sum())
 
     def objective(self, state: Climb, stats: jaxgmm.Stats) -> Array:
         """The prior's part is minus ``rows`` times each component's divergence from ``scale``."""

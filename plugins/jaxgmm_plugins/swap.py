@@ -59,6 +59,9 @@ class Swap(jaxgmm.Trainer):
     def models(self, state: Search) -> GMM:
         return state.models
 
+    def finish(self, key: Array, state: Search, stats: jaxgmm.Stats) -> GMM:
+        return jaxgmm.m_step(stats)
+
     def step(self, key: Array, state: Search, stats: jaxgmm.Stats, measured: None) -> Search:
         xp, models, age = stats.model.xp, jaxgmm.reseed(jaxgmm.m_step(stats)), state.age + 1
 

@@ -132,7 +132,9 @@ class Variational(jaxgmm.Trainer):
     def posterior(self, prior: Prior, stats: jaxgmm.Stats) -> Posterior:
         mean_rows = self._mean_rows(prior, stats.model)
         scales = self._scales(prior, stats.model)
-        combined = stats.with_prior(self.prior_rows(stats.model), prior.scatter, mean_rows, prior.mean, scales)
+        combined = stats.with_prior(
+            self.prior_rows(stats.model), prior.scatter, mean_rows, prior.mean, scales
+        )
         return Posterior(jaxgmm.m_step(combined), stats.counts, mean_rows, scales)
 
     def _scales(self, prior: Prior, model: GMM) -> Array:
@@ -158,7 +160,9 @@ class Variational(jaxgmm.Trainer):
     def degrees(self, posterior: Posterior) -> Array:
         """(K,) of freedom."""
         model, counts = posterior[:2]
-        return self.prior_rows(model) + (counts.mean() + 0 * counts if model.family.one_covariance else counts)
+        return self.prior_rows(model) + (
+            counts.mean() + 0 * counts if model.family.one_covariance else counts
+        )
 
     def concentrations(self, counts: Array) -> tuple[Array, Array]:
         """The parameters of the Dirichlet distributions on the weights, after the data and before.
@@ -245,6 +249,9 @@ class Variational(jaxgmm.Trainer):
         failing = backend.choose(before.left > 1, update, before.kept), before._replace(left=before.left - 1)
         onward = self._onward(before, update, own, self.objective(state, stats)[0])
         return Belief(state.prior, *backend.choose(self.rejects(state, stats), failing, onward))
+
+    def finish(self, key: Array, state: Belief, stats: jaxgmm.Stats) -> GMM:
+        return self.mixture(self.posterior(state.prior, stats))[0]
 
     def _onward(
         self, before: Pruning, update: Proposal, stats: jaxgmm.Stats, bound: Array

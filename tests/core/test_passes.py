@@ -180,3 +180,18 @@ def test_an_em_step_is_differentiable(family):
     assert np.vdot(value_and_slope(x)[1], direction) == pytest.approx(
         (ahead - behind) / 0.02, rel=0.02, abs=3e-4
     )
+
+
+@pytest.mark.parametrize("missing", [False, True])
+def test_the_derivative_by_a_zero_weight_is_that_row_s_log_density(missing):
+    model, x = random_model("full"), clusters(0, rows=20_000)
+    weights = np.float32(np.arange(len(x)) < 100)  # whole blocks have none
+    padded = x.copy()
+    padded[-1] = np.inf
+
+    def total(weights):
+        return jaxgmm.e_step(model, padded, weights, missing=missing).total_log_likelihood
+
+    slopes = jax.jit(jax.grad(total))(weights)
+    np.testing.assert_allclose(slopes[:-1], jaxgmm.log_prob(model, x[:-1]), rtol=1e-4)
+    assert slopes[-1] == 0

@@ -68,6 +68,29 @@ def test_so_does_each_of_some_far_clusters(rates, compiled):
     assert result.log_likelihood == pytest.approx(float(np.mean(scores)), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "trainer", ["map", "swap", "genetic", "gradient", "variational", "common-axes", "run"]
+)
+def test_every_trainer_gives_a_rare_flag_its_own_variance(trainer):
+    rng = np.random.default_rng(0)
+    groups = [np.c_[rng.random(2000) < rate, rng.normal(100 * rate, 1, 2000)] for rate in (0.02, 0.5)]
+    x = np.concatenate(groups)
+    if trainer == "run":
+        result = jax.jit(lambda x: jaxgmm.run(0, "auto", jaxgmm.start(0, x, 2), x))(x)
+    else:
+        result = jaxgmm.fit(x, 2, trainer)
+    rare = np.argmin(np.asarray(result.model.means)[:, 1])
+    assert reference.covariances(result.model)[rare, 0, 0] == pytest.approx(groups[0][:, 0].var(), rel=0.1)
+    assert not result.floored.any()
+
+
+@pytest.mark.parametrize("rows", [20, 30, 50])
+def test_shared_axes_cannot_flatten_a_few_rows_into_a_cluster(rows):
+    for seed in range(3):
+        x = np.random.default_rng(seed).normal(size=(rows, 4))
+        assert jaxgmm.select(x, range(1, 6), covariance=["EII", "EVE", "VVE"]).components == 1
+
+
 def test_a_constant_column_leaves_iris_its_own_family():
     plain, wider = (
         jaxgmm.select(x, range(1, 5), covariance="all") for x in (IRIS, np.c_[np.ones(150), IRIS])
@@ -263,6 +286,14 @@ def test_the_bayesian_mixture_finds_five_small_clusters(k, far):
         fitted = BayesianGaussianMixture(n_components=k, random_state=seed).fit(x)
         assert adjusted_rand_score(labels, fitted.predict(x)) == 1
         assert np.linalg.eigvalsh(fitted.covariances_[fitted.weights_ > 0.1]).max() < 4
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(200, 80), (1000, 80), (200, 150)])
+def test_the_bayesian_mixture_keeps_far_clusters_apart_on_wide_rows(rows, columns):
+    labels = np.arange(rows) % 4
+    x = np.random.default_rng(0).normal(size=(rows, columns)) + 10 * np.eye(columns)[labels]
+    found = BayesianGaussianMixture(n_components=8, random_state=0).fit_predict(x)
+    assert len(set(found)) == 4 and adjusted_rand_score(labels, found) > 0.95
 
 
 def test_a_wide_cluster_does_not_widen_map_s_prior():

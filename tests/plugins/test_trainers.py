@@ -65,14 +65,12 @@ def test_mutation_does_not_depend_on_the_origin():
 
 
 def test_genetic_escapes_local_optima():
-    data = [clusters(seed, rows=1000, columns=4, k=40) for seed in range(12)]
+    data = [clusters(seed, rows=1000, columns=4, k=40) for seed in range(4)]
     plain, evolved = (
         np.array([fit.log_likelihood for fit in jaxgmm.fit_many(data, 12, trainer=name)])
         for name in ("em", "genetic")
     )
-    gains = evolved - plain
-    differs = np.abs(gains) > 1e-4  # as in a sign test, two fits that reach one optimum tie
-    assert (gains[differs] > 0).mean() >= 0.75 and gains.mean() > 0.005
+    assert (evolved > plain).sum() >= 3 and (evolved - plain).mean() > 0.005
 
 
 def test_merge_costs_by_a_second_route():

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 import threadpoolctl
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxgmm.core.kernel import threads
 
@@ -121,8 +122,25 @@ def or_else(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: A
     def either(*arguments: Any) -> T:
         return lax.platform_dependent(*arguments, cpu=kernel, default=elsewhere)
 
-    either.defjvp(lambda primals, tangents: jax.jvp(elsewhere, primals, tangents))
+    either.defjvp(partial(_jvp_of, elsewhere), symbolic_zeros=True)
     return either(*arguments)
+
+
+def _jvp_of(function: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:
+    """``jax.jvp``, by just those leaves whose tangents are not known to be zero."""
+    leaves, structure = jax.tree.flatten(primals)
+    moving = {
+        at: tangent
+        for at, tangent in enumerate(jax.tree.leaves(tangents))
+        if type(tangent) is not SymbolicZero
+    }
+
+    def of_moving(moved: dict[int, Array]) -> T:
+        return function(
+            *jax.tree.unflatten(structure, [moved.get(at, leaf) for at, leaf in enumerate(leaves)])
+        )
+
+    return jax.jvp(of_moving, ({at: leaves[at] for at in moving},), (moving,))
 
 
 def run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, products: int = 0) -> Any:

@@ -1,6 +1,7 @@
 """What either route hands the driver, each time that it pauses."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +17,7 @@ class Burst(NamedTuple):
 
     standing: Standing
     likelihoods: np.ndarray
+    state: Callable[[], Any]  # fetches the trainer's, which few fits need
 
 
 class Runner(Protocol):

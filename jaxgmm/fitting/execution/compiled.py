@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgmm.core.compilation import refuse_if_forked
+from jaxgmm.core.compilation import refuse_if_forked, to_host
 from jaxgmm.fitting.data.padding import pad, padded_length
 from jaxgmm.fitting.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution import programs
@@ -33,9 +34,19 @@ class Compiled:
         self.most_rows = int(np.max(-(-np.array(first.summary.rows_by_process) // counts)))
 
     def _bursts(self, likelihoods: Any) -> list[Burst]:
-        leaves, structure = jax.tree.flatten(Burst(self.fits.standing, likelihoods))
-        rows = [np.asarray(leaf).reshape(-1, *leaf.shape[2:]) for leaf in leaves]
-        return [jax.tree.unflatten(structure, own) for own in zip(*rows, strict=True)]
+        (standings, likelihoods), states = to_host((self.fits.standing, likelihoods)), self.fits.state
+
+        def state(index: tuple[int, ...]) -> Any:
+            return _member(jax.device_get(states), index)
+
+        return [
+            Burst(_member(standings, index), likelihoods[index], partial(state, index))
+            for index in np.ndindex(self.layout.members, self.layout.restarts)
+        ]
+
+
+def _member(tree: Any, index: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 class Resident(Compiled):

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 
 from jaxgmm.core import degeneracy
-from jaxgmm.core.compilation import to_device
+from jaxgmm.core.compilation import to_device, to_host
 from jaxgmm.core.floors import Floors, floored_directions
 from jaxgmm.core.model import GMM
+from jaxgmm.core.random import as_key
 from jaxgmm.core.spacing import steps_near
+from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import finishing
 from jaxgmm.fitting.execution.bursts import Runner
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
@@ -23,7 +25,7 @@ from jaxgmm.fitting.precision import in_enough_precision
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.results import FitInterrupted, FitResult
 from jaxgmm.fitting.stopping import Standing
-from jaxgmm.protocols import name_of
+from jaxgmm.protocols import name_of, runs_eagerly
 
 Report = Callable[[FitResult], None]
 Pause = Callable[[Callable[[], FitResult]], None]  # after each burst, with the way to the result so far
@@ -37,6 +39,7 @@ class Run(NamedTuple):
 
     standing: Standing
     likelihoods: np.ndarray
+    state: Callable[[], Any]
 
 
 def drive(
@@ -72,11 +75,27 @@ def _finished(problem: Problem, runs: list[Run], pause: Pause) -> FitResult:
         problem = _again(problem, "collapse")
         best = _best(problem, [best, *_run([problem], pause)[0]])
     _check(problem, best.standing)
-    estimate = finishing.finished(problem, best.standing)
+    estimate = _last_update(problem, best)
     result = _result(problem, best, estimate)
     if problem.options.compared:
         return replace(result, penalty=_penalty(problem, estimate.model, degeneracy.unsupported))
     return result
+
+
+@np.errstate(all="ignore")
+def _last_update(problem: Problem, run: Run) -> finishing.Estimate:
+    trainer, standing = problem.trainer_as_run, run.standing
+    regularises = trainer.undetermined(standing.best, problem.summary.rows) is not None
+    rows = problem.dtype.type(problem.independent_rows() if regularises else problem.summary.rows)
+
+    def last_update(stats: Stats) -> GMM | None:
+        with problem.devices.computing(problem.dtype):
+            key, state = problem.options.key, run.state()
+            if not runs_eagerly(problem.options.trainer):
+                key, state, stats = jax.device_put((key, state, stats))
+            return to_host(trainer.finish(as_key(key), state, stats))
+
+    return finishing.finished(trainer, standing, problem.settings, rows, problem.statistics, last_update)
 
 
 def _again(problem: Problem, reason: str) -> Problem:
@@ -136,11 +155,12 @@ def _runner(problems: list[Problem]) -> Runner:
 def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
     """Every restart of every problem."""
     restarts, devices, dtype = problems[0].options.restarts, problems[0].devices, problems[0].dtype
+    trainer, settings = problems[0].options.trainer, problems[0].settings
     runs: list[Run] = []
 
     def so_far() -> FitResult:
         best = max(runs[:restarts], key=lambda run: run.standing.objective)
-        return _result(problems[0], best, finishing.as_it_stands(problems[0], best.standing))
+        return _result(problems[0], best, finishing.as_it_stands(trainer, best.standing, settings))
 
     with devices.computing(dtype):
         runner = _runner(problems)
@@ -150,7 +170,11 @@ def _run(problems: list[Problem], pause: Pause) -> list[list[Run]]:
                 bursts = runner.advance()
             earlier = [run.likelihoods for run in runs] or [burst.likelihoods[:0] for burst in bursts]
             runs = [
-                Run(burst.standing, np.concatenate([before, burst.likelihoods])[: burst.standing.steps + 1])
+                Run(
+                    burst.standing,
+                    np.concatenate([before, burst.likelihoods])[: burst.standing.steps + 1],
+                    burst.state,
+                )
                 for before, burst in zip(earlier, bursts, strict=True)
             ]
             pause(so_far)
@@ -177,7 +201,7 @@ def _result(problem: Problem, run: Run, estimate: finishing.Estimate) -> FitResu
         )
     return FitResult(
         to_device(problem.restored(estimate.model)),
-        estimate.log_likelihood + offset,
+        float(estimate.log_likelihood) + offset,
         likelihoods[1:] + offset,
         int(standing.steps),
         bool(standing.converged),

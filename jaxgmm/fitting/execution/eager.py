@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,9 +20,7 @@ class Eager:
     """One problem's restarts, which share each pass over its rows."""
 
     def __init__(self, problem: Problem) -> None:
-        options = problem.options  # a tolerance of 0 turns momentum off, and then its bookkeeping can go too
-        trainer = options.trainer if options.tolerance == 0 else options.run_as
-        self.problem, self.loop = problem, Loop(trainer, missing=options.missing)
+        self.problem, self.loop = problem, Loop(problem.trainer_as_run, missing=problem.options.missing)
         keys, starts = problem.restarts
         with np.errstate(all="ignore"):
             self.fits = [self.loop.begin(key, starts[at], problem.settings) for at, key in enumerate(keys)]
@@ -55,7 +54,7 @@ class Eager:
             if not running or time.perf_counter() > deadline:
                 break
         return [
-            Burst(fit.standing, np.array(own, self.problem.dtype))
+            Burst(fit.standing, np.array(own, self.problem.dtype), partial(getattr, fit, "state"))
             for fit, own in zip(self.fits, likelihoods, strict=True)
         ]
 
