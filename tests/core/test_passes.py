@@ -189,9 +189,9 @@ def test_the_derivative_by_a_zero_weight_is_that_row_s_log_density(missing):
     padded = x.copy()
     padded[-1] = np.inf
 
-    def total(weights):
-        return jaxgmm.e_step(model, padded, weights, missing=missing).total_log_likelihood
+    def total(weights, rows):
+        return jaxgmm.e_step(model, rows, weights, missing=missing).total_log_likelihood
 
-    slopes = jax.jit(jax.grad(total))(weights)
+    slopes = jax.jit(jax.grad(total))(weights, padded)
     np.testing.assert_allclose(slopes[:-1], jaxgmm.log_prob(model, x[:-1]), rtol=1e-4)
     assert slopes[-1] == 0

@@ -27,6 +27,13 @@ class Levels(NamedTuple):
         return self.counts[:, -1] == 0
 
 
+def _first_runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest distinct values among sorted cells, and how many cells have each."""
+    observed = ordered[: np.searchsorted(ordered, np.inf)]  # NaN sorts last
+    ends = np.append(np.flatnonzero(observed[1:] != observed[:-1]) + 1, len(observed))[: MOST_LEVELS + 1]
+    return (observed[ends - 1], np.diff(ends, prepend=0)) if len(observed) else (observed, ends[:0])
+
+
 class LevelCounter:
     """Takes rows a few at a time. NaN cells are no level."""
 
@@ -36,10 +43,12 @@ class LevelCounter:
         self._held: list[np.ndarray] = []
         self._held_rows, self._room = 0, FIRST_ROWS
 
-    def add(self, x: np.ndarray) -> None:
+    def add(self, x: np.ndarray, dtype: np.dtype) -> None:
+        """``dtype`` holds these values exactly. The narrower it is, the faster they sort."""
         if not len(self._counting):
             return
-        self._held.append(x.T[self._counting])
+        cells = x.T if len(self._counting) == x.shape[1] else x.T[self._counting]
+        self._held.append(cells.astype(dtype, order="C"))
         self._held_rows += len(x)
         if self._held_rows > self._room:
             self._count()
@@ -47,8 +56,10 @@ class LevelCounter:
     def _count(self) -> None:
         if not self._held:
             return
-        for column, cells in zip(self._counting.tolist(), np.concatenate(self._held, axis=1), strict=True):
-            self._merge(column, *np.unique(cells[~np.isnan(cells)], return_counts=True))
+        columns = np.concatenate(self._held, axis=1)
+        columns.sort(axis=1)
+        for column, cells in zip(self._counting.tolist(), columns, strict=True):
+            self._merge(column, *_first_runs(cells))
         still = [len(self._tallies[column][0]) <= MOST_LEVELS for column in self._counting]
         self._counting = self._counting[still]
         self._held, self._held_rows = [], 0

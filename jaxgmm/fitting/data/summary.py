@@ -89,7 +89,9 @@ def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing
             if sampler is not None:
                 sampler.add(*piece)
             counter = counter or LevelCounter(piece[0].shape[1])
-            counter.add(piece[0] if piece[1].all() else piece[0][piece[1] > 0])
+            counter.add(
+                piece[0] if piece[1].all() else piece[0][piece[1] > 0], np.result_type(np.float32, *dtypes)
+            )
             moments = _moments(*piece, missing)
             own = _merge(own, moments) if len(own) > 3 else moments
     lengths = devices.gather(np.array([len(own)]))[:, 0]
