@@ -30,7 +30,7 @@ function(add_kernel name)
   add_library(${name} OBJECT ${KERNEL}/jobs.cc)
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -Wno-psabi ${ARGN})
   target_link_libraries(_${name} PRIVATE custom_call ${name} Threads::Threads)
-  install(TARGETS _${name} DESTINATION ${KERNEL})
+  install(TARGETS _${name} DESTINATION jaxgmm/runtime)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64)$")

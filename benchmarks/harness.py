@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxgmm.core.kernel.threads import cores
+from jaxgmm.runtime.threads import cores
 
 OURS, SKLEARN, GMMX = "jaxgmm", "scikit-learn", "gmmx"
 SETTLING_SECONDS = 0.1  # BLAS's threads spin after a call, which would take a core from the next library

@@ -18,7 +18,7 @@ from harness import OURS, SKLEARN, Bench, Frames, print_table, processor
 from threadpoolctl import threadpool_info
 
 import jaxgmm
-from jaxgmm.core import kernel
+from jaxgmm.runtime import native
 
 app = typer.Typer(add_completion=False, help=__doc__)
 
@@ -38,7 +38,7 @@ def run(
     report: dict[str, Any] = {
         "machine": processor(),
         "frames": str(Frames(frames)),
-        "instructions": kernel.instructions() if jaxgmm.has_cpu_kernel() else "no kernel",
+        "instructions": native.instructions() if jaxgmm.has_cpu_kernel() else "no kernel",
         "blas": [
             f"{lib['internal_api']} for {lib.get('architecture')}"
             for lib in threadpool_info()

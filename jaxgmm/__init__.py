@@ -1,40 +1,40 @@
 """Fast Gaussian mixtures in JAX, with trainers and scorers as plugins."""
 
 from jaxgmm import backend
-from jaxgmm.core.axes import principal_axes
 from jaxgmm.core.components import reseed, split
 from jaxgmm.core.degeneracy import fitness
 from jaxgmm.core.floors import clamp
 from jaxgmm.core.geometry import covariances
-from jaxgmm.core.kernel import available as has_cpu_kernel
-from jaxgmm.core.maximisation import expected_log_likelihood, m_step, map_step
+from jaxgmm.core.m_step import expected_log_likelihood, m_step, map_step
 from jaxgmm.core.model import GMM
-from jaxgmm.core.populations import stack
+from jaxgmm.core.population import stack
+from jaxgmm.core.scatter import principal_axes, rotate
 from jaxgmm.core.shrinkage import shrink, undetermined, weighted_median
 from jaxgmm.core.statistics import Stats
-from jaxgmm.fitting.algebra import condition, marginal
 from jaxgmm.fitting.fit import fit, fit_stream, start
-from jaxgmm.fitting.inference import (
+from jaxgmm.fitting.many import fit_many
+from jaxgmm.fitting.results import FitInterrupted, FitResult
+from jaxgmm.fitting.run import run
+from jaxgmm.fitting.select import Selection, select
+from jaxgmm.inference import (
     adapt,
     aic,
     bic,
     component_log_probs,
+    condition,
     e_step,
     evaluate_population,
     impute,
     log_prob,
+    marginal,
     predict,
     responsibilities,
-    rotate,
     sample,
 )
-from jaxgmm.fitting.many import fit_many
-from jaxgmm.fitting.results import FitInterrupted, FitResult
-from jaxgmm.fitting.run import run
-from jaxgmm.fitting.scoring import score, score_many
-from jaxgmm.fitting.select import Selection, select
 from jaxgmm.protocols import LinearScorer, Scorer, Trainer
 from jaxgmm.registry import Register, hookimpl, plugins, register_scorer, register_trainer, scorer, trainer
+from jaxgmm.runtime.native import available as has_cpu_kernel
+from jaxgmm.scoring import score, score_many
 from jaxgmm.storage import load, save
 
 __all__ = [

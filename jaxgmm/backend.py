@@ -1,6 +1,6 @@
 """For plugins that set ``eager = True``: operations that run on JAX and NumPy arrays alike."""
 
-from jaxgmm.core.backend import (
+from jaxgmm.runtime.arrays import (
     choose,
     cond,
     fori_loop,
@@ -13,9 +13,10 @@ from jaxgmm.core.backend import (
     vmap,
     while_loop,
 )
-from jaxgmm.core.compilation import compiled, is_forked
-from jaxgmm.core.linalg import cholesky, eigh, inverse, solve_lower
-from jaxgmm.core.random import normal, split, uniform
+from jaxgmm.runtime.compilation import compiled
+from jaxgmm.runtime.linalg import cholesky, eigh, inverse, solve_lower
+from jaxgmm.runtime.platforms import is_forked
+from jaxgmm.runtime.random import normal, split, uniform
 
 __all__ = [
     "cholesky",

@@ -10,10 +10,10 @@ from matplotlib.patches import Ellipse
 from matplotlib.ticker import MaxNLocator
 
 import jaxgmm
-from jaxgmm.core.compilation import to_host
-from jaxgmm.fitting import validation
-from jaxgmm.fitting.algebra import column_positions
-from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.core.columns import column_positions
+from jaxgmm.data import validation
+from jaxgmm.data.tables import read_table
+from jaxgmm.runtime.dispatch import to_host
 
 MOST_POINTS = 20_000
 DEVIATIONS = (1, 2)

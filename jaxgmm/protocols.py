@@ -6,14 +6,14 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxgmm.core import backend, random
-from jaxgmm.core.compilation import to_host
 from jaxgmm.core.components import reseed
 from jaxgmm.core.degeneracy import fitness
-from jaxgmm.core.expectation import e_step
+from jaxgmm.core.e_step import e_step
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.model import GMM, in_family
-from jaxgmm.core.statistics import Stats, own_statistics
+from jaxgmm.core.statistics import Stats, expected_statistics
+from jaxgmm.runtime import arrays, random
+from jaxgmm.runtime.dispatch import to_host
 
 TRAINER_METHODS = {"update", "init", "models", "measure", "objective", "rejects", "unfinished", "step"}
 METHODS = TRAINER_METHODS | {"undetermined", "finish", "score", "model_vectors", "stats_vector"}
@@ -94,9 +94,9 @@ class Trainer:
         if type(self).update is Trainer.update:
             return starts
         # The state keeps one structure, so it begins in the family that `update` returns.
-        arguments = key, own_statistics(starts[0], self.moments)
+        arguments = key, expected_statistics(starts[0], self.moments)
         updated = (
-            self.update(*arguments) if backend.is_eager(starts) else jax.eval_shape(self.update, *arguments)
+            self.update(*arguments) if arrays.is_eager(starts) else jax.eval_shape(self.update, *arguments)
         )
         return in_family(starts, updated.covariance)
 
@@ -147,12 +147,12 @@ class Trainer:
 
         def renew(key: Array, stats: Stats) -> GMM:
             model = self.update(key, stats)
-            return reseed(to_host(model) if backend.is_eager(key) else model)
+            return reseed(to_host(model) if arrays.is_eager(key) else model)
 
         count = len(stats.counts)
         if count == 1:
             return renew(key, jax.tree.map(lambda leaf: leaf[0], stats))[None]
-        return backend.vmap(renew, random.split(key, count), stats)
+        return arrays.vmap(renew, random.split(key, count), stats)
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class LinearScorer(Scorer):
             name = type(self).__name__.lower()
             raise ValueError(f"the {name} scorer needs the background that the models were adapted from")
         vector = self.stats_vector(e_step(background, x, weights, "diagonal"))
-        return backend.matmul(self.model_vectors(models, background), vector[:, None])[:, 0]
+        return arrays.matmul(self.model_vectors(models, background), vector[:, None])[:, 0]
 
 
 def runs_eagerly(plugin: Trainer | Scorer) -> bool:

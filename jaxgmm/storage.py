@@ -16,9 +16,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxgmm.core.compilation import to_device
 from jaxgmm.core.model import FIELDS, GMM
-from jaxgmm.fitting.validation import check_model
+from jaxgmm.data.validation import check_model
+from jaxgmm.runtime.dispatch import to_device
 
 MODEL_FORMAT = 1
 PathLike = str | os.PathLike[str]

@@ -131,9 +131,10 @@ def test_imports_point_one_way():
     root, public = Path(jaxgmm.__file__).parent, {f"jaxgmm.{name}" for name in jaxgmm.__all__}
     assert {name for name in imports(jaxgmm_plugins.__path__[0]) if name.startswith("jaxgmm.")} <= public
     assert not [name for name in imports(root) if name.startswith("jaxgmm_plugins")]
-    assert all(name.startswith("jaxgmm.core") for name in imports(root / "core") if name.startswith("jaxgmm"))
-    assert not [
-        name for name in imports(root / "fitting") if name.startswith(("jaxgmm.speakers", "jaxgmm.cli"))
-    ]
-    private = ("jaxgmm.core", "jaxgmm.fitting", "jaxgmm.cli")
+    layers = ["runtime", "core", "data", "fitting", "speakers", "cli"]
+    for level, layer in enumerate(layers[:-1], 1):
+        higher = tuple(f"jaxgmm.{name}" for name in layers[level:])
+        assert not [name for name in imports(root / layer) if name.startswith(higher)], layer
+    assert not {"jaxgmm.registry", "jaxgmm.protocols"} & set(imports(root / "core"))
+    private = ("jaxgmm.runtime", "jaxgmm.core", "jaxgmm.data", "jaxgmm.fitting", "jaxgmm.cli")
     assert not [name for name in imports(root / "speakers") if name.startswith(private)]

@@ -1,10 +1,15 @@
 """Matching columns by name."""
 
+import numbers
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
+
+import jax
 
 from jaxgmm.core.model import GMM
 
+Columns = int | str | Iterable[int | str]
 Names = tuple[str, ...] | None
 MOST_LISTED = 8
 
@@ -54,3 +59,29 @@ def in_order(model: GMM, columns: Names, name: str) -> GMM:
 def unnamed(model: GMM) -> GMM:
     """For compiled code, which would be compiled again for each set of names."""
     return model.replace(columns=None)
+
+
+def column_positions(columns: Columns, names: Names, dims: int) -> tuple[int, ...]:
+    """Of different columns, given by name or by position."""
+
+    def position(column: Any) -> int:
+        if isinstance(column, str) and names and names.count(column) == 1:
+            return names.index(column)
+        if (
+            isinstance(column, numbers.Integral)
+            and not isinstance(column, bool)
+            and -dims <= int(column) < dims
+        ):
+            return int(column) % dims
+        named = f"names among {', '.join(map(repr, names))}, or " if names else ""
+        raise ValueError(f"columns must be {named}numbers from 0 to {dims - 1}; got {column!r}")
+
+    if isinstance(columns, jax.core.Tracer):
+        raise ValueError("columns must be known while tracing: make them a static argument")
+    listed: Any = columns.tolist() if hasattr(columns, "tolist") else columns
+    found = tuple(
+        map(position, listed if isinstance(listed, Iterable) and not isinstance(listed, str) else [listed])
+    )
+    if not found or len(set(found)) < len(found):
+        raise ValueError(f"columns must list at least one column, and none twice; got {columns!r}")
+    return found

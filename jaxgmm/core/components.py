@@ -4,10 +4,10 @@ from typing import Any
 
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, cond, vmap, while_loop
-from jaxgmm.core.compilation import jitted
 from jaxgmm.core.geometry import from_axes, weighted_mean
 from jaxgmm.core.model import GMM, components_of
+from jaxgmm.runtime.arrays import any_in_batch, cond, vmap, while_loop
+from jaxgmm.runtime.dispatch import jitted
 
 EMPTY_WEIGHT = 1e-10
 # In deviations. Small, so that the density, and with it the likelihood, hardly changes.

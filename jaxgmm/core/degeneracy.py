@@ -10,13 +10,13 @@ from typing import Any
 
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, cond
-from jaxgmm.core.compilation import jitted
 from jaxgmm.core.families import Family
 from jaxgmm.core.geometry import column_variances, diagonal_along_axes, weighted_mean
-from jaxgmm.core.maximisation import expected_log_likelihood
+from jaxgmm.core.m_step import expected_log_likelihood
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.statistics import Stats
+from jaxgmm.runtime.arrays import any_in_batch, cond
+from jaxgmm.runtime.dispatch import jitted
 
 
 def rows_needed(family: Family, dims: int) -> float:

@@ -1,4 +1,4 @@
-"""Row-by-row questions to a model or a stack, and drawing rows from one."""
+"""Densities, responsibilities and labels, row by row; and drawing rows from a model."""
 
 import math
 from collections.abc import Callable
@@ -8,64 +8,169 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxgmm.core import backend, kernel, portable, random
-from jaxgmm.core import missing as gaps
-from jaxgmm.core.backend import matmul
-from jaxgmm.core.expectation import by_fastest_pass
+from jaxgmm.core import kernel
+from jaxgmm.core import missing as missing_values
+from jaxgmm.core.e_step import kernel_or_portable
 from jaxgmm.core.geometry import inverse_axes
-from jaxgmm.core.kernel import passes
 from jaxgmm.core.model import GMM
-from jaxgmm.core.shards import map_shards
+from jaxgmm.core.parameterisations import Parameterisation, model_centre, normalise, with_cheapest
+from jaxgmm.runtime import random
+from jaxgmm.runtime.arrays import grouped_matmul, matmul, namespace
+from jaxgmm.runtime.blocks import block_rows, map_blocks
+from jaxgmm.runtime.native import Job
+from jaxgmm.runtime.shards import map_shards
 
-FEWEST_FUSED_ROWS = 8  # the kernel reads all of a model's axes before the first row
+Reduction = Callable[[Array], Array]  # from a block's (K, B) log joint densities to an array of B rows
 
-
-def _for_each_row(
-    job: kernel.Job, reduce: Callable[[Array], Array], model: GMM, x: Array, missing: bool
-) -> Array:
-    fused = None if missing or len(x) < FEWEST_FUSED_ROWS else partial(passes.for_each_row, job)
-    plain = partial(portable.for_each_row, reduce)
-    if missing:
-        plain = partial(gaps.for_each_row, lambda block: reduce(block.log_joint))
-    return map_shards(partial(by_fastest_pass, fused, plain), model, x)
+FEWEST_KERNEL_ROWS = 8  # the kernel reads all of a model's axes before the first row
 
 
-def log_prob(model: GMM, x: Array, missing: bool = False) -> Array:
-    return _for_each_row(kernel.Job.DENSITIES, portable.log_densities, model, x, missing)
+def log_prob(model: GMM, x: Any, *, missing: bool = False) -> Array:
+    r"""Each row's log-density, :math:`\log \sum_k \pi_k N(x_n; \mu_k, \Sigma_k)`.
+
+    Args:
+        model: one model, or a stack or list of S; the result then has a leading axis of S.
+        x: (N, D) rows, as an array or a DataFrame.
+        missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
+
+    Returns:
+        (N,) log-densities.
+
+    Example:
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
+        >>> print(jaxgmm.log_prob(model, [[1.0]]))
+        [-1.4189]
+    """
+
+    def log_densities(log_joint: Array) -> Array:
+        return normalise(log_joint)[2]
+
+    return _for_each_row(Job.DENSITIES, log_densities, model, x, missing)
 
 
-def component_log_probs(model: GMM, x: Array, missing: bool = False) -> Array:
-    values = _for_each_row(kernel.Job.LOG_JOINT, lambda log_joint: log_joint.T, model, x, missing)
+def component_log_probs(model: GMM, x: Any, *, missing: bool = False) -> Array:
+    r"""The log joint density of each row and component, :math:`\log \pi_k N(x_n; \mu_k, \Sigma_k)`.
+
+    Args:
+        model: one model, or a stack or list of S; the result then has a leading axis of S.
+        x: (N, D) rows, as an array or a DataFrame.
+        missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
+
+    Returns:
+        (N, K) log joint densities; minus infinity for a component without weight.
+
+    Example:
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
+        >>> print(jaxgmm.component_log_probs(model, [[0.0]]))
+        [[-1.6121 -3.6121]]
+    """
+    values = _for_each_row(Job.LOG_JOINT, lambda log_joint: log_joint.T, model, x, missing)
     return model.xp.where(model.weights[..., None, :] == 0, -math.inf, values)
 
 
-def responsibilities(model: GMM, x: Array, missing: bool = False) -> Array:
-    return _for_each_row(kernel.Job.SHARES, portable.responsibilities, model, x, missing)
+def responsibilities(model: GMM, x: Any, *, missing: bool = False) -> Array:
+    """The posterior probability that each row came from each component.
+
+    Args:
+        model: one model, or a stack or list of S; the result then has a leading axis of S.
+        x: (N, D) rows, as an array or a DataFrame.
+        missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
+
+    Returns:
+        (N, K) probabilities, which sum to 1 in each row.
+
+    Example:
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
+        >>> print(jaxgmm.responsibilities(model, [[0.0]]))
+        [[0.8808 0.1192]]
+    """
+
+    def softmax(log_joint: Array) -> Array:
+        exponentials, totals, _ = normalise(log_joint)
+        return (exponentials / totals[None]).T
+
+    return _for_each_row(Job.RESPONSIBILITIES, softmax, model, x, missing)
 
 
-def predict(model: GMM, x: Array, missing: bool = False) -> Array:
-    """-1 for a row that has no finite density."""
-    return _for_each_row(kernel.Job.LABELS, portable.labels, model, x, missing).astype(np.int32)
+def predict(model: GMM, x: Any, *, missing: bool = False) -> Array:
+    """Each row's likeliest component.
+
+    Args:
+        model: one model, or a stack or list of S; the result then has a leading axis of S.
+        x: (N, D) rows, as an array or a DataFrame.
+        missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
+
+    Returns:
+        (N,) integer labels. A row that has no finite density is an error, or under ``jit`` gets -1.
+
+    Example:
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
+        >>> print(jaxgmm.predict(model, [[0.5], [1.5]]))
+        [0 1]
+    """
+
+    def labels(log_joint: Array) -> Array:
+        finite = log_joint.max(0) > np.finfo(log_joint.dtype).min / 4
+        likeliest = namespace(log_joint).where(finite, log_joint.argmax(0), -1)
+        return likeliest.astype(log_joint.dtype)  # as the kernel gives them
+
+    return _for_each_row(Job.LABELS, labels, model, x, missing).astype(np.int32)
 
 
-def expectations(model: GMM, x: Array, missing: bool) -> Array:
-    """(N, D) given the observed cells."""
-    return map_shards(gaps.expectations, model, x) if missing else x
+def conditional_means(model: GMM, x: Array, *, missing: bool) -> Array:
+    """(N, D) each row's expectation, given its observed cells."""
+    return map_shards(missing_values.expectations, model, x) if missing else x
 
 
-def sample(key: Any, model: GMM, n: int) -> tuple[Array, Array]:
-    """Rows, and the component that each came from."""
-    xp, (label_key, noise_key) = model.xp, random.split(key)
-    ends = xp.cumsum(model.weights)
-    labels = xp.searchsorted(ends, random.uniform(label_key, (n,), model.dtype) * ends[-1]).astype(np.int32)
-    noise = random.normal(noise_key, (n, model.num_dimensions), model.dtype) * xp.sqrt(model.variances).take(
-        labels, 0
-    )
-    if model.axes is not None:
-        inverse = inverse_axes(model)
-        noise = (
-            backend.grouped_matmul(noise, inverse, labels)
-            if model.family.own_axes
-            else matmul(noise, inverse)
-        )
-    return model.means.take(labels, 0) + noise, labels
+def sample(key: Any, model: GMM, n: int, *, labels: bool = False) -> Any:
+    """Draw rows from a model.
+
+    Args:
+        key: an integer or a JAX key.
+        model: a single model.
+        n: the number of rows. It is static under ``jit``.
+        labels: whether to return each row's component too.
+
+    Returns:
+        (n, D) rows; with ``labels``, a pair of those and the (n,) components.
+
+    Example:
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
+        >>> jaxgmm.sample(0, model, 5).shape
+        (5, 1)
+    """
+    xp = model.xp
+    component_key, noise_key = random.split(key)
+    cumulative = xp.cumsum(model.weights)
+    draws = random.uniform(component_key, (n,), model.dtype) * cumulative[-1]
+    components = xp.searchsorted(cumulative, draws).astype(np.int32)
+
+    noise = random.normal(noise_key, (n, model.num_dimensions), model.dtype)
+    residuals = noise * xp.sqrt(model.variances).take(components, 0)
+    if model.family.own_axes:
+        residuals = grouped_matmul(residuals, inverse_axes(model), components)
+    elif model.axes is not None:
+        residuals = matmul(residuals, inverse_axes(model))
+    rows = model.means.take(components, 0) + residuals
+    return (rows, components) if labels else rows
+
+
+def _for_each_row(job: Job, reduce: Reduction, model: GMM, x: Array, missing: bool) -> Array:
+    """``reduce`` of every row's log joint densities. ``job`` is the kernel's name for the same."""
+    in_kernel = None if missing or len(x) < FEWEST_KERNEL_ROWS else partial(kernel.for_each_row, job)
+    if missing:
+        portable = partial(missing_values.for_each_row, lambda posterior: reduce(posterior.log_joint))
+    else:
+        portable = partial(_in_blocks, reduce)
+    return map_shards(partial(kernel_or_portable, in_kernel, portable), model, x)
+
+
+def _in_blocks(reduce: Reduction, model: GMM, x: Array, copies: int) -> Array:
+    def run(parameterisation: Parameterisation) -> Array:
+        def of_block(rows: Array) -> Array:
+            log_joint, _ = parameterisation.log_joint(rows.T)
+            return reduce(parameterisation.in_order(log_joint))
+
+        return map_blocks(of_block, x, block_rows(copies * parameterisation.width))
+
+    return with_cheapest(run, model, model_centre(model), None, len(x))

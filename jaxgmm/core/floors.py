@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import namespace, stop_gradient
-from jaxgmm.core.compilation import jitted
 from jaxgmm.core.families import Family
-from jaxgmm.core.families.axial import REDUNDANT_VARIANCE
+from jaxgmm.core.families.base import REDUNDANT_VARIANCE
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import Spacing, rounding_variances
+from jaxgmm.runtime.arrays import namespace, stop_gradient
+from jaxgmm.runtime.dispatch import jitted
 
 # Of a column's variance. Low, because columns that are nearly dependent leave real directions this thin.
 FLOOR_SHARE = 1e-9

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from jax import Array
 
-from jaxgmm.core.backend import matmul
-from jaxgmm.core.compilation import jitted
-from jaxgmm.core.linalg import (
+from jaxgmm.runtime.arrays import matmul
+from jaxgmm.runtime.dispatch import jitted
+from jaxgmm.runtime.linalg import (
     diagonal_matrices,
     diagonals,
     inverse,
@@ -56,7 +56,7 @@ def axes_of_root(root: Any) -> tuple[Array, Array]:
     return deviations**2, inverse_upper(root / deviations[..., None])
 
 
-def log_peaks(model: GMM) -> Array:
+def log_normalisers(model: GMM) -> Array:
     """(K,) the log of each component's weight times its density at its mean."""
     xp, alive = model.xp, model.weights != 0
     # The inner `where` keeps the gradient finite at a weight of zero.

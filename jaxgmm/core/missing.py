@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, cond, fori_loop, matmul, namespace, segment_sum
-from jaxgmm.core.blocks import block_rows, counted_rows, map_blocks, sum_all, sum_blocks
-from jaxgmm.core.forms import exponentiate
-from jaxgmm.core.geometry import for_each_component, inverse_axes, log_peaks, log_volumes
-from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer
+from jaxgmm.core.geometry import for_each_component, inverse_axes, log_normalisers, log_volumes
 from jaxgmm.core.model import GMM
-from jaxgmm.core.statistics import Sums
+from jaxgmm.core.parameterisations import normalise
+from jaxgmm.core.statistics import Accumulator
+from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespace, segment_sum
+from jaxgmm.runtime.blocks import block_rows, counted_rows, map_blocks, sum_all, sum_blocks
+from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, outer
 
 LOG_TWO_PI = math.log(2 * math.pi)
 CACHE_FACTOR = 4  # blocks this much smaller than a plain pass's stay in cache while they are orthogonalised
@@ -54,7 +54,7 @@ def _diagonal_posterior(model: GMM, rows: Array) -> Posterior:
     z = xp.where(missing[None], 0, offsets * model.variances[:, :, None] ** -0.5)
     indicators = missing.astype(model.dtype)
     left_out = matmul(xp.log(model.variances) + LOG_TWO_PI, indicators)
-    log_joint = log_peaks(model)[:, None] + (left_out - (z * z).sum(1)) / 2
+    log_joint = log_normalisers(model)[:, None] + (left_out - (z * z).sum(1)) / 2
     return Posterior(log_joint, z, lambda weights: matmul(weights, indicators.T))
 
 
@@ -149,7 +149,7 @@ def _correlated_posterior(model: GMM, roots: Array, size: int, rows: Array) -> P
     # The observed block's volume replaces the whole covariance's; the missing block's corrects it.
     scales = xp.where(by_observed[None], log_volumes(model)[:, None], 0) - log_volume
     scales = scales + LOG_TWO_PI / 2 * patterns.sum(1, dtype=dtype)[None]
-    log_joint = log_peaks(model)[:, None] + scales[:, pattern_of] - (z * z).sum(2) / 2
+    log_joint = log_normalisers(model)[:, None] + scales[:, pattern_of] - (z * z).sum(2) / 2
 
     def covariance_sums(weights: Array) -> Array:
         if len(patterns) == 1:
@@ -207,13 +207,13 @@ def _runs(rows: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, np.flatnonzero(np.diff(labels)) + 1) if len(rows) else []
 
 
-def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weights: Array) -> Sums:
+def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weights: Array) -> Accumulator:
     xp = model.xp
     counted = counted_rows(rows, weights, missing=True)
     rows = xp.where(counted[:, None], rows, model.means[:1])
     posterior = group.posterior(rows)
-    unnormalised, totals, log_densities = exponentiate(posterior.log_joint)
-    sums = Sums(xp.where(counted, weights * log_densities, 0).sum(), weights.sum())
+    unnormalised, totals, log_densities = normalise(posterior.log_joint)
+    sums = Accumulator(xp.where(counted, weights * log_densities, 0).sum(), weights.sum())
     if moments is None:
         return sums
     responsibilities, z = unnormalised * (weights / totals)[None], posterior.expected
@@ -229,7 +229,7 @@ def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weig
     return sums._replace(second=diagonals(full), **products)
 
 
-def sums(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Sums:
+def accumulate(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Accumulator:
     """The statistics that the whole rows are expected to have, and the likelihood of the observed cells."""
     parts = [
         sum_blocks(
@@ -259,7 +259,7 @@ def expectations(model: GMM, x: Array) -> Array:
     to_columns = None if model.axes is None else for_each_component(model, inverse_axes(model)).mT
 
     def mix(posterior: Posterior) -> Array:
-        unnormalised, totals, _ = exponentiate(posterior.log_joint)
+        unnormalised, totals, _ = normalise(posterior.log_joint)
         offsets = deviations * posterior.expected
         offsets = offsets if to_columns is None else matmul(to_columns, offsets)
         return ((unnormalised / totals[None])[:, None] * (model.means[:, :, None] + offsets)).sum(0).T

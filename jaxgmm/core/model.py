@@ -12,13 +12,14 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from jaxgmm.core import description
-from jaxgmm.core.backend import is_traced, namespace
-from jaxgmm.core.compilation import NARROWED, is_forked, runs_on_host, to_device, to_host
+import jaxgmm.summary as summaries
 from jaxgmm.core.families import FAMILIES, Family, family_named
-from jaxgmm.core.families.axial import redundant_axes
+from jaxgmm.core.families.base import redundant_axes
 from jaxgmm.core.geometry import axes_of_root
-from jaxgmm.core.linalg import cholesky, diagonals, outer
+from jaxgmm.runtime.arrays import is_traced, namespace
+from jaxgmm.runtime.dispatch import NARROWED, runs_on_host, to_device, to_host
+from jaxgmm.runtime.linalg import cholesky, diagonals, outer
+from jaxgmm.runtime.platforms import is_forked
 
 FIELDS = ("weights", "means", "variances", "axes")
 ALL_FIELDS = {*FIELDS, "covariance", "columns"}
@@ -93,23 +94,23 @@ class GMM:
             weights, means, xp.broadcast_to(variances[..., None, :], means.shape), axes, "tied", columns
         )
 
-    def summary(self) -> description.Report:
+    def summary(self) -> summaries.Report:
         """The family, and each component's weight, means and deviations: text, or tables in a notebook."""
         return self._report(None)
 
-    def _report(self, most: int | None) -> description.Report:
-        if description.is_describable(self):
-            return description.Report.of(description.heading(self), *description.components(self, most=most))
+    def _report(self, most: int | None) -> summaries.Report:
+        if summaries.is_describable(self):
+            return summaries.Report.of(summaries.heading(self), *summaries.components(self, most=most))
         shapes = (
             f"{name}={getattr(value, 'shape', value)!r}" for name in FIELDS for value in [getattr(self, name)]
         )
-        return description.Report.of(f"GMM({', '.join(shapes)}, covariance={self.covariance!r})")
+        return summaries.Report.of(f"GMM({', '.join(shapes)}, covariance={self.covariance!r})")
 
     def __repr__(self) -> str:
-        return str(self._report(description.BRIEF))
+        return str(self._report(summaries.BRIEF))
 
     def _repr_html_(self) -> str:
-        return self._report(description.BRIEF)._repr_html_()
+        return self._report(summaries.BRIEF)._repr_html_()
 
     @property
     def num_components(self) -> int:
@@ -311,3 +312,8 @@ def components_of(model: GMM, chosen: Any) -> GMM:
     return model.replace(
         weights=model.weights[chosen], means=model.means[chosen], variances=model.variances[chosen], axes=axes
     )
+
+
+def check_orthogonal(axes: np.ndarray, name: str) -> None:
+    if not np.allclose(axes.mT @ axes, np.eye(axes.shape[-1]), atol=1e-3):
+        raise ValueError(f"{name} must be orthogonal; other shared axes make a 'semi-tied' model")

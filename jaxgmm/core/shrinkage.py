@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, cond, matmul, namespace
-from jaxgmm.core.compilation import jitted
 from jaxgmm.core.geometry import for_each_component, inverse_axes, weighted_mean
-from jaxgmm.core.linalg import diagonal_matrices, diagonals, eigenvalues, outer, product, symmetric_product
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, component_covariances, safe_counts, within_scatter
+from jaxgmm.runtime.arrays import any_in_batch, cond, matmul, namespace
+from jaxgmm.runtime.dispatch import jitted
+from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, eigenvalues, outer, product, symmetric_product
 
 # With this many rows a column, a sample covariance's eigenvalues are within about a factor of 3 of the
 # truth (the Marchenko-Pastur law). With fewer the smallest fall towards 0, and new rows score far too low.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import matmul, namespace
+from jaxgmm.runtime.arrays import matmul, namespace
 
 WINDOW = 8  # gaps
 # Arithmetic on rounded numbers leaves differences as small as this share of the column's wide gaps.

@@ -10,8 +10,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxgmm.core.backend import any_in_batch, cond, is_traced, matmul
-from jaxgmm.core.compilation import jitted
 from jaxgmm.core.geometry import (
     along_axes,
     column_variances,
@@ -20,7 +18,9 @@ from jaxgmm.core.geometry import (
     inverse_axes,
     matrix_along_axes,
 )
-from jaxgmm.core.linalg import diagonal_matrices, diagonals, outer, product
+from jaxgmm.runtime.arrays import any_in_batch, cond, is_traced, matmul
+from jaxgmm.runtime.dispatch import jitted
+from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, outer, product
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 MOMENTS = ("diagonal", "scatter", "full")
 
 
-class Sums(NamedTuple):
+class Accumulator(NamedTuple):
     """The part of ``Stats`` that adds over rows."""
 
     total_log_likelihood: Array
@@ -89,8 +89,8 @@ class Stats:
         )
 
     @property
-    def sums(self) -> Sums:
-        return Sums(*(getattr(self, name) for name in Sums._fields))
+    def accumulator(self) -> Accumulator:
+        return Accumulator(*(getattr(self, name) for name in Accumulator._fields))
 
     def replace(self, **changes: Any) -> Stats:
         return Stats(**(vars(self) | changes))
@@ -102,7 +102,7 @@ class Stats:
             raise ValueError("only statistics measured with one model can be added")
         if (self.scatter is None, self.full is None) != (other.scatter is None, other.full is None):
             raise ValueError("only statistics measured with the same `moments` can be added")
-        return self.replace(**jax.tree.map(lambda a, b: a + b, self.sums, other.sums)._asdict())
+        return self.replace(**jax.tree.map(lambda a, b: a + b, self.accumulator, other.accumulator)._asdict())
 
     def __radd__(self, other: int) -> Stats:
         """Lets ``sum`` start from 0."""
@@ -241,7 +241,7 @@ def marginal_variances(stats: Stats) -> Array:
     return model.xp.maximum(variances, 0)
 
 
-def own_statistics(model: GMM, moments: str | None) -> Stats:
+def expected_statistics(model: GMM, moments: str | None) -> Stats:
     """Those that one row spread exactly as the model is would give."""
     moments, second, one = (
         resolve_moments(model, moments),

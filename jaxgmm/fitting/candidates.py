@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxgmm.core.compilation import to_device, to_host
+from jaxgmm import inference
 from jaxgmm.core.families import family_named
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import in_family
-from jaxgmm.core.random import host_generator
-from jaxgmm.fitting import inference
-from jaxgmm.fitting.data.sources import ArraySource
-from jaxgmm.fitting.data.summary import Summary, summarise
-from jaxgmm.fitting.data.tables import Table
-from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.data.sources import ArraySource
+from jaxgmm.data.summary import Summary, summarise
+from jaxgmm.data.tables import Table
 from jaxgmm.fitting.many import fit_all
 from jaxgmm.fitting.options import Options, checked_options
 from jaxgmm.fitting.preparation import prepare
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.protocols import name_of
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.dispatch import to_device, to_host
+from jaxgmm.runtime.random import host_generator
 
 Key = tuple[Any, int]  # the family as the caller named it, and the number of components
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, choose, cond
 from jaxgmm.core.floors import Floors, at_column_floor
 from jaxgmm.core.geometry import column_variances
-from jaxgmm.core.maximisation import m_step
+from jaxgmm.core.m_step import m_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
-from jaxgmm.fitting.stopping import Settings, Standing
+from jaxgmm.fitting.convergence import Settings, Standing
 from jaxgmm.protocols import Trainer
+from jaxgmm.runtime.arrays import any_in_batch, choose, cond
 
 EStep = Callable[[GMM, str | None], Stats]  # over all the rows, for a model and the moments wanted
 

@@ -7,12 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxgmm.core import starts
-from jaxgmm.core.backend import is_traced
-from jaxgmm.core.compilation import to_device
+from jaxgmm.core import init
 from jaxgmm.core.model import GMM
-from jaxgmm.fitting.data.sources import ArraySource, ChunkSource, MappedSource, Source
-from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.data.sources import ArraySource, ChunkSource, MappedSource, Source
 from jaxgmm.fitting.execution.driver import drive
 from jaxgmm.fitting.execution.routes import routed, warn_once_if_slow
 from jaxgmm.fitting.options import Options, checked_options
@@ -22,6 +19,9 @@ from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.run import traced_start
 from jaxgmm.protocols import Trainer
+from jaxgmm.runtime.arrays import is_traced
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.dispatch import to_device
 
 # A memory-mapped array beyond this size is streamed; a smaller one is simply read.
 LARGEST_LOADED_MAP = 2**27
@@ -144,7 +144,7 @@ def start(
 
     Concrete rows are first thinned to a weighted sample of a few thousand. Traced rows are all used.
     """
-    starts.check_method(method)
+    init.check_method(method)
     if is_traced((key, x, weights)):
         return traced_start(key, x, weights, k, method, covariance, missing)
     options = checked_options(k, trainer="em", covariance=covariance, start=method, key=key, missing=missing)

@@ -12,18 +12,18 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxgmm.core import backend, random
-from jaxgmm.core.backend import any_in_batch, choose, cond, namespace
-from jaxgmm.core.blocks import block_rows, sum_blocks
-from jaxgmm.core.expectation import measure
+from jaxgmm.core.e_step import accumulate
 from jaxgmm.core.floors import clamp, floor_along_axes
 from jaxgmm.core.model import GMM
-from jaxgmm.core.random import fold_in
-from jaxgmm.core.statistics import Stats, Sums, resolve_moments
-from jaxgmm.fitting import stopping
-from jaxgmm.fitting.stopping import Outcome, Settings, Standing
+from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
+from jaxgmm.fitting import convergence
+from jaxgmm.fitting.convergence import Outcome, Settings, Standing
 from jaxgmm.fitting.wrappers import measures
 from jaxgmm.protocols import Trainer, name_of
+from jaxgmm.runtime import arrays, random
+from jaxgmm.runtime.arrays import any_in_batch, choose, cond, namespace
+from jaxgmm.runtime.blocks import block_rows, sum_blocks
+from jaxgmm.runtime.random import fold_in
 
 
 class LoopState(NamedTuple):
@@ -60,9 +60,11 @@ class Loop:
         floor = floor_along_axes(models, settings.floors)
         return clamp(models, models.xp.broadcast_to(floor, models.means.shape))
 
-    def _sums(self, models: GMM, state: Any, x: Array, weights: Array, stepping: bool) -> tuple[Sums, Any]:
+    def _sums(
+        self, models: GMM, state: Any, x: Array, weights: Array, stepping: bool
+    ) -> tuple[Accumulator, Any]:
         moments = resolve_moments(models, self.trainer.moments)
-        sums, measured = measure(models, x, weights, moments, self.copies, self.missing), None
+        sums, measured = accumulate(models, x, weights, moments, self.copies, self.missing), None
         if stepping and measures(self.trainer):
             rows = block_rows(self.copies * models.means.size)
             measured = sum_blocks(
@@ -70,7 +72,7 @@ class Loop:
             )
         return (sums, measured) if self.axis is None else lax.psum((sums, measured), self.axis)
 
-    def visit(self, fit: LoopState, models: GMM, x: Array, weights: Array) -> tuple[Sums, Any]:
+    def visit(self, fit: LoopState, models: GMM, x: Array, weights: Array) -> tuple[Accumulator, Any]:
         """The sums of one part of the data, and what the trainer measures there."""
         if self.copies > 1:  # the CPU kernel skips a model without weights, so finished fits cost nothing
             models = models.replace(weights=models.xp.where(fit.standing.running, models.weights, 0))
@@ -97,10 +99,10 @@ class Loop:
                 fold_in(keys[1], index), state, _statistics(models, sums, fit.settings), measured
             )
 
-        return backend.fori_loop(0, batches, minibatch, fit.state)
+        return arrays.fori_loop(0, batches, minibatch, fit.state)
 
     def conclude(
-        self, fit: LoopState, models: GMM, state: Any, totals: tuple[Sums, Any]
+        self, fit: LoopState, models: GMM, state: Any, totals: tuple[Accumulator, Any]
     ) -> tuple[LoopState, Array]:
         """The fit after a whole pass, and that step's likelihood: minus infinity if it failed."""
         stats, trainer = _statistics(models, totals[0], fit.settings), self.trainer
@@ -114,12 +116,12 @@ class Loop:
         if stated is None:
             verdict = cond(  # with no tolerance, nothing hangs on how far the model moved
                 any_in_batch(fit.settings.tolerance > 0),
-                lambda: stopping.settling(fit.standing, outcome),
-                lambda: stopping.Verdict(outcome.usable, *[models.xp.zeros_like(outcome.objective)] * 2),
+                lambda: convergence.settling(fit.standing, outcome),
+                lambda: convergence.Verdict(outcome.usable, *[models.xp.zeros_like(outcome.objective)] * 2),
             )
         else:
-            verdict = stopping.climbing(fit.standing, outcome, searching=len(models.weights) > 1)
-        standing = stopping.judge(fit.standing, outcome, verdict, fit.settings, trainer.unfinished(state))
+            verdict = convergence.climbing(fit.standing, outcome, searching=len(models.weights) > 1)
+        standing = convergence.judge(fit.standing, outcome, verdict, fit.settings, trainer.unfinished(state))
         reported = choose(rejected, fit.standing.log_likelihood, outcome.log_likelihood)
         return LoopState(fit.key, fit.settings, state, standing), reported
 
@@ -134,7 +136,9 @@ class Loop:
         likelihoods, objectives = xp.where(sound, likelihoods, -np.inf), xp.where(sound, objectives, -np.inf)
         at = objectives.argmax()
         by_likelihood = sound[at] & (objectives[at] == likelihoods[at]) & (stated is not None)
-        slack = cond(by_likelihood, lambda: stopping.slack_of(stats)[at], lambda: -xp.ones((), models.dtype))
+        slack = cond(
+            by_likelihood, lambda: convergence.slack_of(stats)[at], lambda: -xp.ones((), models.dtype)
+        )
         return Outcome(
             models[at], likelihoods[at], objectives[at], sound[at] & ~rejected, ~sound[at] & ~rejected, slack
         )
@@ -162,17 +166,17 @@ class Loop:
             models = self.models(fit.state, fit.settings)
             totals = self.visit(fit, models, x, weights)
             fit, likelihood = self.conclude(fit, models, self.epoch(fit, x, weights), totals)
-            return fit, backend.set_at(history, done, likelihood), done + 1
+            return fit, arrays.set_at(history, done, likelihood), done + 1
 
         first = (fit, namespace(x).full(room, -np.inf, x.dtype), np.int32(0))
-        return backend.while_loop(lambda c: c[0].standing.running & (c[2] < passes), one_pass, first)[:2]
+        return arrays.while_loop(lambda c: c[0].standing.running & (c[2] < passes), one_pass, first)[:2]
 
 
 def _step_key(fit: LoopState) -> Array:
     return fold_in(fit.key, fit.standing.steps + 2)  # steps count from -1, and `init` has 0
 
 
-def _statistics(models: GMM, sums: Sums, settings: Settings) -> Stats:
+def _statistics(models: GMM, sums: Accumulator, settings: Settings) -> Stats:
     """A stack's sums, with what a trainer may need to know of the fit."""
     floors = settings.floors
     shared = floors.directions, settings.rows, settings.tolerance, floors.columns, settings.steps

@@ -12,12 +12,9 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxgmm.core import kernel
-from jaxgmm.core.compilation import on_cpu
-from jaxgmm.core.kernel.threads import cores
-from jaxgmm.fitting.data.frames import groups_by_key
-from jaxgmm.fitting.data.sources import ArraySource
-from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.data.frames import groups_by_key
+from jaxgmm.data.sources import ArraySource
+from jaxgmm.data.validation import as_members
 from jaxgmm.fitting.execution.driver import drive
 from jaxgmm.fitting.execution.routes import fit_pass_seconds, routed, warn_once_if_slow
 from jaxgmm.fitting.options import checked_options
@@ -25,8 +22,11 @@ from jaxgmm.fitting.preparation import prepare
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitInterrupted, FitResult
-from jaxgmm.fitting.validation import as_members
 from jaxgmm.protocols import name_of
+from jaxgmm.runtime import native
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.platforms import on_cpu
+from jaxgmm.runtime.threads import cores
 
 # Padding that costs less than compiling for one more length.
 SPARE_ROWS = 2**19
@@ -134,7 +134,7 @@ def _as_fitted(
             return drive([replace(problems[member]) for member in members], abandoned=abandoned)
 
     # Two a core, so that it has work while one waits for the interpreter; many only queue for that.
-    limit = kernel.thread_limit()
+    limit = native.thread_limit()
     workers = min(8, 2 * limit) if limit == cores() else limit
     pool = ThreadPoolExecutor(max(workers, len(places)))
     try:

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgmm.core.backend import set_at
-from jaxgmm.core.compilation import to_host
 from jaxgmm.core.components import reseed
-from jaxgmm.core.families.axial import REDUNDANT_VARIANCE, redundant_axes
+from jaxgmm.core.families.base import REDUNDANT_VARIANCE, redundant_axes
 from jaxgmm.core.floors import Floors
-from jaxgmm.core.maximisation import m_step
+from jaxgmm.core.m_step import m_step
 from jaxgmm.core.model import GMM, assemble
-from jaxgmm.core.statistics import Stats, own_statistics
-from jaxgmm.fitting.data.samples import Sampler
-from jaxgmm.fitting.execution.devices import Devices
-from jaxgmm.fitting.inference import e_step, sample
+from jaxgmm.core.statistics import Stats, expected_statistics
+from jaxgmm.data.samples import Sampler
 from jaxgmm.fitting.results import FitResult
+from jaxgmm.inference import e_step, sample
+from jaxgmm.runtime.arrays import set_at
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.dispatch import to_host
 
 Batch = tuple[np.ndarray, np.ndarray]  # rows and their weights
 
@@ -93,9 +93,9 @@ class Learner:
         return learner, model, likelihood
 
     def _stepped(self, stats: Stats, past_weight: float, method: Method) -> GMM:
-        own = own_statistics(stats.model, None)
+        own = expected_statistics(stats.model, None)
         remembered = max(self.exact_weight, MEMORY * past_weight)
-        past = own.replace(**jax.tree.map(lambda sums: remembered * sums, own.sums)._asdict())
+        past = own.replace(**jax.tree.map(lambda sums: remembered * sums, own.accumulator)._asdict())
         both = stats.widened(np.full_like(own.second, method.ridge)) + past
         both = both.replace(floor=self.floors.directions, column_floor=self.floors.columns)
         model = _m_step_beside_redundant_axes(both)

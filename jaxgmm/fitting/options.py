@@ -9,15 +9,15 @@ import numpy as np
 
 from jaxgmm import registry
 from jaxgmm.core.columns import Names, positions
-from jaxgmm.core.compilation import to_host
 from jaxgmm.core.families import FAMILIES, family_named
+from jaxgmm.core.init import check_method
 from jaxgmm.core.model import GMM, assemble
-from jaxgmm.core.random import as_key
-from jaxgmm.core.starts import check_method
-from jaxgmm.fitting.data.padding import padded_length
-from jaxgmm.fitting.validation import as_count, as_flag, as_key_words, as_labels, as_numbers, check_model
+from jaxgmm.data.padding import padded_length
+from jaxgmm.data.validation import as_count, as_flag, as_key_words, as_labels, as_numbers, check_model
 from jaxgmm.fitting.wrappers import as_run, measures
 from jaxgmm.protocols import Trainer, name_of, runs_eagerly
+from jaxgmm.runtime.dispatch import to_host
+from jaxgmm.runtime.random import as_key
 
 SAMPLE_ROWS = 4096
 SAMPLE_ROWS_PER_COMPONENT = 16

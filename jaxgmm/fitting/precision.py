@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM, float32_resolves
-from jaxgmm.fitting.data.sources import pieces
+from jaxgmm.data.sources import pieces
 
 if TYPE_CHECKING:
-    from jaxgmm.fitting.data.summary import Summary
-    from jaxgmm.fitting.execution.devices import Devices
+    from jaxgmm.data.summary import Summary
     from jaxgmm.fitting.options import Options
     from jaxgmm.fitting.problem import Problem
+    from jaxgmm.runtime.devices import Devices
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 REMEDY = "a mesh of TPUs has no float64; centre and scale the columns, and bring the weights near 1"

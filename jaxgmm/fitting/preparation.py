@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from jaxgmm.core.families import FAMILIES
-from jaxgmm.core.families.axial import redundant_axes
+from jaxgmm.core.families.base import redundant_axes
 from jaxgmm.core.floors import negligible_variances
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
-from jaxgmm.fitting.data.sources import ColumnSubset, Source, pieces
-from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.data.redundancy import Redundancy, linear_relations
+from jaxgmm.data.sources import ColumnSubset, Source, pieces
 from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.problem import Memo, Problem, remembered
-from jaxgmm.fitting.redundancy import Redundancy, linear_relations
 from jaxgmm.protocols import promises
+from jaxgmm.runtime.devices import Devices
 
 
 def prepare(options: Options, source: Source, devices: Devices, memo: Memo = None) -> Problem:

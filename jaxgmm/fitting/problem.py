@@ -9,34 +9,37 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxgmm.core import expectation, starts
-from jaxgmm.core.blocks import sum_all
+from jaxgmm.core import init
 from jaxgmm.core.columns import Names, first_names, in_order, unnamed
-from jaxgmm.core.compilation import compiled, to_host
+from jaxgmm.core.e_step import e_step
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
-from jaxgmm.core.random import fold_in, split
+from jaxgmm.core.population import evaluate_population
 from jaxgmm.core.spacing import Spacing, continuous_values, has_two_points, spacing_of, spacing_of_counts
 from jaxgmm.core.statistics import Stats
-from jaxgmm.fitting.data import imputation
-from jaxgmm.fitting.data.padding import pad, padded_length
-from jaxgmm.fitting.data.samples import Interest, Sample, Sampler, StratifiedSample, interest_beyond
-from jaxgmm.fitting.data.sources import Source, even_blocks, pieces, stream_block_rows
-from jaxgmm.fitting.data.summary import Summary, summarise
-from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.data import imputation
+from jaxgmm.data.padding import pad, padded_length
+from jaxgmm.data.redundancy import Redundancy
+from jaxgmm.data.samples import Interest, Sample, Sampler, StratifiedSample, interest_beyond
+from jaxgmm.data.sources import Source, even_blocks, pieces, stream_block_rows
+from jaxgmm.data.summary import Summary, summarise
+from jaxgmm.fitting.convergence import Settings, default_tolerance
 from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.precision import FLOAT64, dtype_for
-from jaxgmm.fitting.redundancy import Redundancy
-from jaxgmm.fitting.stopping import Settings, default_tolerance
 from jaxgmm.protocols import Trainer
+from jaxgmm.runtime.blocks import sum_all
+from jaxgmm.runtime.compilation import compiled
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.dispatch import to_host
+from jaxgmm.runtime.random import fold_in, split
 
 T = TypeVar("T")
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing a start where cells are missing
 Memo = dict[Any, Any] | None
 
-_compiled_start = compiled("k", "method", "covariance", effort="least")(starts.start)
-_eager_start = np.errstate(all="ignore")(starts.start)
+_compiled_start = compiled("k", "method", "covariance", effort="least")(init.start)
+_eager_start = np.errstate(all="ignore")(init.start)
 
 
 def once(method: Callable[["Problem"], T]) -> T:
@@ -146,7 +149,9 @@ class Problem:
             nothing = np.zeros((1, self.dims), self.dtype), np.zeros(1, self.dtype), 1  # for an idle process
             blocks: Any = chain([nothing], even_blocks(self.source.parts(), rows, self.dtype))
             for x, weights, real in blocks:
-                yield expectation.e_step(model, x[:real], weights[:real], moments, self.options.missing).sums
+                yield e_step(
+                    model, x[:real], weights[:real], moments, missing=self.options.missing
+                ).accumulator
 
         sums = jax.tree.map(lambda own: self.devices.gather(np.asarray(own)).sum(0), sum_all(block_sums()))
         settings = self.settings
@@ -205,7 +210,7 @@ class Problem:
             counts = np.concatenate([counts * complete, np.repeat(~complete, len(sample), axis=1)], axis=1)
         return spacing_of_counts(values, counts, np.bool_(two_points))
 
-    def _start(self, sample: Sample, index: int, care: starts.Care, covariance: str, drawn_for: Any) -> GMM:
+    def _start(self, sample: Sample, index: int, care: init.Care, covariance: str, drawn_for: Any) -> GMM:
         """``drawn_for`` tells this sample and use from the others of this size."""
         options, (x, weights) = self.options, sample
         length = min(self.length, options.sample_rows(self.dims)) if self.compiled_start else len(x)
@@ -221,7 +226,7 @@ class Problem:
 
     def _focused_sample(self, judge: str) -> Sample:
         """One in which remote rows are likelier to be."""
-        pilot = self._start(self.plain_sample, 0, starts.PILOT, judge, "pilot")
+        pilot = self._start(self.plain_sample, 0, init.PILOT, judge, "pilot")
         return self._draw(interest_beyond(pilot, self.plain_sample))
 
     @np.errstate(all="ignore")
@@ -231,7 +236,7 @@ class Problem:
         Where whole blocks are missing, hot-deck imputation joins the halves of different clusters. That makes
         clusters, and correlations, that no observed cell contradicts until EM has run.
         """
-        options, care = self.options, starts.care_for(self.options.k)
+        options, care = self.options, init.care_for(self.options.k)
         x: Any
         weights: Any
         x, weights = observed[0].astype(self.dtype), (observed[1] / observed[1].mean()).astype(self.dtype)
@@ -244,7 +249,7 @@ class Problem:
 
         def trial_log_likelihood(start: GMM) -> float:
             stepped = imputation.after_steps(start, x, weights, floor, TRIAL_STEPS)
-            log_likelihood = expectation.evaluate_population(stepped, x, weights, missing=True)
+            log_likelihood = evaluate_population(stepped, x, weights, missing=True)
             return float(np.nan_to_num(log_likelihood, nan=-np.inf))
 
         again = self._shared(("redrawn", options.k, self.dtype, drawn_for), redrawn)
@@ -258,7 +263,7 @@ class Problem:
     def _labelled_start(self, labels: np.ndarray) -> GMM:
         x, weights = map(np.concatenate, zip(*pieces(self.source.parts()), strict=True))
         rows: Any = labels, *self._whole((x, weights)), self.spacing.steps
-        return starts.from_labels(*rows, k=self.options.k, covariance=self.options.covariance)
+        return init.from_labels(*rows, k=self.options.k, covariance=self.options.covariance)
 
     @once
     def starts(self) -> GMM:
@@ -270,7 +275,7 @@ class Problem:
         if len(made) < count:
             observed, sample, judge = self.observed_sample, self.plain_sample, None
             if not self.is_small:
-                judge = starts.judge_for(options.covariance).name
+                judge = init.judge_for(options.covariance).name
                 name = judge, options.k, self.dtype
                 observed = self._shared(name, partial(self._focused_sample, judge))
                 sample = self._shared(("imputed", name), partial(self._whole, observed))
@@ -279,7 +284,7 @@ class Problem:
                 if index == 0 and options.k > 1 and options.missing and np.isnan(observed[0]).any():
                     made.append(self._start_with_missing(observed, sample, judge))
                 else:
-                    care = starts.care_for(options.k, index)
+                    care = init.care_for(options.k, index)
                     made.append(self._start(sample, index, care, options.covariance, judge))
         return jax.tree.map(
             lambda *leaves: np.array([np.asarray(leaf) for leaf in leaves], self.dtype), *made

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm.core import description
-from jaxgmm.core.backend import is_traced
+import jaxgmm.summary as summaries
 from jaxgmm.core.columns import listed
-from jaxgmm.core.compilation import to_host
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
-from jaxgmm.fitting.inference import penalised
+from jaxgmm.inference import penalised
+from jaxgmm.runtime.arrays import is_traced
+from jaxgmm.runtime.dispatch import to_host
 
 
 @jax.tree_util.register_dataclass
@@ -66,7 +66,7 @@ class FitResult:
         """The Bayesian information criterion on the fitted rows; lower is better."""
         return penalised("bic", self.model.num_parameters, self.log_likelihood, self.total_weight)
 
-    def summary(self) -> description.Report:
+    def summary(self) -> summaries.Report:
         """The family, likelihood and BIC, and each component's size, means and deviations by column.
 
         It is a string, which shows as tables in a notebook.
@@ -79,19 +79,19 @@ class FitResult:
     def _repr_html_(self) -> str:
         return self._report(brief=True)._repr_html_()
 
-    def _report(self, brief: bool) -> description.Report:
-        if not description.is_describable(self.model) or self.total_weight is None or is_traced(self):
+    def _report(self, brief: bool) -> summaries.Report:
+        if not summaries.is_describable(self.model) or self.total_weight is None or is_traced(self):
             fields = f"log_likelihood={self.log_likelihood}, steps={self.steps}, converged={self.converged}"
-            return description.Report.of(f"{type(self).__name__}({fields})")
+            return summaries.Report.of(f"{type(self).__name__}({fields})")
         model, rows, mean = to_host(self.model), float(self.total_weight), float(self.log_likelihood)
         parameters = model.num_parameters
         # Weights that sum to 1 say nothing of the number of rows.
         bic = f"{penalised('bic', parameters, mean, rows):.2f}" if rows > 1.001 else "undefined"
-        steps = description.counted(int(self.steps), "step")
+        steps = summaries.counted(int(self.steps), "step")
         lines = [
-            description.heading(model),
-            f"Log-likelihood: {rows * mean:.2f} on {description.counted(rows, 'row')} ({mean:.4f} a row)",
-            f"BIC: {bic} (lower is better), with {description.counted(parameters, 'parameter')}",
+            summaries.heading(model),
+            f"Log-likelihood: {rows * mean:.2f} on {summaries.counted(rows, 'row')} ({mean:.4f} a row)",
+            f"BIC: {bic} (lower is better), with {summaries.counted(parameters, 'parameter')}",
             f"{'Converged' if self.converged else 'Not converged'} after {steps}",
         ]
         if self.redundant is not None and len(redundant := np.flatnonzero(self.redundant)):
@@ -101,10 +101,10 @@ class FitResult:
             lines.append(f"Regularised covariance: component {', '.join(map(str, regularised))}")
         if len(floored := np.flatnonzero(self.floored)):
             lines.append(f"Held up by the variance floor: component {', '.join(map(str, floored))}")
-        table = description.components(model, rows, description.BRIEF if brief else None)
-        return description.Report.of("\n".join(lines), *table, *self._further(brief))
+        table = summaries.components(model, rows, summaries.BRIEF if brief else None)
+        return summaries.Report.of("\n".join(lines), *table, *self._further(brief))
 
-    def _further(self, brief: bool) -> list[str | description.Grid]:
+    def _further(self, brief: bool) -> list[str | summaries.Grid]:
         return []
 
 

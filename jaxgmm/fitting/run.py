@@ -8,24 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgmm.core import starts as core_starts
+from jaxgmm.core import init as core_starts
 from jaxgmm.core.columns import unnamed
-from jaxgmm.core.compilation import compiled, keeps_float64
-from jaxgmm.core.expectation import e_step
+from jaxgmm.core.e_step import e_step
 from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
-from jaxgmm.core.random import as_key, fold_in
 from jaxgmm.core.spacing import column_moments, dead_columns, observed_moments, traced_spacing, weighted_rows
+from jaxgmm.data.rows import traced_rows, traced_weights
+from jaxgmm.data.tables import read_table
+from jaxgmm.data.validation import as_key_words
 from jaxgmm.fitting import finishing
-from jaxgmm.fitting.data.rows import traced_rows, traced_weights
-from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.fitting.convergence import Settings, default_tolerance
 from jaxgmm.fitting.loop import Loop
 from jaxgmm.fitting.options import check_serves, checked_missing, resolved_trainer
 from jaxgmm.fitting.results import FitResult
-from jaxgmm.fitting.stopping import Settings, default_tolerance
-from jaxgmm.fitting.validation import as_key_words
 from jaxgmm.fitting.wrappers import as_run
 from jaxgmm.protocols import Trainer
+from jaxgmm.runtime.compilation import compiled
+from jaxgmm.runtime.dispatch import keeps_float64
+from jaxgmm.runtime.random import as_key, fold_in
 
 _start = compiled("k", "method", "covariance")(core_starts.start)
 
@@ -125,7 +126,7 @@ def _run(
             standing,
             settings,
             rows,
-            lambda model, moments: e_step(model, x, weights, moments, missing),
+            lambda model, moments: e_step(model, x, weights, moments, missing=missing),
             partial(trainer.finish, as_key(key), fit.state),
         )
     else:  # there is no floor to lift, so the passes that would check for one need not be compiled

@@ -8,22 +8,21 @@ from typing import Any
 
 import jax
 
-from jaxgmm import registry
-from jaxgmm.core.compilation import to_host
-from jaxgmm.core.description import Grid, counted
+from jaxgmm import inference, registry
 from jaxgmm.core.families import CODES, Family, family_named
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
-from jaxgmm.fitting import inference
+from jaxgmm.data.sources import ArraySource
+from jaxgmm.data.summary import Summary
+from jaxgmm.data.validation import as_count, as_flag
 from jaxgmm.fitting.candidates import Key, Search, compare, scaled_penalty
-from jaxgmm.fitting.data.sources import ArraySource
-from jaxgmm.fitting.data.summary import Summary
-from jaxgmm.fitting.execution.devices import Devices
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
-from jaxgmm.fitting.validation import as_count, as_flag
 from jaxgmm.protocols import runs_eagerly
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.dispatch import to_host
+from jaxgmm.summary import Grid, counted
 
 CRITERIA = ("bic", "aic", "icl", "held-out")
 # By default all fourteen families are tried up to this many columns, and this many rows x columns squared.

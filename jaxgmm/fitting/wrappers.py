@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, choose, cond
 from jaxgmm.core.floors import AT_THE_FLOOR
 from jaxgmm.core.geometry import column_variances, diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
 from jaxgmm.protocols import Trainer, runs_eagerly
+from jaxgmm.runtime.arrays import any_in_batch, choose, cond
 
 # The most that one extrapolation may add to the logarithm of a weight or a variance.
 LONGEST_LOG_STEP = 1.0

@@ -14,16 +14,16 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxgmm
-from jaxgmm.core.compilation import to_host
 from jaxgmm.core.families import FAMILIES, family_named
 from jaxgmm.core.floors import Floors, floored_directions
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM, assemble, in_family
-from jaxgmm.fitting import validation
-from jaxgmm.fitting.data.frames import Frame
-from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.data import validation
+from jaxgmm.data.frames import Frame
+from jaxgmm.data.tables import read_table
 from jaxgmm.fitting.options import check_serves
 from jaxgmm.fitting.wrappers import Ridge
+from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.sklearn import layout
 
 CLASSIC_TYPES = ("full", "tied", "diag", "spherical")

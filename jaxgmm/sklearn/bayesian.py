@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 import jaxgmm
-from jaxgmm.core.backend import matmul
-from jaxgmm.core.compilation import to_host
-from jaxgmm.core.families.axial import REDUNDANT_VARIANCE
+from jaxgmm.core.families.base import REDUNDANT_VARIANCE
 from jaxgmm.core.floors import FLOOR_SHARE, Floors
 from jaxgmm.core.model import GMM
-from jaxgmm.fitting.data.sources import pieces
-from jaxgmm.fitting.validation import vouched_for
+from jaxgmm.data.sources import pieces
+from jaxgmm.data.validation import vouched_for
+from jaxgmm.runtime.arrays import matmul
+from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.sklearn import layout
 from jaxgmm.sklearn.base import Mixture
 

@@ -12,16 +12,16 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 import jaxgmm
-from jaxgmm.core.compilation import to_host
 from jaxgmm.core.floors import FLOOR_SHARE
 from jaxgmm.core.spacing import observed_moments, rounding_variances, spacing_of
-from jaxgmm.fitting import validation
-from jaxgmm.fitting.data.sources import ArraySource
-from jaxgmm.fitting.data.summary import summarise
-from jaxgmm.fitting.data.tables import read_table
-from jaxgmm.fitting.execution.devices import Devices
-from jaxgmm.fitting.redundancy import Redundancy
+from jaxgmm.data import validation
+from jaxgmm.data.redundancy import Redundancy
+from jaxgmm.data.sources import ArraySource
+from jaxgmm.data.summary import summarise
+from jaxgmm.data.tables import read_table
 from jaxgmm.protocols import promises
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.sklearn.base import checked_rows, checked_weights
 
 # Of the variance between the classes: what the default prior pulls towards, if no class varies in a column.

@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxgmm.core.families import Family, family_named
 from jaxgmm.core.geometry import column_variances, covariances
-from jaxgmm.core.linalg import diagonals, inverse_upper, positive_definite, symmetric_product
-from jaxgmm.core.maximisation import m_step
+from jaxgmm.core.m_step import m_step
 from jaxgmm.core.model import GMM, assemble, check_shapes, in_family
-from jaxgmm.core.statistics import own_statistics
-from jaxgmm.fitting.validation import vouched_for
+from jaxgmm.core.statistics import expected_statistics
+from jaxgmm.data.validation import vouched_for
+from jaxgmm.runtime.linalg import diagonals, inverse_upper, positive_definite, symmetric_product
 
 PROJECTION_STEPS = 10  # the M-steps of some families iterate
 
@@ -96,7 +96,7 @@ def nearest_in_family(model: GMM, covariance: str) -> GMM:
         axes = np.eye(model.num_dimensions, dtype=model.dtype) if nearest.axes is None else nearest.axes
         full = axes.mT @ scatters @ axes
         nearest = m_step(
-            own_statistics(nearest, "full").replace(second=diagonals(full), full=full, floor=None)
+            expected_statistics(nearest, "full").replace(second=diagonals(full), full=full, floor=None)
         )
     return nearest
 

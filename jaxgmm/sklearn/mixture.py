@@ -8,11 +8,12 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 
 import jaxgmm
+from jaxgmm import inference
 from jaxgmm.core.families import CODES, FAMILIES, family_named
-from jaxgmm.core.families.axial import redundant_axes
+from jaxgmm.core.families.base import redundant_axes
 from jaxgmm.core.model import GMM
-from jaxgmm.fitting import inference, validation
-from jaxgmm.fitting.data.tables import read_table
+from jaxgmm.data import validation
+from jaxgmm.data.tables import read_table
 from jaxgmm.fitting.online import Batch, Learner, Method
 from jaxgmm.fitting.options import resolved_trainer
 from jaxgmm.sklearn.base import CLASSIC_TYPES, Mixture, is_plain_em

@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 import jaxgmm
-from jaxgmm.core import densities, expectation, kernel, linalg
+from jaxgmm.core import densities, e_step
 from jaxgmm.core.families import FAMILIES
+from jaxgmm.core.init import kmeans
 from jaxgmm.core.model import assemble
-from jaxgmm.core.starts import partitions
+from jaxgmm.runtime import linalg, native
 
 RUNNER = os.environ.get("JAXGMM_KERNEL_RUNNER")
 TOLERANCES = {np.float32: 3e-5, np.float64: 2e-13}
@@ -35,10 +36,10 @@ def as_module(process):
     return SimpleNamespace(run=run)
 
 
-@pytest.fixture(scope="module", params=["runner"] if RUNNER else kernel.modules())
+@pytest.fixture(scope="module", params=["runner"] if RUNNER else native.modules())
 def module(request):
     if not RUNNER:
-        yield kernel.modules()[request.param]
+        yield native.modules()[request.param]
         return
     with subprocess.Popen(shlex.split(RUNNER), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield as_module(process)
@@ -47,8 +48,8 @@ def module(request):
 
 @pytest.fixture(autouse=True)
 def in_use(module, monkeypatch):
-    monkeypatch.setattr(kernel, "_module", lambda: module)
-    monkeypatch.setattr(kernel, "thread_limit", lambda: 3)
+    monkeypatch.setattr(native, "_module", lambda: module)
+    monkeypatch.setattr(native, "thread_limit", lambda: 3)
 
 
 def mixture(random, family, k, columns, spread, upper=False):
@@ -106,10 +107,10 @@ def check(random, model, x, dtype, moments="diagonal", looser=1):
 
     padded = np.where(weights[:, None] > 0, x, np.nan)
     sums, weighted = (
-        expectation.measure(model, padded, weights, moments),
+        e_step.accumulate(model, padded, weights, moments),
         (shares.T * weights)[..., None] * gaps,
     )
-    for found in (sums, expectation.measure(model, padded, weights, None)):
+    for found in (sums, e_step.accumulate(model, padded, weights, None)):
         assert_close(
             found.total_log_likelihood, weights @ log_prob, weights @ size, tolerance / 10, "likelihood"
         )
@@ -200,7 +201,7 @@ def test_a_row_that_is_not_finite_spoils_only_its_own_answers(k, dtype):
     assert np.flatnonzero(~np.isfinite(densities.log_prob(model, x))).tolist() == [5, 700, 2099]
     assert np.flatnonzero(np.isnan(densities.responsibilities(model, x)[:, 0])).tolist() == [5, 700, 2099]
     assert not np.isfinite(
-        jaxgmm.Stats(model, *expectation.measure(model, x, np.ones(2100, dtype), "diagonal")).log_likelihood
+        jaxgmm.Stats(model, *e_step.accumulate(model, x, np.ones(2100, dtype), "diagonal")).log_likelihood
     )
 
 
@@ -221,10 +222,10 @@ def test_a_stack_gives_each_member_s_sums(members, dtype):
     random = np.random.default_rng(0)
     models = [mixture(random, "full", 5, 9, 1).astype(dtype) for _ in range(members)]
     x, weights = drawn(random, models[0], 1500).astype(dtype), np.ones(1500, dtype)
-    stacked = expectation.measure(jaxgmm.stack(models), x, weights, "full").full
-    each = np.array([expectation.measure(model, x, weights, "full").full for model in models])
+    stacked = e_step.accumulate(jaxgmm.stack(models), x, weights, "full").full
+    each = np.array([e_step.accumulate(model, x, weights, "full").full for model in models])
     assert_close(stacked, each, abs(each).max(), TOLERANCES[dtype], "full")
-    np.testing.assert_array_equal(stacked, expectation.measure(jaxgmm.stack(models), x, weights, "full").full)
+    np.testing.assert_array_equal(stacked, e_step.accumulate(jaxgmm.stack(models), x, weights, "full").full)
 
 
 @both_dtypes
@@ -253,5 +254,5 @@ def test_seeds(dtype):
     z, weights = random.normal(size=(701, 5)).astype(dtype), random.integers(3, size=701).astype(dtype)
     draws = random.random((9, 4)).astype(dtype)
     np.testing.assert_array_equal(
-        kernel.seed_rows(draws, z, weights), partitions._portable_kmeans_pp(draws, z, weights)
+        native.seed_rows(draws, z, weights), kmeans._portable_kmeans_pp(draws, z, weights)
     )

@@ -11,8 +11,9 @@ import reference
 from reference import ALL_FAMILIES, clusters, random_model
 
 import jaxgmm
-from jaxgmm.core import blocks, forms, portable
-from jaxgmm.core.starts import partitions
+from jaxgmm.core import e_step, parameterisations
+from jaxgmm.core.init import kmeans
+from jaxgmm.runtime import blocks
 
 MOMENTS = {"diagonal": [], "scatter": ["scatter"], "full": ["full"]}
 
@@ -72,25 +73,29 @@ def test_passes_at_every_vector_width(family, moments, columns, k, dtype, tolera
     ("family", "moments"),
     [("diag", "diagonal"), ("tied", "scatter"), ("semi-tied", "full"), ("full", "full")],
 )
-def test_portable_forms(form, family, moments, monkeypatch):
-    monkeypatch.setattr(blocks, "CPU_BLOCK", (128, 2**21))
+def test_portable_forms(form, family, moments):
     model, x, weights = random_model(family, k=4), clusters(), uneven_weights(900)
 
     @jax.jit
-    def measure(model, x):
-        made = (forms.Direct if form == "direct" else forms.Expanded)(model, x[0], moments)
-        made = forms.Mixed(made, 2) if form == "mixed" else made
-        return made.sums(x, weights, 1), made.in_order(made.log_joint(x[:5].T)[0])
+    def accumulate(model, x):
+        made = (parameterisations.Direct if form == "direct" else parameterisations.Expanded)(
+            model, x[0], moments
+        )
+        made = parameterisations.Mixed(made, 2) if form == "mixed" else made
+        sums = blocks.sum_blocks(partial(e_step.block_statistics, made), x, weights, 128)
+        return made.finish(sums), made.in_order(made.log_joint(x[:5].T)[0])
 
-    sums, log_joint = measure(model, np.where(weights[:, None] > 0, x, np.nan))
+    sums, log_joint = accumulate(model, np.where(weights[:, None] > 0, x, np.nan))
     assert_sums(sums, model, x, weights, moments, 5e-5)
     np.testing.assert_allclose(log_joint.T, reference.log_joint(model, x[:5]), rtol=1e-4, atol=1e-4)
 
 
 def test_portable_pass_picks_an_accurate_form_for_each_member_of_a_stack(monkeypatch):
-    monkeypatch.setattr(portable, "WORTH_EXPANDING", 0)
-    monkeypatch.setattr(portable, "WORTH_MIXING", 0)
-    measure = jax.jit(jax.vmap(partial(portable.sums, moments="diagonal", copies=2), (0, None, None)))
+    monkeypatch.setattr(parameterisations, "WORTH_EXPANDING", 0)
+    monkeypatch.setattr(parameterisations, "WORTH_MIXING", 0)
+    measure = jax.jit(
+        jax.vmap(partial(e_step._accumulate_blocks, moments="diagonal", copies=2), (0, None, None))
+    )
     near, weights = random_model("diag", k=8), np.ones(900, np.float32)
     for far_components in (0, 1, 4):
         far = np.arange(8)[:, None] < far_components
@@ -109,7 +114,7 @@ def test_scatter_of_tight_clusters_far_apart():
 
 
 @pytest.mark.parametrize(
-    "measure", [jaxgmm.e_step, jax.jit(partial(portable.sums, moments="diagonal", copies=1))]
+    "measure", [jaxgmm.e_step, jax.jit(partial(e_step._accumulate_blocks, moments="diagonal", copies=1))]
 )
 def test_long_sums_keep_float32_precision(measure):
     x = np.tile(np.float32([0.1, 0.7]), 3_000_000)[:, None]
@@ -141,7 +146,7 @@ def test_nested_vmap_over_models_and_data():
 def test_e_step_holds_no_rows_by_components_array():
     model, x = random_model("diag", k=512, columns=39), jax.ShapeDtypeStruct((1_000_000, 39), np.float32)
     weights = jax.ShapeDtypeStruct((1_000_000,), np.float32)
-    for measure in (jaxgmm.e_step, partial(portable.sums, moments="diagonal", copies=1)):
+    for measure in (jaxgmm.e_step, partial(e_step._accumulate_blocks, moments="diagonal", copies=1)):
         if jax.default_backend() == "cpu":
             assert (
                 jax.jit(measure).lower(model, x, weights).compile().memory_analysis().temp_size_in_bytes
@@ -159,10 +164,10 @@ def test_statistics_add_across_chunks():
 
 def test_both_seedings_choose_the_same_rows():
     z, weights = clusters(rows=700), uneven_weights(700)
-    draws = partitions.seeding_draws(jax.random.key(0), 1, 9)[0]
+    draws = kmeans.seeding_draws(jax.random.key(0), 1, 9)[0]
     labels = [
         np.asarray(jax.jit(seed)(draws, z, weights))
-        for seed in (partitions.greedy_kmeans_pp, partitions._portable_kmeans_pp)
+        for seed in (kmeans.greedy_kmeans_pp, kmeans._portable_kmeans_pp)
     ]
     assert len(set(labels[0])) == 9
     np.testing.assert_array_equal(*labels)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgmm.core import kernel, random
+from jaxgmm.runtime import native, random
 
 SEEDS = [0, 1, 2**31 - 1]
 
@@ -16,7 +16,7 @@ def words(key):
 @pytest.fixture(params=["kernel", "portable"], autouse=True)
 def generator(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(kernel, "is_built", lambda: False)
+        monkeypatch.setattr(native, "is_built", lambda: False)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

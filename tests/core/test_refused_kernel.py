@@ -6,7 +6,7 @@ PROGRAM = """
 import ctypes, types, jax, numpy, jaxgmm
 jax.config.update("jax_num_cpu_devices", 2)  # an error, had importing started the backend
 handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda frame: None)
-jaxgmm.core.kernel._module = lambda: types.SimpleNamespace(handler=lambda: jax.ffi.pycapsule(handler))
+jaxgmm.runtime.native._module = lambda: types.SimpleNamespace(handler=lambda: jax.ffi.pycapsule(handler))
 print(jaxgmm.has_cpu_kernel())
 model = jaxgmm.GMM(numpy.ones(1, "f4"), numpy.zeros((1, 1), "f4"), numpy.ones((1, 1), "f4"))
 print(f"{jax.jit(jaxgmm.log_prob)(model, numpy.zeros((9, 1), 'f4'))[0]:.4f}")

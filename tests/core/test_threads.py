@@ -7,11 +7,10 @@ import sys
 import joblib
 import pytest
 
-from jaxgmm.core import kernel
-from jaxgmm.core.kernel import threads
+from jaxgmm.runtime import native, threads
 
 pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or threads.cores() < 2 or not kernel.is_built(),
+    sys.platform != "linux" or threads.cores() < 2 or not native.is_built(),
     reason="counts the kernel's threads, of which there must be room for two",
 )
 
@@ -23,7 +22,7 @@ model = jaxgmm.GMM(numpy.full(16, 1 / 16), x[:16], x[:16])
 for limit in ({limit}, contextlib.nullcontext):
     with limit():
         before = set(os.listdir("/proc/self/task"))
-        jaxgmm.core.densities.log_prob(jaxgmm.core.compilation.to_host(model), x)
+        jaxgmm.core.densities.log_prob(jaxgmm.runtime.dispatch.to_host(model), x)
         print(len(set(os.listdir("/proc/self/task")) - before))
 """
 
@@ -46,7 +45,7 @@ def test_threadpool_limits_even_around_the_first_call():
 
 def test_joblib_s_workers_share_the_cores():
     with joblib.parallel_config("loky", inner_max_num_threads=1):
-        limits = joblib.Parallel(2)(joblib.delayed(kernel.thread_limit)() for _ in range(2))
+        limits = joblib.Parallel(2)(joblib.delayed(native.thread_limit)() for _ in range(2))
     assert limits == [1, 1]
 
 

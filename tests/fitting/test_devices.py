@@ -11,7 +11,7 @@ import pytest
 from reference import TRAINERS, clusters, random_model
 
 import jaxgmm
-from jaxgmm.fitting.data import sources
+from jaxgmm.data import sources
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "several_hosts.py"
 

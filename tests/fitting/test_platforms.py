@@ -9,16 +9,17 @@ import pytest
 from reference import clusters, random_model
 
 import jaxgmm
-from jaxgmm.core import backend, compilation, kernel
 from jaxgmm.fitting.execution import programs, routes
-from jaxgmm.fitting.execution.devices import Devices
+from jaxgmm.runtime import arrays, dispatch, native, platforms
+from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.routes import compiles_scoring
 
 
 @pytest.fixture
 def no_kernel(monkeypatch):
     monkeypatch.delenv("JAXGMM_PORTABLE", raising=False)
-    monkeypatch.setattr(kernel, "_module", lambda: None)
-    monkeypatch.setattr(kernel, "_installed", dict)
+    monkeypatch.setattr(native, "_module", lambda: None)
+    monkeypatch.setattr(native, "_installed", dict)
     monkeypatch.setattr(routes, "_slow_fits", itertools.count())
 
 
@@ -46,10 +47,10 @@ def test_instructions_that_cannot_run_here_are_refused(monkeypatch):
     monkeypatch.delenv("JAXGMM_PORTABLE", raising=False)
     monkeypatch.setenv("JAXGMM_INSTRUCTIONS", "altivec")
     with pytest.raises(ValueError, match=r"JAXGMM_INSTRUCTIONS must be .*; got 'altivec'"):
-        kernel.instructions.__wrapped__()
-    for name in kernel.modules():
+        native.instructions.__wrapped__()
+    for name in native.modules():
         monkeypatch.setenv("JAXGMM_INSTRUCTIONS", name)
-        assert kernel.instructions.__wrapped__() == name
+        assert native.instructions.__wrapped__() == name
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def on_a_tpu(monkeypatch):
     """The second CPU device stands in for one."""
     stand_in = jax.devices("cpu")[1]
     monkeypatch.setattr(
-        compilation, "platform", lambda: "tpu" if jax.default_device.value == stand_in else "cpu"
+        platforms, "platform", lambda: "tpu" if jax.default_device.value == stand_in else "cpu"
     )
     with jax.default_device(stand_in):
         yield stand_in
@@ -78,10 +79,8 @@ def test_float64_fits_leave_a_tpu_for_its_host(on_a_tpu, monkeypatch):
 
 
 def test_float64_models_are_not_scored_on_a_tpu(on_a_tpu):
-    model = compilation.to_host(random_model("diag"))
-    assert routes.compiles_scoring(model, 100) and not routes.compiles_scoring(
-        model.astype(np.float64), 10**9
-    )
+    model = dispatch.to_host(random_model("diag"))
+    assert compiles_scoring(model, 100) and not compiles_scoring(model.astype(np.float64), 10**9)
 
 
 def test_a_mesh_of_tpus_stays_in_float32(monkeypatch):
@@ -97,9 +96,9 @@ def test_a_mesh_of_tpus_stays_in_float32(monkeypatch):
 def test_an_accelerator_s_segment_sums_are_right_and_scatter_nothing(shape):
     random = np.random.default_rng(0)
     values, labels = random.normal(size=shape).astype(np.float32), random.choice([0, 2, 3, 5], shape[0])
-    found = jax.jit(backend._ordered_segment_sum, static_argnums=2)(values, labels, 7)
-    np.testing.assert_allclose(found, backend.segment_sum(values.astype(float), labels, 7), atol=1e-5)
-    summed = jax.jit(lambda values, labels: backend.segment_sum(values, labels, 7))
+    found = jax.jit(arrays._ordered_segment_sum, static_argnums=2)(values, labels, 7)
+    np.testing.assert_allclose(found, arrays.segment_sum(values.astype(float), labels, 7), atol=1e-5)
+    summed = jax.jit(lambda values, labels: arrays.segment_sum(values, labels, 7))
     assert (
         "stablehlo.scatter" not in jax.export.export(summed, platforms=["cuda"])(values, labels).mlir_module()
     )

@@ -13,8 +13,7 @@ from jaxgmm_plugins.em import EM
 from reference import ALL_FAMILIES, FAMILIES, clusters, random_model
 
 import jaxgmm
-from jaxgmm.core import compilation, kernel
-from jaxgmm.fitting.execution import routes
+from jaxgmm.runtime import compilation, native, routes
 from jaxgmm.sklearn import GaussianMixture
 
 SEARCHES = {"genetic": {"population": 3, "founder_steps": 2, "offspring_steps": 2}, "swap": {"steps": 3}}
@@ -67,7 +66,7 @@ def test_whole_fits_agree_across_routes(start, family):
 def test_the_eager_route_without_the_kernel(family, monkeypatch):
     x, options = clusters(rows=30_000, k=5), {"covariance": family, "max_steps": 5}
     expected = jaxgmm.fit(x, 8, **options)
-    monkeypatch.setattr(kernel, "_module", lambda: None)
+    monkeypatch.setattr(native, "_module", lambda: None)
     assert_same_fit(jaxgmm.fit(x, 8, compiled=False, **options), expected, 2e-4)
 
 

@@ -7,8 +7,8 @@ import pytest
 from reference import TRAINERS, by_first_column, clusters
 
 import jaxgmm
+from jaxgmm.data import sources
 from jaxgmm.fitting import fit as fit_module
-from jaxgmm.fitting.data import sources
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """The covariance families. A new one is an entry here, of a class that says how it is fitted."""
 
-from jaxgmm.core.families.axial import Family
+from jaxgmm.core.families.base import Family
 from jaxgmm.core.families.matrix import EqualVolumes, MatrixFamily, Proportional
-from jaxgmm.core.families.turning import TurningFamily
+from jaxgmm.core.families.orthogonal import OrthogonalFamily
 
 FAMILIES = {
     family.name: family
@@ -15,10 +15,10 @@ FAMILIES = {
         Family("diag", "V", "V", within="common-axes"),
         MatrixFamily("tied", "E", "E", "semi-tied", "shared"),
         Proportional("VEE", "V", "E", "semi-tied", "shared"),
-        TurningFamily("EVE", "E", "V", "VVE", "shared", orthogonal=True),
-        TurningFamily("VVE", "V", "V", "common-axes", "shared", orthogonal=True),
-        TurningFamily("EEV", "E", "E", "VEV", "own", orthogonal=True),
-        TurningFamily("VEV", "V", "E", "full", "own", orthogonal=True),
+        OrthogonalFamily("EVE", "E", "V", "VVE", "shared", orthogonal=True),
+        OrthogonalFamily("VVE", "V", "V", "common-axes", "shared", orthogonal=True),
+        OrthogonalFamily("EEV", "E", "E", "VEV", "own", orthogonal=True),
+        OrthogonalFamily("VEV", "V", "E", "full", "own", orthogonal=True),
         EqualVolumes("EVV", "E", "V", "full", "own"),
         MatrixFamily("full", "V", "V", None, "own"),
         Family("common-axes", "V", "V", "semi-tied", "shared", orthogonal=True),

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.backend import any_in_batch, cond, map_where, namespace, stop_gradient
-from jaxgmm.core.families.axial import Family
+from jaxgmm.core.families.base import Family
 from jaxgmm.core.families.pooling import common_log_volume, volumes_for
 from jaxgmm.core.geometry import (
     diagonal_along_axes,
@@ -17,7 +16,9 @@ from jaxgmm.core.geometry import (
     matrix_along_axes,
     weighted_mean,
 )
-from jaxgmm.core.linalg import (
+from jaxgmm.core.statistics import Stats, component_covariances, within_scatter
+from jaxgmm.runtime.arrays import any_in_batch, cond, map_where, namespace, stop_gradient
+from jaxgmm.runtime.linalg import (
     SMALL,
     cholesky,
     diagonal_matrices,
@@ -30,7 +31,6 @@ from jaxgmm.core.linalg import (
     solve_lower,
     symmetric_product,
 )
-from jaxgmm.core.statistics import Stats, component_covariances, within_scatter
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM

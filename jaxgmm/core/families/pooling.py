@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxgmm.core.backend import matmul, namespace
+from jaxgmm.runtime.arrays import matmul, namespace
 
 
 def pooled(volume: str, shape: str, found: Array, lowest: Array, weights: Array, before: Array) -> Array:

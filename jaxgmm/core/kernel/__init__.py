@@ -1,173 +1,81 @@
-"""The CPU kernel, in C++: choosing its build for this processor, and calling it.
+"""The E-step on a CPU: lays a model out for the C++ kernel in this folder, and unpacks its result."""
 
-On NumPy arrays it is a plain call. On JAX's it is an XLA custom call, which runs under ``jit`` and ``vmap``
-like any other operation. Other devices, and every derivative, take the portable pass. So does a build without
-the kernel, or ``JAXGMM_PORTABLE=1``.
-"""
+import itertools
+import math
 
-import ctypes
-import os
-from collections.abc import Callable
-from contextlib import suppress
-from enum import IntEnum
-from functools import cache, partial
-from importlib import import_module
-from typing import Any, TypeVar
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-import threadpoolctl
-from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jax import Array
 
-from jaxgmm.core.kernel import threads
+from jaxgmm.core.geometry import along_axes, log_normalisers, weighted_mean
+from jaxgmm.core.model import GMM, in_family
+from jaxgmm.core.parameterisations import MAX_EXPANDED_DISTANCE, model_centre
+from jaxgmm.core.statistics import Accumulator, products_about_means
+from jaxgmm.runtime.arrays import any_in_batch, cond
+from jaxgmm.runtime.native import Job, run
 
-T = TypeVar("T")
-
-TARGET = "jaxgmm_pass"
-INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # as in CMakeLists.txt
-
-
-class Job(IntEnum):  # as in request.h
-    SUMS, DENSITIES, LABELS, SHARES, LOG_JOINT, SEEDS = range(6)
-    CHOLESKY, INVERSE, PRODUCT, SYMMETRIC_PRODUCT = range(6, 10)
-
-
-@cache
-def _installed() -> dict[str, Any]:
-    found = {}
-    for name in INSTRUCTION_SETS:
-        with suppress(ImportError):
-            found[name] = import_module(f"{__name__}._{name}")
-    return found
+LN2 = math.log(2)
+# A responsibility below this times the component's weight is dropped. All such rows together hold less
+# than this share of the count that the weight implies, and in practice about the dtype's rounding.
+NEGLIGIBLE = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-48}
+MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2}  # as in request.h
 
 
-def modules() -> dict[str, Any]:
-    """By instruction set, the builds of the kernel that this processor can run; the widest comes first."""
-    return {name: module for name, module in _installed().items() if module.supported()}
+def _on_model(
+    job: Job,
+    shape: tuple[int, ...],
+    model: GMM,
+    x: Array,
+    weights: Array | None = None,
+    moments: str | None = None,
+) -> tuple[Array, Array]:
+    """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2."""
+    assert x.shape == (len(x), model.num_dimensions) and (weights is None or weights.shape == x.shape[:1])
+    members, centre, means = model.weights.shape[:-1], model.means[..., 0, :], model.means
+    if model.family.axes == "shared":
+        centre = model_centre(model)
+        means = along_axes(model, means - centre[..., None, :])
+    shared = (None,) * len(members)
+    arrays = [
+        x[shared],
+        centre if weights is None else weights[shared],
+        means,
+        (0.5 / LN2) / model.variances,
+        log_normalisers(model) / LN2,
+    ]
+    arrays += [NEGLIGIBLE[x.dtype] * model.weights, centre, centre if model.axes is None else model.axes]
+    return run(job, members + shape, arrays, MATRICES[model.family.axes], MATRICES[moments]), means
 
 
-def _is_turned_off() -> bool:
-    return os.environ.get("JAXGMM_PORTABLE", "0") not in ("", "0")
+def for_each_row(job: Job, model: GMM, x: Array) -> Array:
+    shape = (len(x), model.num_components) if job in (Job.RESPONSIBILITIES, Job.LOG_JOINT) else (len(x),)
+    return _on_model(job, shape, model, x)[0]
 
 
-@cache
-def instructions() -> str | None:
-    """The set in use. None if the kernel is not built, is turned off, or needs what this processor lacks."""
-    if _is_turned_off():
-        return None
-    usable, wanted = modules(), os.environ.get("JAXGMM_INSTRUCTIONS")
-    if wanted and wanted not in usable:
-        choice = f"must be {' or '.join(usable)} here" if usable else "must be unset where there is no kernel"
-        raise ValueError(f"JAXGMM_INSTRUCTIONS {choice}; got {wanted!r}")
-    return wanted or next(iter(usable), None)
+def accumulate(model: GMM, x: Array, weights: Array, moments: str | None) -> Accumulator:
+    if moments != "scatter":
+        return _accumulate(model, x, weights, moments)
+
+    def component_by_component() -> Accumulator:
+        sums = _accumulate(model, x, weights, "full")
+        return sums._replace(scatter=sums.full.sum(-3), full=None)
+
+    # The cheap scatter is a second moment about the centre, which cancels for clusters far apart.
+    centred = along_axes(model, model.means - weighted_mean(model, model.means))
+    between, within = weighted_mean(model, centred**2), weighted_mean(model, model.variances)
+    cancels = any_in_batch((between > MAX_EXPANDED_DISTANCE[x.dtype] * within).any())
+    # The kernel centres only what it rotates.
+    rotated = in_family(model, "common-axes") if model.axes is None else model
+    return cond(cancels, component_by_component, lambda: _accumulate(rotated, x, weights, moments))
 
 
-@cache
-def _module() -> Any:
-    name = instructions()
-    return name and modules()[name]
-
-
-def is_built() -> bool:
-    return _module() is not None
-
-
-@cache
-def available() -> bool:
-    """Whether the kernel is in use. The first call starts JAX, and registers the kernel with XLA."""
-    if not is_built():
-        return False
-    try:
-        # Until its backend starts JAX only queues a handler, and one refused then stops the backend itself.
-        jax.local_devices(backend="cpu")
-        jax.ffi.register_ffi_target(TARGET, _module().handler(), platform="cpu")
-    except RuntimeError:  # built for another XLA interface, or JAX has no CPU
-        return False
-    return True
-
-
-def why_missing(compiled: bool) -> str | None:
-    """With the remedy. None if the kernel serves that route, or is turned off on purpose."""
-    if _is_turned_off() or (available() if compiled else is_built()):
-        return None
-    if is_built():
-        return "this jaxlib does not accept it; reinstall jaxgmm to rebuild it"
-    if _installed():
-        return "this processor has no AVX2"
-    return "it is not built; on Linux or macOS, install a C++17 compiler and then reinstall jaxgmm"
-
-
-# Loaded on import, or a `threadpool_limits` around the first fit would not find them.
-_LIBRARIES = [ctypes.CDLL(module.__file__) for module in _installed().values()]
-for _library in _LIBRARIES:
-    _library.jaxgmm_set_thread_limit(threads.initial_limit())
-threadpoolctl.register(threads.KernelController)
-
-
-def thread_limit() -> int:
-    """The most threads that a call may use now. Every build of the kernel is given the same limit."""
-    return _LIBRARIES[0].jaxgmm_thread_limit() if _LIBRARIES else threads.initial_limit()
-
-
-def or_else(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: Any) -> T:
-    """``kernel`` on a CPU; its equal ``elsewhere`` for other devices and for derivatives."""
-    if isinstance(arguments[-1], np.ndarray):
-        return (kernel if is_built() else elsewhere)(*arguments)
-    if not available():
-        return elsewhere(*arguments)
-
-    @jax.custom_jvp
-    def either(*arguments: Any) -> T:
-        return lax.platform_dependent(*arguments, cpu=kernel, default=elsewhere)
-
-    either.defjvp(partial(_jvp_of, elsewhere), symbolic_zeros=True)
-    return either(*arguments)
-
-
-def _jvp_of(function: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:
-    """``jax.jvp``, by just those leaves whose tangents are not known to be zero."""
-    leaves, structure = jax.tree.flatten(primals)
-    moving = {
-        at: tangent
-        for at, tangent in enumerate(jax.tree.leaves(tangents))
-        if type(tangent) is not SymbolicZero
-    }
-
-    def of_moving(moved: dict[int, Array]) -> T:
-        return function(
-            *jax.tree.unflatten(structure, [moved.get(at, leaf) for at, leaf in enumerate(leaves)])
-        )
-
-    return jax.jvp(of_moving, ({at: leaves[at] for at in moving},), (moving,))
-
-
-def run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, products: int = 0) -> Any:
-    """The job's result, of this shape. The kernel trusts that, and the shapes of the arrays."""
-    x, dtype = arrays[0], np.int32 if job == Job.SEEDS else arrays[0].dtype
-    if isinstance(x, np.ndarray):
-        out: Any = np.empty(shape, dtype)
-        contiguous = [np.ascontiguousarray(array, x.dtype) for array in arrays]
-        _module().run(job, axes, products, thread_limit(), out, contiguous)
-        return out
-    call = jax.ffi.ffi_call(TARGET, jax.ShapeDtypeStruct(shape, dtype), vmap_method="expand_dims")
-    out = call(
-        *(a.astype(x.dtype) for a in arrays),
-        job=np.int32(job),
-        axes=np.int32(axes),
-        products=np.int32(products),
-    )
-    # Under a caller's shard_map, JAX must know that a custom call's result differs by device.
-    return out + jnp.zeros_like(x, dtype, ())
-
-
-def seed_rows(draws: Array, z: Array, weights: Array) -> Array:
-    return run(Job.SEEDS, draws.shape[:1], [z, weights, draws])
-
-
-def threefry(key: np.ndarray, first: int, count: int) -> np.ndarray:
-    """(count, 2) the random words of the key's counters from ``first`` on."""
-    words = np.empty((count, 2), np.uint32)
-    _module().threefry(int(key[0]), int(key[1]), first, words)
-    return words
+def _accumulate(model: GMM, x: Array, weights: Array, moments: str | None) -> Accumulator:
+    *members, k, dims = model.means.shape
+    shapes: list[tuple[int, ...]] = [(), (), (k,), (k, dims), (k, dims)] if moments else [(), ()]
+    shapes += [(dims, dims)] if moments == "scatter" else [(k, dims, dims)] if moments == "full" else []
+    ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
+    packed, means = _on_model(Job.SUMS, (ends[-1],), model, x, weights, moments)
+    parts = [packed[..., ends[i] : ends[i + 1]].reshape((*members, *shape)) for i, shape in enumerate(shapes)]
+    sums = Accumulator(parts[0] * LN2, *parts[1:5])
+    if moments == "scatter":
+        return sums._replace(scatter=products_about_means(parts[5], sums.counts, sums.first, means))
+    return sums._replace(full=parts[5]) if moments == "full" else sums

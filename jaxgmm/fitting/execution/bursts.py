@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxgmm.fitting.stopping import Standing
+from jaxgmm.fitting.convergence import Standing
 
 # Compiled code cannot be interrupted, so it returns to Python about this often.
 BURST_SECONDS = 0.5

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm.core.compilation import refuse_if_forked, to_host
-from jaxgmm.fitting.data.padding import pad, padded_length
-from jaxgmm.fitting.data.sources import even_blocks, stream_block_rows
+from jaxgmm.data.padding import pad, padded_length
+from jaxgmm.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution import programs
 from jaxgmm.fitting.execution.bursts import BURST_SECONDS, MOST_PASSES, Burst
 from jaxgmm.fitting.execution.routes import fit_pass_seconds
 from jaxgmm.fitting.problem import Problem
+from jaxgmm.runtime.dispatch import to_host
+from jaxgmm.runtime.platforms import refuse_if_forked
 
 
 class Compiled:

@@ -10,13 +10,12 @@ import jax
 import numpy as np
 
 from jaxgmm.core import degeneracy
-from jaxgmm.core.compilation import to_device, to_host
 from jaxgmm.core.floors import Floors, floored_directions
 from jaxgmm.core.model import GMM
-from jaxgmm.core.random import as_key
 from jaxgmm.core.spacing import steps_near
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import finishing
+from jaxgmm.fitting.convergence import Standing
 from jaxgmm.fitting.execution.bursts import Runner
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
 from jaxgmm.fitting.execution.eager import Eager
@@ -24,8 +23,9 @@ from jaxgmm.fitting.execution.routes import routed
 from jaxgmm.fitting.precision import in_enough_precision
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.results import FitInterrupted, FitResult
-from jaxgmm.fitting.stopping import Standing
 from jaxgmm.protocols import name_of, runs_eagerly
+from jaxgmm.runtime.dispatch import to_device, to_host
+from jaxgmm.runtime.random import as_key
 
 Report = Callable[[FitResult], None]
 Pause = Callable[[Callable[[], FitResult]], None]  # after each burst, with the way to the result so far

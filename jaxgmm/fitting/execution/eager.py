@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm.core.blocks import compensated_add
-from jaxgmm.fitting.data.rows import Rows
-from jaxgmm.fitting.data.sources import even_blocks, stream_block_rows
+from jaxgmm.data.rows import Rows
+from jaxgmm.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution.bursts import BURST_SECONDS, MOST_PASSES, Burst
 from jaxgmm.fitting.loop import Loop
 from jaxgmm.fitting.problem import Problem
+from jaxgmm.runtime.blocks import compensated_add
 
 
 class Eager:

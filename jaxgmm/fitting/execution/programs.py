@@ -12,15 +12,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxgmm.core.backend import choose
-from jaxgmm.core.blocks import compensated_add
-from jaxgmm.core.compilation import compiled
 from jaxgmm.core.model import GMM
+from jaxgmm.fitting.convergence import Settings
 from jaxgmm.fitting.execution.bursts import MOST_PASSES
-from jaxgmm.fitting.execution.devices import AXIS, ROWS, Devices
 from jaxgmm.fitting.loop import Loop, LoopState
-from jaxgmm.fitting.stopping import Settings
 from jaxgmm.protocols import Trainer
+from jaxgmm.runtime.arrays import choose
+from jaxgmm.runtime.blocks import compensated_add
+from jaxgmm.runtime.compilation import compiled
+from jaxgmm.runtime.devices import AXIS, ROWS, Devices
 
 
 @dataclass(frozen=True)

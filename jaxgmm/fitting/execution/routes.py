@@ -1,4 +1,4 @@
-"""Whether work is compiled, or runs eagerly on NumPy arrays. Its size decides, never the state of a cache."""
+"""Whether a fit is compiled, or runs eagerly on NumPy arrays."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,52 +6,27 @@ from dataclasses import replace
 from itertools import count
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from jaxgmm.core import compilation, kernel
-from jaxgmm.core.compilation import is_forked, on_cpu
 from jaxgmm.core.families import FAMILIES
-from jaxgmm.core.model import GMM
 from jaxgmm.protocols import name_of, runs_eagerly
+from jaxgmm.runtime import native
+from jaxgmm.runtime.platforms import is_forked
+from jaxgmm.runtime.routes import PASS_SHARE, compiles, pass_seconds
 
 if TYPE_CHECKING:
-    from jaxgmm.fitting.execution.devices import Devices
     from jaxgmm.fitting.problem import Problem
+    from jaxgmm.runtime.devices import Devices
 
-# Rough seconds on two cores. Only their ratios matter.
-COMPILING_A_FIT, COMPILING_A_PASS = 2.5, 1.0
-PYTHON_A_START, PYTHON_A_STEP, PYTHON_A_SCORE = 8e-3, 4e-4, 3e-5
-KERNEL_A_NUMBER, NUMPY_A_NUMBER = 5e-11, 5e-10
-# Compiling makes a pass little faster, so passes must last some times as long before it goes unnoticed.
-PASS_SHARE = 0.25
+# Rough seconds on two cores, on the scale of `runtime/routes.py`.
+COMPILING_A_FIT, PYTHON_A_START, PYTHON_A_STEP = 2.5, 8e-3, 4e-4
 LARGE_PASS = 2.5e-3  # in NumPy: from here on, the kernel would make a fit several times as fast
 
 _slow_fits = count()
-
-
-def pass_seconds(rows: int, k: int, dims: int, products: bool, fused: bool = True) -> float:
-    """Eagerly. ``products`` is whether each component has a matrix."""
-    each = KERNEL_A_NUMBER if fused and kernel.is_built() else NUMPY_A_NUMBER
-    return rows * k * (dims + 8) * (dims / 4 + 1 if products else 1) * each
 
 
 def fit_pass_seconds(problem: "Problem", fused: bool = True) -> float:
     options = problem.options
     products = "full" in (FAMILIES[options.covariance].moments, options.trainer.moments)
     return pass_seconds(problem.summary.length, options.num_starts * options.k, problem.dims, products, fused)
-
-
-def compiles_scoring(
-    models: GMM, rows: int, calls: int = 1, fused: bool = True, missing: bool = False
-) -> bool:
-    """For ``calls`` calls with so many rows in all."""
-    if models.dtype == np.float64 and not is_forked() and compilation.platform() == "tpu":  # which has none
-        return False
-    seconds = pass_seconds(rows, models.weights.size, models.num_dimensions, models.family.own_axes, fused)
-    python = PYTHON_A_SCORE * calls * (models.weights.size // models.num_components)
-    if missing and models.axes is not None:  # NumPy can size each matrix by its row's gaps
-        return _compiles(False)
-    return _compiles(python + PASS_SHARE * seconds > COMPILING_A_PASS)
 
 
 def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["Problem"]:
@@ -65,9 +40,9 @@ def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["
     # With missing cells, NumPy can size each matrix by its row's gaps, which compiled code cannot.
     large = starting + looping > COMPILING_A_FIT and not options.missing
     # Each of `select`'s candidates needs programs of its own, so small ones stay off an accelerator too.
-    worth_compiling = _compiles(large) and (large or not options.compared)
+    worth_compiling = compiles(large) and (large or not options.compared)
     loop = needs_devices or not runs_eagerly(trainer) or worth_compiling
-    start = loop and _compiles(len(problems) > 1 and large)
+    start = loop and compiles(len(problems) > 1 and large)
     if options.compiled is not None:
         if loop and not options.compiled and (needs_devices or not runs_eagerly(trainer)):
             cause = "a mesh is given" if needs_devices else f"{name_of(trainer)} does not set eager = True"
@@ -82,13 +57,9 @@ def warn_once_if_slow(problems: Sequence["Problem"], devices: "Devices") -> None
         return
     if not is_forked() and devices.platform != "cpu":
         return
-    reason = kernel.why_missing(compiled=any(problem.compiled_loop for problem in problems))
+    reason = native.why_missing(compiled=any(problem.compiled_loop for problem in problems))
     if reason and not next(_slow_fits):
         message = f"jaxgmm is fitting without its CPU kernel, several times more slowly: {reason}"
         warnings.warn(
             f"{message}. JAXGMM_PORTABLE=1 accepts that, without this warning.", RuntimeWarning, stacklevel=4
         )
-
-
-def _compiles(large: bool) -> bool:
-    return not is_forked() and (large or not on_cpu())

@@ -1,0 +1,148 @@
+r"""The E-step: responsibilities, and the sufficient statistics that they weight.
+
+Component k has weight :math:`\pi_k`, mean :math:`\mu_k`, axes :math:`A_k` and variances :math:`v_k` along
+them. With the residual :math:`y_{nk} = (x_n - \mu_k) A_k`, its log joint density at row n is
+
+.. math:: \ell_{nk} = \log \pi_k + \log |\det A_k|
+    - \frac{1}{2} \sum_d \left( \log 2 \pi v_{kd} + y_{nkd}^2 / v_{kd} \right).
+
+``block_statistics`` goes from there to the statistics. ``parameterisations.py`` evaluates the quadratic
+form, ``kernel/`` does the same work in C++ on a CPU, and ``missing.py`` takes rows with missing values.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxgmm.core import kernel
+from jaxgmm.core import missing as missing_values
+from jaxgmm.core.model import GMM, check_shapes
+from jaxgmm.core.parameterisations import Parameterisation, data_centre, normalise, with_cheapest
+from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
+from jaxgmm.runtime import native
+from jaxgmm.runtime.arrays import vmap
+from jaxgmm.runtime.blocks import block_rows, counted_rows, sum_blocks
+from jaxgmm.runtime.shards import add_shards
+
+
+def e_step(
+    model: GMM, x: Any, weights: Any = None, moments: str | None = None, *, missing: bool = False
+) -> Stats:
+    r"""The sufficient statistics of the rows under a model, from one pass.
+
+    With row weights :math:`w_n`, responsibilities :math:`r_{nk} = p(k \mid x_n)` and residuals
+    :math:`y_{nk} = (x_n - \mu_k) A_k` along each component's axes, they are
+
+    .. math:: N_k = \sum_n w_n r_{nk}, \quad F_k = \sum_n w_n r_{nk} y_{nk}, \quad
+        S_k = \sum_n w_n r_{nk} y_{nk} y_{nk}^T.
+
+    They are taken about each component's mean, and not the origin, so that float32 does not cancel. Rows are
+    read in blocks, and no (N, K) array is held.
+
+    Args:
+        model: one model, or a stack of them.
+        x: (N, D) rows, as an array or a DataFrame.
+        weights: (N,) how much each row counts; by default 1.
+        moments: how much of :math:`S_k` to keep: its "diagonal", its sum over the components as well
+            ("scatter"), or all of it ("full"). By default, what the family's M-step needs.
+        missing: whether NaN cells are unobserved. The statistics are then expectations given the others.
+
+    Returns:
+        The statistics, with the model. For a stack, each field has a leading axis.
+
+    Example:
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [10.0]], [[1.0], [1.0]])
+        >>> stats = jaxgmm.e_step(model, [[-1.0], [1.0], [10.0]])
+        >>> stats.counts.round(3).tolist()
+        [2.0, 1.0]
+
+    References:
+        Dempster, Laird and Rubin, "Maximum likelihood from incomplete data via the EM algorithm", 1977.
+    """
+    on_shard = partial(accumulate, moments=resolve_moments(model, moments), missing=missing)
+    return Stats(model, *add_shards(on_shard, model, x, weights))
+
+
+def block_statistics(parameterisation: Parameterisation, rows: Array, weights: Array) -> Accumulator:
+    """The E-step on one (B, D) block of rows."""
+    xp = parameterisation.xp
+    counted = counted_rows(rows, weights)
+    columns = xp.where(counted[None], rows.T, parameterisation.centre[:, None])
+
+    log_joint, features = parameterisation.log_joint(columns)
+    exponentials, totals, log_densities = normalise(log_joint)
+    log_likelihood = xp.where(counted, weights * log_densities, 0).sum()
+    if parameterisation.moments is None:
+        return Accumulator(log_likelihood, weights.sum())
+
+    # The weighted responsibilities are `exponentials * weights / totals`. Their factors go apart, since it
+    # is often cheaper to scale the features.
+    moments = parameterisation.moment_sums(exponentials, weights / totals, features)
+    return Accumulator(log_likelihood, weights.sum(), **moments)
+
+
+def accumulate(
+    model: GMM, x: Array, weights: Array, moments: str | None, copies: int = 1, missing: bool = False
+) -> Accumulator:
+    """One pass over one device's rows. With no ``moments``, it sums only the likelihood and the weights.
+
+    ``copies`` counts the members of any ``vmap`` around the call, so that blocks can shrink to match.
+    """
+    if missing:
+        return _accumulate_with_missing(model, x, weights, moments, copies)
+    in_kernel = partial(kernel.accumulate, moments=moments)
+    in_blocks = partial(_accumulate_blocks, moments=moments)
+    return kernel_or_portable(in_kernel, in_blocks, model, x, weights, copies=copies)
+
+
+def _accumulate_blocks(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Accumulator:
+    def run(parameterisation: Parameterisation) -> Accumulator:
+        rows = block_rows(copies * parameterisation.width)
+        sums = sum_blocks(partial(block_statistics, parameterisation), x, weights, rows)
+        return parameterisation.finish(sums)
+
+    return with_cheapest(run, model, data_centre(x, weights), moments, len(x))
+
+
+def _accumulate_with_missing(
+    model: GMM, x: Array, weights: Array, moments: str | None, copies: int
+) -> Accumulator:
+    """In NumPy, complete rows take the ordinary pass. Compiled code cannot pick them out."""
+    incomplete_pass = partial(missing_values.accumulate, moments=moments)
+    of_incomplete = partial(kernel_or_portable, None, incomplete_pass, model, copies=copies)
+    if not isinstance(x, np.ndarray):
+        return of_incomplete(x, weights)
+    complete = ~np.isnan(x).any(1)
+    if not complete.any():
+        return of_incomplete(x, weights)
+    sums = accumulate(model, x[complete], weights[complete], moments, copies)
+    if complete.all():
+        return sums
+    return jax.tree.map(np.add, sums, of_incomplete(x[~complete], weights[~complete]))
+
+
+def kernel_or_portable(
+    in_kernel: Callable[..., Any] | None,
+    portable: Callable[..., Any],
+    model: GMM,
+    *rows: Array,
+    copies: int = 1,
+) -> Any:
+    """``in_kernel(model, *rows)`` where the kernel serves, or else ``portable`` for each model."""
+    check_shapes(model)  # the kernel trusts the sizes of its buffers
+
+    def for_each_model(model: GMM, *rows: Array, copies: int = copies) -> Any:
+        if not model.is_stack:
+            return portable(model, *rows, copies=copies)
+        size = len(model.weights)
+        if size == 1:  # spares vmap's tracing time
+            return jax.tree.map(lambda leaf: leaf[None], for_each_model(model[0], *rows, copies=copies))
+        return vmap(lambda member: for_each_model(member, *rows, copies=copies * size), model)
+
+    if in_kernel is None:
+        return for_each_model(model, *rows)
+    return native.or_else(in_kernel, for_each_model, model, *rows)

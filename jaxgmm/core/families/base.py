@@ -1,0 +1,155 @@
+"""What a family is; and those whose M-step fits variances along axes that it leaves as they are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from jax import Array
+
+from jaxgmm.core.families.pooling import pooled
+from jaxgmm.core.geometry import diagonal_along_axes, log_volumes
+from jaxgmm.runtime.arrays import stop_gradient
+
+if TYPE_CHECKING:
+    from jaxgmm.core.model import GMM
+    from jaxgmm.core.statistics import Stats
+
+
+# What every component has along a constant or linearly dependent column's axis: about 1e-6, and exact in
+# either dtype. Such an axis takes no part in the family's constraints, or in the count of parameters.
+REDUNDANT_VARIANCE = 2.0**-20
+
+
+def redundant_axes(model: GMM) -> Array:
+    """(D,) whether each axis stands for a column that carries no information."""
+    return (model.variances == REDUNDANT_VARIANCE).all(-2)
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a covariance family constrains, counts, measures and clamps. Its methods take stacks too.
+
+    Attributes:
+        volume: whether the covariances' determinants are equal or variable.
+        shape: whether the proportions of the variances are equal, variable, or the identity's.
+        within: the narrowest other family that holds all of this one's models.
+        axes: whether there are any, and whose.
+    """
+
+    name: str
+    volume: Literal["E", "V"]
+    shape: Literal["E", "V", "I"]
+    within: str | None
+    axes: Literal["shared", "own"] | None = None
+    orthogonal: bool = False
+
+    fits_axes = False  # whether the M-step does; a trainer learns any others
+
+    @property
+    def own_axes(self) -> bool:
+        return self.axes == "own"
+
+    @property
+    def learnt_axes(self) -> bool:
+        return self.axes is not None and not self.fits_axes
+
+    @property
+    def code(self) -> str | None:
+        """Celeux and Govaert's letters for volume, shape and orientation."""
+        orientation = {None: "I", "shared": "E", "own": "V"}[self.axes]
+        return None if self.learnt_axes else self.volume + self.shape + orientation
+
+    @property
+    def equal_over(self) -> Literal["column", "component"] | None:
+        """What the variances are the same for; the columns, if both."""
+        return "column" if self.shape == "I" else "component" if self.volume == self.shape == "E" else None
+
+    @property
+    def one_covariance(self) -> bool:
+        """Whether all components have the very same."""
+        return self.volume == "E" and self.shape != "V" and not self.own_axes
+
+    @property
+    def equal_axis(self) -> int | None:
+        """``equal_over``, as an axis of the variances."""
+        return None if self.equal_over is None else {"column": -1, "component": -2}[self.equal_over]
+
+    @property
+    def moments(self) -> str:
+        """What the M-step needs measured."""
+        return "diagonal"
+
+    def axes_shape(self, means: tuple[int, ...]) -> tuple[int, ...] | None:
+        return None if self.axes is None else (*means[: -1 if self.own_axes else -2], means[-1], means[-1])
+
+    def spreads(self, k: Any, dims: int) -> Any:
+        """The number of parameters in the covariances."""
+        copies: dict[Any, Any] = {"I": 0, None: 0, "E": 1, "shared": 1, "V": k, "own": k}
+        angles = dims * (dims - 1) // (1 if self.learnt_axes and not self.orthogonal else 2)
+        return copies[self.volume] + copies[self.shape] * (dims - 1) + copies[self.axes] * angles
+
+    def free_parameters(self, k: Any, dims: int) -> Any:
+        """How many numbers a fit chooses. Shared axes cannot add more than full covariances would."""
+        excess = self.spreads(k, dims) - k * (dims * (dims + 1) // 2)
+        return k - 1 + k * dims + self.spreads(k, dims) - (excess + abs(excess)) // 2
+
+    def component_parameters(self, dims: int) -> int:
+        """How many more each component brings."""
+        return 1 + dims + self.spreads(2, dims) - self.spreads(1, dims)
+
+    def rows_to_span(self, dims: int) -> int:
+        """The fewest rows that give a component a covariance of its own; none, if it has none."""
+        if self.one_covariance:
+            return 0
+        # A shared axis can turn square to any D rows, and then their component has no variance along it.
+        can_flatten = self.own_axes or (self.axes is not None and self.shape == "V")
+        return dims + 1 if can_flatten else 2
+
+    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
+        """The model with its likeliest covariances above ``lowest``, (K, D) in the data's coordinates.
+
+        ``shift`` and ``squares`` are the rows' means and mean squares about the old means, along the axes.
+        """
+        # After a long move the difference is only rounding; the next step measures it from close by.
+        rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(squares)
+        return self._pooled(model, model.xp.maximum(squares - shift**2, rounding), lowest)
+
+    def clamp(self, model: GMM, lowest: Array) -> GMM:
+        """The nearest model that keeps both to the family and to the floor."""
+        return self._pooled(model, model.variances, lowest)
+
+    def _pooled(self, model: GMM, found: Array, lowest: Array) -> GMM:
+        lowest = diagonal_along_axes(model, lowest)
+        variances = pooled(self.volume, self.shape, found, lowest, model.weights, model.variances)
+        return model.replace(variances=variances)
+
+    def floor_shares(self, model: GMM, lowest: Array) -> Array:
+        """(K, D) the floor as a share of the variance, in each direction in which ``clamp`` compares them."""
+        lowest = diagonal_along_axes(model, lowest)
+        if self.equal_axis:
+            lowest = lowest.max(self.equal_axis, keepdims=True)
+        return lowest / model.variances
+
+    @np.errstate(all="ignore")
+    def broken_rule(self, model: GMM) -> str | None:
+        """Which of the family's constraints a model of NumPy arrays breaks, if any."""
+        if self.volume == self.shape == "V":
+            return None
+        logs, counted = np.log(model.variances), ~redundant_axes(model)[..., None, :]
+        sizes = (logs * counted).sum(-1, keepdims=True) / np.maximum(counted.sum(-1, keepdims=True), 1)
+        shapes, volumes = (logs - sizes) * counted, log_volumes(model)[..., None] / logs.shape[-1]
+
+        def differ(values: Any) -> bool:
+            return bool((np.ptp(values, -2) > 2e-4).any())
+
+        if self.shape == "I" and np.abs(shapes).max() > 1e-4:
+            return "its variances must be the same for every column"
+        if self.equal_over == "component" and differ(logs):
+            return "its variances must be the same for every component"
+        if self.shape == "E" and differ(shapes):
+            return "its components' variances must be in the same proportions"
+        if self.volume == "E" and differ(volumes):
+            return "its covariances must have the same determinant"
+        return None

@@ -1,0 +1,113 @@
+"""Rows to put to a model: checked, and made ready for the route that suits their size."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgmm.core.model import GMM
+from jaxgmm.data import validation
+from jaxgmm.data.frames import Frame
+from jaxgmm.data.padding import COARSE_LIMIT, pad, padded_length
+from jaxgmm.data.tables import read_table
+from jaxgmm.runtime.arrays import is_eager, is_traced
+from jaxgmm.runtime.compilation import compiled
+from jaxgmm.runtime.dispatch import to_device, to_host
+from jaxgmm.runtime.platforms import is_forked
+
+_all_finite = compiled()(lambda x: jnp.isfinite(x).all())
+
+
+class Rows(NamedTuple):
+    """Checked rows. ``weights`` is None if all are 1."""
+
+    x: Any
+    weights: Any
+
+    @property
+    def total_weight(self) -> Any:
+        if self.weights is None:
+            return len(self.x)
+        return self.weights.sum() if is_traced(self.weights) else self.weights.sum(dtype=np.float64)
+
+    def for_numpy(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        weights = np.ones(len(self.x), dtype) if self.weights is None else np.asarray(self.weights, dtype)
+        with np.errstate(over="ignore"):  # callers check the range, and say what to do
+            return np.asarray(self.x, dtype), weights
+
+    def for_jax(self, dtype: np.dtype, growth: int = 4) -> tuple[Any, Any]:
+        """Padded, so that many lengths share few compilations, unless JAX has them already."""
+        if not isinstance(self.x, Array):
+            return pad(self.x, self.weights, padded_length(len(self.x), growth), dtype)
+        return self.x, np.ones(len(self.x), dtype) if self.weights is None else self.weights.astype(dtype)
+
+
+def traced_rows(model: GMM, x: Any, weights: Any) -> tuple[Array, Array]:
+    """Only shapes can be checked while tracing."""
+    x = jnp.asarray(x, model.dtype)
+    x = x[:, None] if x.ndim == 1 and model.num_dimensions == 1 else x
+    if x.ndim != 2 or x.shape[1] != model.num_dimensions:
+        raise ValueError(f"x must have shape (rows, {model.num_dimensions}) for this model; got {x.shape}")
+    return x, traced_weights(x, weights)
+
+
+def traced_weights(x: Array, weights: Any) -> Array:
+    weights = jnp.ones(len(x), x.dtype) if weights is None else jnp.asarray(weights, x.dtype)
+    if weights.shape != x.shape[:1]:
+        raise ValueError(f"weights must have one entry for each of the {len(x)} rows; got {weights.shape}")
+    return weights
+
+
+def rows_for(
+    model: GMM,
+    x: Any,
+    weights: Any,
+    names: tuple[str, str] = ("x", "weights"),
+    may_be_empty: bool = False,
+    checked: bool = True,
+    missing: bool | None = None,
+) -> Rows:
+    """Unless they are ``checked``, they may not be finite."""
+    if is_traced((x, weights)):
+        return Rows(
+            *traced_rows(
+                model, x if isinstance(x, Array) else _read(model, x, names[0], True, missing), weights
+            )
+        )
+    x = x if _stays_on_device(model, x) else _read(model, x, names[0], checked, missing)
+    rows = Rows(x, validation.as_weights(weights, len(x), names[1]))
+    if not may_be_empty and not rows.total_weight:
+        raise ValueError(f"{names[0]} has no rows with weight")
+    if weights is not None and 0 < rows.weights.max(initial=0) < np.finfo(model.dtype).tiny ** 0.5:
+        raise ValueError(f"{names[1]} are too small for {model.dtype}; scale them up")
+    return rows
+
+
+def _read(model: GMM, x: Any, name: str, checked: bool, missing: bool | None) -> np.ndarray:
+    table = read_table(x, name, model.num_dimensions, model.columns, missing, ignore_others=True)
+    if checked:
+        table.check_finite()
+    return table.rows
+
+
+def _stays_on_device(model: GMM, x: Any) -> bool:
+    """A long array on an accelerator does: a trip to the host would cost more than the pass."""
+    if not (isinstance(x, Array) and x.ndim == 2 and len(x) > COARSE_LIMIT and x.dtype == model.dtype):
+        return False
+    (device, *others) = x.devices()
+    if others or device.platform == "cpu" or is_forked():
+        return False
+    validation.check_table_shape(x.shape, "x", model.num_dimensions)
+    with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
+        return bool(_all_finite(x))
+
+
+def like(model: GMM, results: Any, x: Any = None) -> Any:
+    """Results in arrays of the model's kind; for a table, in NumPy's, which every table library takes."""
+    if isinstance(x, Frame) and not is_traced(results):
+        return np.require(results, requirements="W")
+    if is_eager(model):
+        return results if isinstance(results, np.ndarray) or is_traced(results) else to_host(results)
+    return results if is_traced(results) else to_device(results)

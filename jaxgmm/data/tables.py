@@ -1,0 +1,90 @@
+"""Callers' tables as rows of numbers, with their columns matched by name and bad cells named."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgmm.core.columns import Names, positions
+from jaxgmm.data.frames import Frame
+from jaxgmm.data.validation import as_numbers, check_table_shape
+
+CHECKED_AT_ONCE = 2**18
+GAPS_REMEDY = ", or pass missing=True to treat NaN as unobserved"
+
+
+class Table(NamedTuple):
+    """(N, D) ``rows``, not yet known to be finite, and what the caller calls them, their columns and rows.
+
+    ``missing`` is whether NaN cells are allowed; None where the caller has no such option.
+    """
+
+    rows: np.ndarray
+    name: str
+    columns: Names = None
+    labels: Any = None
+    missing: bool | None = None
+
+    def cell(self, row: int, column: int) -> str:
+        label = row if self.labels is None else self.labels[row : row + 1].tolist()[0]
+        also = "" if isinstance(label, int) and label == row else f" (labelled {label!r})"
+        return f"row {row}{also}, column {column if self.columns is None else repr(self.columns[column])}"
+
+    def check_finite(self, begin: int = 0, end: int | None = None) -> None:
+        if self.rows.dtype.kind != "f":
+            return
+        rows, step = self.rows[begin:end], max(1, CHECKED_AT_ONCE // self.rows.shape[1])
+        for at in range(0, len(rows), step):
+            part = rows[at : at + step]
+            if not (finite := ~np.isinf(part) if self.missing else np.isfinite(part)).all():
+                row, column = np.argwhere(~finite)[0].tolist()
+                found = "NaN" if np.isnan(rows[at + row, column]) else "an infinite value"
+                place = self.cell(begin + at + row, column)
+                option = GAPS_REMEDY if found == "NaN" and self.missing is not None else ""
+                raise ValueError(f"{self.name} holds {found} in {place}; drop or fill such rows{option}")
+
+
+def read_table(
+    x: Any,
+    name: str = "x",
+    width: int | None = None,
+    expected: Names = None,
+    missing: bool | None = None,
+    ignore_others: bool = False,
+) -> Table:
+    """An array, nested lists, or a DataFrame. A 1-D array is one column.
+
+    If both the table and ``expected`` have names, the columns are put in the expected order. Any other column
+    is an error, unless ``ignore_others``.
+    """
+    if (frame := Frame.of(x)) is None:
+        table = Table(np.empty(0), name, missing=missing)
+        rows = as_numbers(_unmasked(x, name, missing), name, table.cell)
+    else:
+        columns, names = frame_columns(frame, name, expected, ignore_others)
+        table = Table(np.empty(0), name, names, frame.row_labels, missing)
+        rows = frame.to_numpy(columns, name, table.cell)
+        rows = rows[:, 0] if frame.is_series else rows
+    check_table_shape(rows.shape, name, width)
+    return table._replace(rows=rows[:, None] if rows.ndim == 1 else rows)
+
+
+def frame_columns(frame: Frame, name: str, expected: Names, ignore_others: bool) -> tuple[list[int], Names]:
+    """The positions of the columns to read, in order, and their names."""
+    labels = [frame.labels[position] for position in frame.features]
+    names = tuple(map(str, labels))
+    numbered = labels == list(range(len(labels)))  # as pandas numbers columns that have no names
+    if frame.is_series or (numbered and Counter(names) != Counter(expected or ())):
+        return frame.features, None
+    order = positions(names, expected, name, ignore_others) if expected else None
+    return (frame.features, names) if order is None else ([frame.features[at] for at in order], expected)
+
+
+def _unmasked(x: Any, name: str, missing: bool | None) -> Any:
+    if not np.ma.is_masked(x):
+        return x
+    if not missing:
+        raise ValueError(
+            f"{name} has masked entries; drop or fill them{GAPS_REMEDY if missing is False else ''}"
+        )
+    return np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)

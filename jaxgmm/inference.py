@@ -1,0 +1,115 @@
+"""Using a fitted model: the core's functions behind their checks, and those that are built on them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgmm import boundary
+from jaxgmm.boundary import Models, as_models
+from jaxgmm.core import conditioning, densities, population
+from jaxgmm.core.e_step import e_step as unchecked_e_step
+from jaxgmm.core.m_step import PARAMETERS, map_step
+from jaxgmm.core.model import GMM
+from jaxgmm.data import validation
+from jaxgmm.data.frames import Frame, collected, filled_cells
+from jaxgmm.data.rows import rows_for
+from jaxgmm.data.tables import frame_columns, read_table
+from jaxgmm.runtime.arrays import is_traced
+from jaxgmm.runtime.dispatch import keeps_float64
+
+log_prob = boundary.per_row(densities.log_prob, np.isfinite)
+component_log_probs = boundary.per_row(densities.component_log_probs)
+responsibilities = boundary.per_row(densities.responsibilities, lambda values: np.isfinite(values[..., 0]))
+predict = boundary.per_row(densities.predict, lambda labels: labels >= 0)
+e_step = boundary.over_rows(unchecked_e_step, may_be_empty=True)
+evaluate_population = boundary.over_rows(population.evaluate_population, may_be_empty=False)
+sample = boundary.sampling(densities.sample)
+marginal = boundary.of_columns(conditioning.marginal)
+condition = boundary.of_columns(conditioning.condition)
+_conditional_means = boundary.per_row(densities.conditional_means, np.isfinite)
+
+
+@keeps_float64
+def impute(model: GMM, x: Any) -> Any:
+    """The rows, with each NaN cell replaced by its expectation given the row's other cells.
+
+    A column of NaN makes this mixture regression. Observed cells are returned exactly as they are, so
+    concrete rows give a NumPy array. A DataFrame gives one of its own library, with all its columns.
+    """
+    validation.check_model(model, single=True)
+    x = collected(x)
+    expected = _conditional_means(model, x, missing=True)
+    if is_traced(expected):
+        traced = jnp.asarray(rows_for(model, x, None, may_be_empty=True, missing=True).x, model.dtype)
+        return jnp.where(jnp.isnan(traced), expected, traced)
+    rows = read_table(x, expected=model.columns, missing=True, ignore_others=True).rows
+    if isinstance(x, Frame) and not x.is_series:
+        columns, _ = frame_columns(x, "x", model.columns, ignore_others=True)
+        return x.filled(columns, rows, expected)
+    observed = np.ma.getdata(x).reshape(rows.shape) if np.ma.is_masked(x) else rows
+    filled = filled_cells(observed, np.isnan(rows), np.asarray(expected))
+    return filled[:, 0] if isinstance(x, Frame) or np.ndim(x) == 1 else filled
+
+
+def check_counts_rows(criterion: str, rows: Any) -> None:
+    if not is_traced(rows) and rows < 1.001:
+        raise ValueError(
+            f"{criterion} counts weights as rows, and these sum to {rows:g}; scale them to the rows"
+        )
+
+
+def penalised(criterion: str, parameters: Any, log_likelihood: Any, rows: Any) -> Any:
+    """BIC or AIC from a mean log-likelihood."""
+    check_counts_rows(criterion, rows)
+    cost = 2 if criterion == "aic" else jnp.log(rows) if is_traced(rows) else math.log(rows)
+    if is_traced((log_likelihood, parameters, rows)):
+        return cost * jnp.asarray(parameters, log_likelihood.dtype) - 2 * rows * log_likelihood
+    value = cost * parameters - 2 * rows * np.asarray(log_likelihood, np.float64)
+    return value if value.ndim else float(value)
+
+
+@keeps_float64
+def _criterion(name: str, model: Models, x: Any, weights: Any, missing: bool) -> Any:
+    models, x = as_models(model), collected(x)
+    likelihood = evaluate_population(models, x, weights, missing=missing)
+    rows = rows_for(models, x, weights, checked=False, missing=missing)
+    parameters = models.num_parameters
+    if isinstance(model, list | tuple):  # a stack has one family, which may be wider than a model's own
+        counts = [own.num_parameters for own in model]
+        parameters = jnp.stack(counts) if is_traced(counts) else np.array(counts)
+    return penalised(name, parameters, likelihood, rows.total_weight)
+
+
+def bic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Any:
+    """The Bayesian information criterion; lower is better. Weights count as repeats of their rows."""
+    return _criterion("bic", model, x, weights, missing)
+
+
+def aic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Any:
+    """Akaike's information criterion; lower is better. Weights count as repeats of their rows."""
+    return _criterion("aic", model, x, weights, missing)
+
+
+def adapt(
+    background: GMM,
+    x: Any,
+    relevance: float = 12.0,
+    weights: Any = None,
+    update: Sequence[str] = PARAMETERS,
+    *,
+    missing: bool = False,
+) -> GMM:
+    """The background model moved towards ``x``, each component by ``count / (count + relevance)``.
+
+    ``update`` names the parameters that may move: any of "means", "variances" and "weights".
+    """
+    validation.check_model(background, "background")
+    if not is_traced(relevance) and not 0 <= relevance < math.inf:
+        raise ValueError(f"relevance must be a finite number, zero or more; got {relevance}")
+    stats = e_step(background, x, weights, missing=missing)
+    if not is_traced(stats) and not np.asarray(stats.total_weight).all():
+        raise ValueError("x has no rows with weight")
+    return map_step(stats, relevance, update)

@@ -1,0 +1,1 @@
+"""How the mathematics runs: on NumPy or JAX arrays, eagerly or compiled, and on which devices."""

@@ -1,0 +1,116 @@
+"""Passes over the rows, a block at a time, so that no rows x components array is ever held."""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.dtypes import float0
+
+from jaxgmm.runtime.arrays import any_in_batch, namespace
+from jaxgmm.runtime.platforms import on_cpu
+
+T = TypeVar("T")
+
+# The most rows in a block, and the most numbers in its widest intermediate array.
+CPU_BLOCK = (8192, 2**21)
+ACCELERATOR_BLOCK = (2**17, 2**26)
+FEWEST_ROWS = 64
+
+
+def block_rows(width: int) -> int:
+    """A power of two of rows for intermediates that hold ``width`` numbers a row."""
+    most_rows, most_numbers = CPU_BLOCK if on_cpu() else ACCELERATOR_BLOCK
+    return 1 << (max(FEWEST_ROWS, min(most_rows, most_numbers // width)).bit_length() - 1)
+
+
+def compensated_add(running: tuple[T, T], addend: T) -> tuple[T, T]:
+    """One step of Kahan's summation on a (total, excess) pair of pytrees."""
+    total, excess = running
+    corrected = jax.tree.map(operator.sub, addend, excess)
+    new_total = jax.tree.map(operator.add, total, corrected)
+
+    def new_excess(new: Array, old: Array, added: Array) -> Array:
+        xp = namespace(new)
+        return xp.where(xp.isfinite(new), (new - old) - added, 0)
+
+    return new_total, jax.tree.map(new_excess, new_total, total, corrected)
+
+
+def sum_all(parts: Iterable[T]) -> T:
+    """The compensated sum of pytrees on the host."""
+    remaining = iter(parts)
+    first = next(remaining)
+    return reduce(compensated_add, remaining, (first, jax.tree.map(np.zeros_like, first)))[0]
+
+
+@jax.custom_jvp
+def _may_count(weights: Array) -> Array:
+    """Whether each weight is not zero. A derivative by the weights needs every row, so under one all are."""
+    return weights != 0
+
+
+@_may_count.defjvp
+def _every_row_may_count(primals: Any, tangents: Any) -> tuple[Array, Any]:
+    (weights,) = primals
+    return jnp.ones_like(weights, bool), np.zeros(weights.shape, float0)
+
+
+def counted_rows(rows: Array, weights: Array, missing: bool = False) -> Array:
+    """(N,) which rows a sum must look at. One without weight may hold anything, and is otherwise skipped."""
+    if isinstance(weights, np.ndarray):
+        return weights != 0
+    usable = ~jnp.isinf(rows) if missing else jnp.isfinite(rows)
+    return (weights != 0) | (_may_count(weights) & usable.all(1))
+
+
+def _layout(count: int, most: int) -> tuple[int, int]:
+    """The number of blocks and their common length. The last may overlap the one before."""
+    blocks = -(-count // most)
+    return blocks, min(count, -(-count // (blocks * FEWEST_ROWS)) * FEWEST_ROWS)
+
+
+def sum_blocks(measure: Callable[[Array, Array], T], x: Array, weights: Array, most_rows: int) -> T:
+    """The compensated sum of ``measure(rows, weights)`` over blocks. Blocks without weight cost nothing."""
+    if len(x) <= most_rows:
+        return measure(x, weights)
+    if isinstance(x, np.ndarray):
+        ends = range(most_rows, len(x), most_rows)
+        return sum_all(map(measure, np.split(x, ends), np.split(weights, ends)))
+    blocks, size = _layout(len(x), most_rows)
+
+    def add_block(running: tuple[T, T], begin: Array) -> tuple[tuple[T, T], None]:
+        actual = jnp.minimum(begin, len(x) - size)
+        unseen = jnp.arange(size) >= begin - actual
+        own = jnp.where(unseen, lax.dynamic_slice_in_dim(weights, actual, size), 0)
+
+        def add() -> tuple[T, T]:
+            return compensated_add(running, measure(lax.dynamic_slice_in_dim(x, actual, size), own))
+
+        return lax.cond(any_in_batch(jnp.any(_may_count(own))), add, lambda: running), None
+
+    shapes = jax.eval_shape(measure, x[:size], weights[:size])
+    # zeros_like keeps x's sharding type, which a carry needs under a caller's shard_map.
+    zeros = jax.tree.map(lambda leaf: jnp.zeros_like(x, leaf.dtype, leaf.shape), shapes)
+    return lax.scan(jax.checkpoint(add_block), (zeros, zeros), jnp.arange(blocks) * size)[0][0]
+
+
+def map_blocks(transform: Callable[[Array], Array], x: Array, most_rows: int) -> Array:
+    """``transform(x)``, for a function that treats each row by itself."""
+    if len(x) <= most_rows:
+        return transform(x)
+    if isinstance(x, np.ndarray):
+        return np.concatenate([transform(rows) for rows in np.split(x, range(most_rows, len(x), most_rows))])
+    blocks, size = _layout(len(x), most_rows)
+
+    def write_block(out: Array, begin: Array) -> tuple[Array, None]:
+        values = transform(lax.dynamic_slice_in_dim(x, begin, size))
+        return lax.dynamic_update_slice_in_dim(out, values, begin, axis=0), None
+
+    block = jax.eval_shape(transform, x[:size])
+    out = jnp.zeros_like(x, block.dtype, (len(x), *block.shape[1:]))
+    return lax.scan(jax.checkpoint(write_block), out, jnp.arange(blocks) * size)[0]
