@@ -192,6 +192,12 @@ class LinearScorer(Scorer):
         return arrays.matmul(self.model_vectors(models, background), vector[:, None])[:, 0]
 
 
+def last_update(trainer: Trainer, key: Array, state: Any, stats: Stats) -> GMM | None:
+    """The trainer's ``finish``. A subclass with its own ``step`` does not inherit one that ignores it."""
+    deciding = next(kind for kind in type(trainer).__mro__ if {"finish", "step"} & vars(kind).keys())
+    return vars(deciding).get("finish", Trainer.finish)(trainer, key, state, stats)
+
+
 def runs_eagerly(plugin: Trainer | Scorer) -> bool:
     return promises(plugin, "eager")
 

@@ -88,11 +88,13 @@ def clamp(model: GMM, floor: Array | float | None = None) -> GMM:
     return model.family.clamp(model, resolved_floor(model, floor))
 
 
-def floor_along_axes(model: GMM, floors: Floors) -> Array:
-    """(K, D) what ``clamp`` can hold a model to. With axes, the columns' floor is left to the M-step."""
-    if model.axes is not None:
-        return floors.directions
-    return model.xp.maximum(floors.directions[None], floors.columns)
+def admissible(model: GMM, floors: Floors) -> GMM:
+    """A trainer's model or stack as a true mixture above the floors, so that likelihoods compare."""
+    model = model.replace(weights=model.weights / model.weights.sum(-1, keepdims=True))
+    floor = floors.directions
+    if model.axes is None:  # with axes, only the M-step can hold a column's variance up
+        floor = model.xp.maximum(floor[None], floors.columns)
+    return clamp(model, model.xp.broadcast_to(floor, model.means.shape))
 
 
 @jitted()

@@ -126,7 +126,9 @@ def shrink(stats: Stats) -> Stats:
         varies = variances > xp.maximum(floor, NO_SPREAD * targets)
         scales = xp.where(varies, xp.where(varies, targets, 1) ** -0.5, 0)
         relative = covariances * outer(scales, scales) + diagonal_matrices((~varies).astype(model.dtype))
-        intensities = xp.where(flags, _intensities(relative, rows), 0)
+        # Each further mean that a shared matrix is measured about takes a row's degrees of freedom.
+        free_rows = rows if model.family.own_axes else rows - (model.num_components - 1)
+        intensities = xp.where(flags, _intensities(relative, free_rows), 0)
         return _narrowed(stats, intensities).widened(intensities[..., None] * targets)
 
     return cond(any_in_batch(flags.any()), shrunk, lambda: stats)

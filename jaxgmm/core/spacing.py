@@ -165,10 +165,11 @@ def steps_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
     steps = np.tile(spacing.steps, (len(means), 1))
     for column in np.flatnonzero(spacing.steps):
         seen = spacing.counts[column] > 0
-        values, repeats = spacing.values[column, seen], spacing.counts[column, seen] > 1
+        values, repeats = spacing.values[column, seen], spacing.counts[column, seen] > WINDOW // 2
         if len(values) < 2:
             continue
         gaps = np.concatenate([[np.inf], np.diff(values), [np.inf]])
+        # Beside a value that has only a few rows, a wide gap may be chance.
         widths = np.where(repeats, np.minimum(gaps[:-1], gaps[1:]), 0)
         nearest = np.searchsorted((values[1:] + values[:-1]) / 2, means[:, column])
         steps[:, column] = np.maximum(steps[:, column], widths[nearest])

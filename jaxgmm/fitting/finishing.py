@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxgmm.core.floors import Floors, at_column_floor
+from jaxgmm.core.floors import Floors, admissible, at_column_floor
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.m_step import m_step
 from jaxgmm.core.model import GMM
@@ -61,12 +61,14 @@ def finished(
 
     def replaced(stats: Stats, lifted: Array) -> Estimate:
         lower = floors._replace(columns=xp.where(lifted, 0, floors.columns))
-        last = last_update(stats.replace(column_floor=lower.columns))
+        last = last_update(stats.replace(column_floor=lower.columns, tolerance=settings.tolerance))
         if last is None:
             return estimate
+        last = admissible(last, lower)
         log_likelihood = e_step(last, "diagonal").log_likelihood
         result = Estimate(last, log_likelihood, lower, estimate.regularised | undetermined)
-        return choose(undetermined.any() | lifted.any(), result, estimate)  # under vmap, for each member
+        needed = undetermined.any() | lifted.any()  # under vmap, perhaps only by another member
+        return choose(needed & xp.isfinite(log_likelihood), result, estimate)
 
     def kept() -> Estimate:
         return estimate

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgmm.core.e_step import accumulate
-from jaxgmm.core.floors import clamp, floor_along_axes
+from jaxgmm.core.floors import admissible
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
 from jaxgmm.fitting import convergence
@@ -55,10 +55,7 @@ class Loop:
 
     def models(self, state: Any, settings: Settings) -> GMM:
         """What the trainer proposes, as true mixtures above the floor, so that likelihoods compare."""
-        models = self._proposed(state)
-        models = models.replace(weights=models.weights / models.weights.sum(1, keepdims=True))
-        floor = floor_along_axes(models, settings.floors)
-        return clamp(models, models.xp.broadcast_to(floor, models.means.shape))
+        return admissible(self._proposed(state), settings.floors)
 
     def _sums(
         self, models: GMM, state: Any, x: Array, weights: Array, stepping: bool

@@ -10,7 +10,7 @@ from jaxgmm.core.floors import AT_THE_FLOOR
 from jaxgmm.core.geometry import column_variances, diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
-from jaxgmm.protocols import Trainer, runs_eagerly
+from jaxgmm.protocols import Trainer, last_update, runs_eagerly
 from jaxgmm.runtime.arrays import any_in_batch, choose, cond
 
 # The most that one extrapolation may add to the logarithm of a weight or a variance.
@@ -56,7 +56,7 @@ class Ridge(Wrapper):
         return stated - (model.weights * widths.sum(-1)).sum(-1) / 2
 
     def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:
-        return self.trainer.finish(key, state, stats.widened(self._amounts(stats.model)))
+        return last_update(self.trainer, key, state, stats.widened(self._amounts(stats.model)))
 
     def _amounts(self, model: GMM) -> Array:
         return model.xp.full_like(model.variances, self.amount)
@@ -94,7 +94,7 @@ class Accelerated(Wrapper):
         return self.trainer.unfinished(state.trial)
 
     def finish(self, key: Array, state: Momentum, stats: Stats) -> GMM | None:
-        return self.trainer.finish(key, state.trial, stats)
+        return last_update(self.trainer, key, state.trial, stats)
 
     def _height(self, state: Momentum, stats: Stats) -> Array:
         stated = self.objective(state, stats)

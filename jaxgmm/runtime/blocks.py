@@ -64,7 +64,8 @@ def counted_rows(rows: Array, weights: Array, missing: bool = False) -> Array:
     """(N,) which rows a sum must look at. One without weight may hold anything, and is otherwise skipped."""
     if isinstance(weights, np.ndarray):
         return weights != 0
-    usable = ~jnp.isinf(rows) if missing else jnp.isfinite(rows)
+    usable = abs(rows) < np.finfo(rows.dtype).max ** 0.4  # so that squares stay finite
+    usable |= jnp.isnan(rows) & missing
     return (weights != 0) | (_may_count(weights) & usable.all(1))
 
 

@@ -139,7 +139,9 @@ class BayesianGaussianMixture(Mixture):
             first = to_host(
                 jaxgmm.start(key, X, self.n_components, self._method, self.covariance_type, weights)
             )
-            plain: Any = jaxgmm.trainer("variational")
+            given = self.degrees_of_freedom_prior
+            rows = given if isinstance(given, numbers.Real) and X.shape[1] - 1 < float(given) else None
+            plain: Any = jaxgmm.trainer("variational", rows=rows, widen=self.covariance_prior is None)
             prior = plain.prior(first.astype(np.float64))
             self._set_priors(prior.mean, prior.scatter, plain.prior_rows(first))
         trainer, total = self._trainer(), len(X) if weights is None else float(weights.sum())

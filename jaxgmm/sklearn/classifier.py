@@ -1,7 +1,8 @@
 """Classifying with a mixture for each class."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from typing import Any, Self
 
 import jax
@@ -91,6 +92,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         groups = [(varying[own], weights[own]) for own in members]
         self.class_prior_ = self._priors(np.array([own.sum() for _, own in groups]))
         scale = _variances_within(groups)
+        rounding = cache(lambda: _rounding_variances(varying[weights > 0], weights[weights > 0]))
         options = {
             "trainer": jaxgmm.trainer(self.trainer) if self.trainer else jaxgmm.trainer("map", scale=scale),
             "restarts": self.n_init,
@@ -100,7 +102,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
             "key": int(check_random_state(self.random_state).randint(2**31 - 1)),
         }
         fits = [
-            self._fit_class(label, group, options | {"floor": self._floor(*group, scale)})
+            self._fit_class(label, group, options | {"floor": self._floor(*group, scale, rounding)})
             for label, group in zip(self.classes_.tolist(), groups, strict=True)
         ]
         names = getattr(self, "feature_names_in_", None)
@@ -119,15 +121,20 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
             summary = replace(summary, constant=np.zeros_like(summary.constant))
         return Redundancy.of_constants(summary)
 
-    def _floor(self, x: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray | None:
-        """None, unless a column is constant in this class: the default floor would ignore its units."""
-        _, means, variances = observed_moments(x.astype(np.float64), weights)
+    def _floor(
+        self, x: np.ndarray, weights: np.ndarray, scale: np.ndarray, rounding: Callable[[], np.ndarray]
+    ) -> np.ndarray | None:
+        """None, unless a column is constant in this class: the default floor would ignore its units.
+
+        Such a column keeps the variance of the whole table's ``rounding``. Otherwise a rare flag that this
+        class happened not to show would outweigh all other evidence.
+        """
+        variances = observed_moments(x.astype(np.float64), weights)[2]
         if variances.all():
             return None
-        if not isinstance(self.n_components, Iterable) and self.n_components == 1:
-            return FLOOR_SHARE * scale
-        steps = spacing_of(np.where(np.isnan(x), means, x)).steps
-        return np.maximum(FLOOR_SHARE * scale, rounding_variances(steps, variances))
+        has_one_component = not isinstance(self.n_components, Iterable) and self.n_components == 1
+        own = 0 if has_one_component else _rounding_variances(x, weights)
+        return np.maximum(FLOOR_SHARE * scale, np.where(variances > 0, own, rounding()))
 
     def _fit_class(self, label: Any, group: tuple[np.ndarray, np.ndarray], options: dict[str, Any]) -> Any:
         sizes: Any
@@ -185,6 +192,11 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
 
 def _is_search(sizes: Any, family: Any) -> bool:
     return isinstance(sizes, Iterable) or not isinstance(family, str) or family == "all"
+
+
+def _rounding_variances(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    _, means, variances = observed_moments(x.astype(np.float64), weights)
+    return rounding_variances(spacing_of(np.where(np.isnan(x), means, x)).steps, variances)
 
 
 def _median(values: np.ndarray, weights: np.ndarray) -> float:

@@ -23,8 +23,8 @@ class Auto(EM):
     def undetermined(self, model: jaxgmm.GMM, rows: Any) -> Array | None:
         return jaxgmm.undetermined(model, rows)
 
-    def finish(self, key: Array, state: Any, stats: jaxgmm.Stats) -> jaxgmm.GMM | None:
-        return super().finish(key, state, jaxgmm.shrink(stats))
+    def finish(self, key: Array, state: Any, stats: jaxgmm.Stats) -> jaxgmm.GMM:
+        return self.update(key, jaxgmm.shrink(stats))
 
 
 @jaxgmm.hookimpl

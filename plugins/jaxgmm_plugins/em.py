@@ -28,9 +28,8 @@ class EM(jaxgmm.Trainer):
         plain = (type(self).update, type(self).step) == (EM.update, EM.step)  # a subclass may have a prior
         return stats.log_likelihood if plain else None
 
-    def finish(self, key: Array, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> jaxgmm.GMM | None:
-        plain = (type(self).update, type(self).step) == (EM.update, EM.step)
-        return jaxgmm.m_step(stats) if plain else super().finish(key, state, stats)
+    def finish(self, key: Array, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> jaxgmm.GMM:
+        return self.update(key, stats)
 
 
 @jaxgmm.hookimpl

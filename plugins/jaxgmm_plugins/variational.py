@@ -19,7 +19,7 @@ RIDGE = 1e-6  # of the default prior's diagonal, for columns that depend on each
 UNKNOWN = -1e30  # the bound of a start, which is no posterior
 OVERLAP = 1e-4  # two halves of one Gaussian have about 0.03
 LIGHT = 2  # rows for each of a component's parameters
-REST = 3  # steps between one removal and the next trial
+SETTLED = 0.01  # while a step gains more ELBO than this a row, any trial would seem to succeed
 FEW_COLUMNS = 20
 
 
@@ -46,10 +46,9 @@ class Proposal(NamedTuple):
 
 class Pruning(NamedTuple):
     kept: Proposal  # to go back to if the trial fails
-    bar: Array  # the bound that it must pass
+    bar: Array  # the ELBO that it must pass: that of the last pass that stood
     left: Array  # its remaining steps; 0 outside a trial
-    rested: Array  # steps since the last removal
-    tried: Array  # (K,) whose removal has failed since then
+    tried: Array  # (K,) whose removal has failed since the last that stood
     pending: Array  # whether any are still to try
 
 
@@ -74,8 +73,8 @@ class Variational(jaxgmm.Trainer):
         mean_rows: how many rows that is worth. By default 1, and less for a component that lies far from it.
         scatter: the Wishart prior's inverse scale: a number, one for each column, or a matrix. By default
             ``rows`` times the typical covariance within the start's components.
-        rows: its degrees of freedom, more than D - 1. By default D. Full covariances get one more for each
-            column beyond 20, since under a vaguer prior each costs the ELBO more than a far cluster gains.
+        rows: its degrees of freedom, more than D - 1. By default D. With ``widen``, full covariances get one
+            more for each column beyond 20: under a vaguer prior each costs more than a far cluster gains.
         widen: whether ``scatter`` is scaled up for a component that is wider than it expects, which would
             otherwise split. By default only if ``scatter`` is not given.
         prune: two components that share a cluster part ever more slowly as rows grow. So each that overlaps
@@ -109,6 +108,10 @@ class Variational(jaxgmm.Trainer):
     def any_columns(self) -> bool:
         return self.mean is None and self.scatter is None
 
+    @property
+    def _widens(self) -> bool:
+        return self.scatter is None if self.widen is None else self.widen
+
     def prior(self, start: GMM) -> Prior:
         """The defaults are medians over the start's components, which no outlier or far cluster moves."""
         xp, dims = start.xp, start.num_dimensions
@@ -139,7 +142,7 @@ class Variational(jaxgmm.Trainer):
 
     def _scales(self, prior: Prior, model: GMM) -> Array:
         """(K,) what maximises the ELBO, from 1 up: with less, a component could collapse."""
-        if not (self.scatter is None if self.widen is None else self.widen):
+        if not self._widens:
             return model.xp.ones_like(model.weights)
         return model.xp.maximum(self.prior_rows(model) * model.num_dimensions / _traces(prior, model), 1)
 
@@ -155,7 +158,7 @@ class Variational(jaxgmm.Trainer):
         if self.rows is not None:
             return float(self.rows)
         dims = model.num_dimensions
-        return float(dims + max(0, dims - FEW_COLUMNS) * model.family.own_axes)
+        return float(dims + max(0, dims - FEW_COLUMNS) * (model.family.own_axes and self._widens))
 
     def degrees(self, posterior: Posterior) -> Array:
         """(K,) of freedom."""
@@ -220,7 +223,7 @@ class Variational(jaxgmm.Trainer):
         return Belief(
             self.prior(starts[0]),
             first,
-            Pruning(first, first.bonus, zero, zero, starts.weights[0] < 0, zero > 0),
+            Pruning(first, first.bonus - np.inf, zero, starts.weights[0] < 0, zero > 0),
         )
 
     def models(self, state: Belief) -> GMM:
@@ -259,7 +262,7 @@ class Variational(jaxgmm.Trainer):
         """After a pass that stands: the update, or a trial without the most doubtful component."""
         assert stats.tolerance is not None
         model, xp, won = update.models[0], stats.model.xp, before.left > 0
-        tried, rested = before.tried & ~won, xp.where(won, 0, before.rested + 1)
+        tried, settled = before.tried & ~won, bound - before.bar < SETTLED
         responsibilities = _responsibilities_at_means(model)
         overlaps = 1 - responsibilities.diagonal()
         light = stats.counts < LIGHT * model.family.component_parameters(model.num_dimensions)
@@ -268,12 +271,10 @@ class Variational(jaxgmm.Trainer):
             ~tried & holding & (holding.sum() > 1) & (light | (overlaps > OVERLAP)) & (stats.tolerance > 0)
         )
         removed = xp.arange(len(tried)) == xp.where(doubtful, overlaps, -1).argmax()
-        plain = before._replace(left=0 * before.left, rested=rested, tried=tried, pending=doubtful.any())
+        plain = before._replace(bar=bound, left=0 * before.left, tried=tried, pending=doubtful.any())
         without = Proposal(_merged(model, removed, responsibilities)[None], xp.full_like(bound, UNKNOWN))
-        trial = plain._replace(
-            kept=update, bar=bound, left=plain.left + self.trial_steps + 1, tried=tried | removed
-        )
-        return backend.choose(plain.pending & (rested >= REST), (without, trial), (update, plain))
+        trial = plain._replace(kept=update, left=plain.left + self.trial_steps + 1, tried=tried | removed)
+        return backend.choose(plain.pending & settled, (without, trial), (update, plain))
 
 
 def _typical_covariance(start: GMM) -> Array:

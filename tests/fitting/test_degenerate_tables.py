@@ -421,3 +421,56 @@ def test_the_bayesian_mixture_gives_a_rarer_flag_its_effect():
     fitted = BayesianGaussianMixture(n_components=2, random_state=0).fit(np.concatenate(groups))
     matrices = fitted.covariances_
     np.testing.assert_allclose(matrices[:, 0, 1] / matrices[:, 0, 0], 10, atol=0.4)
+
+
+def blobs(random, rows, k=3, columns=4):
+    labels = np.arange(rows) % k
+    return 8 * np.eye(columns)[labels] + random.normal(size=(rows, columns)), labels
+
+
+@pytest.mark.parametrize("shape", [(30, 30), (30, 50), (60, 100)])
+def test_select_finds_one_cluster_in_wide_noise(shape):
+    assert jaxgmm.select(np.random.default_rng(0).normal(size=shape)).components == 1
+
+
+def test_a_rounded_total_splits_no_cluster():
+    for seed in (0, 6, 7):
+        x, _ = blobs(np.random.default_rng(seed), 300)
+        table = np.round(np.c_[x, x.sum(1)], 2)
+        assert jaxgmm.select(table, range(2, 7), covariance=["EEE", "VEE", "VVV"]).components == 3
+
+
+def test_a_flag_that_a_class_never_showed_does_not_decide_the_class():
+    random = np.random.default_rng(0)
+    (train, labels), (test, truth) = blobs(random, 150), blobs(random, 3000)
+    train, test = (np.c_[x, random.random((len(x), 10)) < 0.03] for x in (train, test))
+    assert GaussianMixtureClassifier().fit(train, labels).score(test, truth) > 0.985
+
+
+def test_variational_pruning_waits_for_the_elbo_to_settle():
+    for seed in range(1, 4):
+        random = np.random.default_rng(seed)
+        labels = random.integers(3, size=600)
+        x = random.normal(size=(600, 60)) * np.array([1, 1, 5])[labels, None]
+        x += 20 * random.normal(size=(3, 60))[labels]
+        model = jaxgmm.fit(x, 8, "variational", "full").model
+        assert adjusted_rand_score(labels, jaxgmm.predict(model, x)) == 1
+
+
+@pytest.mark.parametrize("name", ["swap", "map", "em"])
+def test_a_subclass_s_own_step_is_not_undone_by_the_last_update(name):
+    class EqualWeights(type(jaxgmm.trainer(name))):
+        eager = True
+
+        def step(self, key, state, stats, measured):
+            counts = stats.counts.mean(-1, keepdims=True)
+            scale = counts / stats.counts
+            sums = {"first": stats.first * scale[..., None], "second": stats.second * scale[..., None]}
+            return super().step(key, state, stats.replace(counts=stats.counts * scale, **sums), measured)
+
+    random = np.random.default_rng(0)
+    groups = [
+        np.c_[random.random(n) < p, random.normal(at, 1, n)] for n, p, at in ((400, 0.02, 0), (200, 0.5, 50))
+    ]
+    result = jaxgmm.fit(np.concatenate(groups), 2, EqualWeights())
+    np.testing.assert_allclose(result.model.weights, 0.5, atol=1e-5)

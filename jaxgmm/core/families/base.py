@@ -103,8 +103,8 @@ class Family:
         """The fewest rows that give a component a covariance of its own; none, if it has none."""
         if self.one_covariance:
             return 0
-        # A shared axis can turn square to any D rows, and then their component has no variance along it.
-        can_flatten = self.own_axes or (self.axes is not None and self.shape == "V")
+        # A fitted shared axis can turn square to any D rows, leaving their component no variance along it.
+        can_flatten = self.own_axes or (self.fits_axes and self.shape == "V")
         return dims + 1 if can_flatten else 2
 
     def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:

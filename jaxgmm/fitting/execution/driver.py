@@ -23,7 +23,7 @@ from jaxgmm.fitting.execution.routes import routed
 from jaxgmm.fitting.precision import in_enough_precision
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.results import FitInterrupted, FitResult
-from jaxgmm.protocols import name_of, runs_eagerly
+from jaxgmm.protocols import last_update, name_of, runs_eagerly
 from jaxgmm.runtime.dispatch import to_device, to_host
 from jaxgmm.runtime.random import as_key
 
@@ -88,14 +88,14 @@ def _last_update(problem: Problem, run: Run) -> finishing.Estimate:
     regularises = trainer.undetermined(standing.best, problem.summary.rows) is not None
     rows = problem.dtype.type(problem.independent_rows() if regularises else problem.summary.rows)
 
-    def last_update(stats: Stats) -> GMM | None:
+    def on_its_route(stats: Stats) -> GMM | None:
         with problem.devices.computing(problem.dtype):
             key, state = problem.options.key, run.state()
             if not runs_eagerly(problem.options.trainer):
                 key, state, stats = jax.device_put((key, state, stats))
-            return to_host(trainer.finish(as_key(key), state, stats))
+            return to_host(last_update(trainer, as_key(key), state, stats))
 
-    return finishing.finished(trainer, standing, problem.settings, rows, problem.statistics, last_update)
+    return finishing.finished(trainer, standing, problem.settings, rows, problem.statistics, on_its_route)
 
 
 def _again(problem: Problem, reason: str) -> Problem:
