@@ -11,6 +11,7 @@ from jaxgmm.core.population import stack
 from jaxgmm.core.scatter import principal_axes, rotate
 from jaxgmm.core.shrinkage import shrink, undetermined, weighted_median
 from jaxgmm.core.statistics import Stats
+from jaxgmm.fitting.convergence import Termination
 from jaxgmm.fitting.fit import fit, fit_stream, start
 from jaxgmm.fitting.many import fit_many
 from jaxgmm.fitting.results import FitInterrupted, FitResult
@@ -46,6 +47,7 @@ __all__ = [
     "Scorer",
     "Selection",
     "Stats",
+    "Termination",
     "Trainer",
     "adapt",
     "aic",

@@ -23,12 +23,23 @@ METHODS = TRAINER_METHODS | {"undetermined", "finish", "score", "model_vectors",
 class Trainer:
     """A training method: a frozen dataclass of options, with pure methods.
 
-    A trainer never reads the data. The loop measures ``models(state)`` in one pass and hands the statistics
-    to ``step``; it also owns stopping, the history, the variance floor and the model to keep.
+    A trainer never reads the data. The loop runs the E-step on ``models(state)``, and hands the sufficient
+    statistics to ``step``. It also owns stopping, the history, the variance floor and the model to keep.
 
     For one model and an update from its statistics, override ``update`` alone. For a population, override
     ``init``, ``models`` and ``step``. The properties are static, and may be overridden by class attributes
     or fields.
+
+    Example:
+        >>> class EqualWeights(jaxgmm.Trainer):
+        ...     eager = True
+        ...
+        ...     def update(self, key, stats):
+        ...         model = jaxgmm.m_step(stats)
+        ...         return model.replace(weights=0 * model.weights + 1 / model.num_components)
+        >>> x = np.random.default_rng(0).normal(size=(100, 2))
+        >>> jaxgmm.fit(x, 2, EqualWeights()).model.weights.tolist()
+        [0.5, 0.5]
     """
 
     @property
@@ -43,12 +54,12 @@ class Trainer:
 
     @property
     def num_starts(self) -> int:
-        """How many starting models ``init`` receives."""
+        """How many initial models ``init`` receives."""
         return 1
 
     @property
     def moments(self) -> str | None:
-        """What each pass measures, as for ``e_step``."""
+        """The moments that each pass accumulates, as for ``e_step``."""
         return None
 
     @property
@@ -73,6 +84,7 @@ class Trainer:
 
     @property
     def max_steps(self) -> int:
+        """The most steps, unless the caller says."""
         return 1000
 
     @property
@@ -86,11 +98,27 @@ class Trainer:
         return 10
 
     def update(self, key: Array, stats: Stats) -> GMM:
-        """The next model, from the statistics of ``stats.model``."""
+        """The M-step of a single model.
+
+        Args:
+            key: a random key for this call.
+            stats: the sufficient statistics of ``stats.model``.
+
+        Returns:
+            The next model.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define update, or else step")
 
     def init(self, key: Array, starts: GMM) -> Any:
-        """The state, any pytree, from a stack of ``num_starts`` models. The first is plain EM's start."""
+        """The first state.
+
+        Args:
+            key: a random key for this call.
+            starts: a stack of ``num_starts`` initial models. The first is plain EM's.
+
+        Returns:
+            Any pytree of arrays; by default the stack.
+        """
         if type(self).update is Trainer.update:
             return starts
         # The state keeps one structure, so it begins in the family that `update` returns.
@@ -101,49 +129,110 @@ class Trainer:
         return in_family(starts, updated.covariance)
 
     def models(self, state: Any) -> GMM:
-        """The stack that the next pass measures."""
+        """The models for the next E-step.
+
+        Args:
+            state: as ``init`` or ``step`` gave it.
+
+        Returns:
+            A stack of S models.
+        """
         return state
 
     def measure(self, state: Any, x: Array, weights: Array) -> Any:
-        """Any further pytree that adds over blocks of rows. Rows with zero weight must add nothing."""
+        """Any statistics beyond those of the E-step.
+
+        Args:
+            state: as ``init`` or ``step`` gave it.
+            x: (B, D) a block of rows.
+            weights: (B,) their weights. A row with none must add nothing.
+
+        Returns:
+            A pytree that adds over blocks, and whose total ``step`` receives.
+        """
         return None
 
     def objective(self, state: Any, stats: Stats) -> Array | None:
-        """For each of ``models(state)``, what the trainer raises, on the scale of a mean log-likelihood.
+        """What the trainer raises. The loop stops when it no longer rises, and keeps the best model by it.
 
-        The loop stops when this no longer rises, and keeps the model for which it was highest. With None, the
-        default for one model, the fit runs until the model settles and returns the last.
+        Args:
+            state: as ``init`` or ``step`` gave it.
+            stats: the sufficient statistics of ``models(state)``, with a leading axis of S.
+
+        Returns:
+            (S,) on the scale of a mean log-likelihood. With None, the default for one model, the fit runs until
+            the model settles, and returns the last.
         """
         return fitness(stats) if len(stats.counts) > 1 else None
 
     def rejects(self, state: Any, stats: Stats) -> Any:
-        """Whether this pass measured only a trial that has failed. The loop then passes over it."""
+        """Whether this pass evaluated only a trial that has failed. The loop then passes over it.
+
+        Args:
+            state: as ``init`` or ``step`` gave it.
+            stats: the sufficient statistics of ``models(state)``, with a leading axis of S.
+
+        Returns:
+            A boolean scalar.
+        """
         return False
 
     def unfinished(self, state: Any) -> Any:
         """Whether it has more to try, so that only ``max_steps`` may end the fit.
 
-        The loop sees only models and objectives. A schedule, such as an annealing temperature, says here that
-        it is still running.
+        The loop sees only models and objectives. A schedule, such as an annealing temperature, says here that it
+        is still running.
+
+        Args:
+            state: as ``init`` or ``step`` gave it.
+
+        Returns:
+            A boolean scalar.
         """
         return False
 
     def undetermined(self, model: GMM, rows: Any) -> Array | None:
-        """(K,) which components of the loop's best model, fitted to so many rows, ``finish`` must mend."""
+        """Which components have too few rows, so that ``finish`` must regularise them.
+
+        Args:
+            model: the loop's best.
+            rows: how many it was fitted to.
+
+        Returns:
+            (K,) flags, or None if it never does.
+        """
         return None
 
     def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:
-        """One more update after the loop, from the statistics of its best model; None keeps that model.
+        """One more update after the loop.
 
         It is asked for if a component is ``undetermined``, or if the floor of a rounded column can be lifted.
-        By default only a trainer that sets ``accelerate`` makes it, since its update is deterministic.
+
+        Args:
+            key: a random key for this call.
+            state: the last one.
+            stats: the sufficient statistics of the loop's best model.
+
+        Returns:
+            The model to return, or None to keep that one. By default a trainer that sets ``accelerate``, and has
+            no ``measure``, takes one more ``step``.
         """
         if not self.accelerate or type(self).measure is not Trainer.measure:
             return None
         return self.step(key, stats.model[None], jax.tree.map(lambda leaf: leaf[None], stats), None)[0]
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
-        """The next state. ``stats`` has a leading axis, with an entry for each of ``models(state)``."""
+        """One update. By default, ``update`` of each model.
+
+        Args:
+            key: a random key for this call.
+            state: as ``init`` or ``step`` gave it.
+            stats: the sufficient statistics of ``models(state)``, with a leading axis of S.
+            measured: the total of ``measure``.
+
+        Returns:
+            The next state, with the same structure and shapes.
+        """
 
         def renew(key: Array, stats: Stats) -> GMM:
             model = self.update(key, stats)
@@ -157,7 +246,15 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Scorer:
-    """A way to compare models on a sequence of frames: a frozen dataclass of options, with a pure method."""
+    """A way to compare models on a sequence of frames: a frozen dataclass of options, with a pure method.
+
+    Example:
+        >>> class Worst(jaxgmm.Scorer):
+        ...     def score(self, models, x, weights, background):
+        ...         return jax.numpy.where(weights[None] > 0, jaxgmm.log_prob(models, x), np.inf).min(1)
+        >>> print(jaxgmm.score([jaxgmm.GMM([1.0], [[0.0]], [[1.0]])], [[0.0], [1.0]], Worst()))
+        [-1.4189]
+    """
 
     @property
     def eager(self) -> bool:
@@ -165,23 +262,52 @@ class Scorer:
         return False
 
     def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
-        """(S,) a score for each of a stack of models; higher is likelier. Rows of zero weight are padding."""
+        """Score the frames against each model.
+
+        Args:
+            models: a stack of S models.
+            x: (N, D) frames.
+            weights: (N,) their weights. Rows with none are padding.
+            background: the universal background model (UBM), if the caller gave one.
+
+        Returns:
+            (S,) scores. Higher is likelier.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define score")
 
 
 @dataclass(frozen=True)
 class LinearScorer(Scorer):
-    """A scorer that needs only the frames' counts and sums under the background, and so no frames.
+    """A scorer that needs only the frames' sufficient statistics under the background model.
 
     A score is the dot product of two vectors. A roster works out its people's once, and not for each clip.
+
+    Example:
+        >>> isinstance(jaxgmm.scorer("cosine"), jaxgmm.LinearScorer)
+        True
     """
 
     def model_vectors(self, models: GMM, background: GMM) -> Array:
-        """(S, E) for a stack of models that were adapted from the background."""
+        """The models' side of the dot product.
+
+        Args:
+            models: a stack of S models that were adapted from the background.
+            background: the universal background model (UBM).
+
+        Returns:
+            (S, E) vectors.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define model_vectors")
 
     def stats_vector(self, stats: Stats) -> Array:
-        """(E,) from ``counts``, ``first`` and ``total_weight``; ``stats.model`` is the background."""
+        """The frames' side of the dot product.
+
+        Args:
+            stats: their ``counts``, ``first`` and ``total_weight``. ``stats.model`` is the background.
+
+        Returns:
+            An (E,) vector.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define stats_vector")
 
     def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:

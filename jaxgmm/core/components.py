@@ -16,10 +16,23 @@ RESEED_OFFSET = 0.5
 
 @jitted()
 def split(model: GMM, source: Array | int, target: Array | int, offset: Array) -> GMM:
-    """Replace components ``source`` and ``target`` by the two halves of ``source``.
+    """Replace two components by the two halves of one of them.
 
-    The halves lie at plus and minus ``offset``: (D,) deviations along the component's axes, each below 1.
-    They narrow, where the family lets them, so that together they keep its variances.
+    Where the family allows, the halves narrow, so that together they keep the source's variances.
+
+    Args:
+        model: a single model.
+        source: the component to halve.
+        target: the component that the second half replaces.
+        offset: (D,) how far each half moves along the source's axes, in standard deviations below 1.
+
+    Returns:
+        A model of the same size and family.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0, 0.0], [[0.0], [9.0]], [[4.0], [1.0]])
+        >>> jaxgmm.split(model, 0, 1, np.array([0.5])).means.tolist()
+        [[-1.0], [1.0]]
     """
     xp = model.xp
     is_source = xp.arange(model.num_components) == source
@@ -38,7 +51,19 @@ def split(model: GMM, source: Array | int, target: Array | int, offset: Array) -
 
 @jitted()
 def reseed(model: GMM) -> GMM:
-    """The model with each empty component replaced by half of a heavy, wide one."""
+    """Replace each component that has no weight by half of a heavy, wide one.
+
+    Args:
+        model: one model, or a stack.
+
+    Returns:
+        A model of the same size and family, with nearly the same density.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0, 0.0], [[0.0], [9.0]], [[4.0], [1.0]])
+        >>> jaxgmm.reseed(model).weights.tolist()
+        [0.5, 0.5]
+    """
     if model.is_stack:
         return cond(
             any_in_batch(model.weights.min() < EMPTY_WEIGHT), lambda: vmap(reseed, model), lambda: model

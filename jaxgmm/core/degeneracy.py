@@ -88,8 +88,8 @@ def degeneracy_penalty(model: GMM, resolvable: Array, statistics: Callable[[], S
 
     def loss() -> Array:
         stats, free = statistics(), _unconstrained(model)
-        widened = free.family.clamp(free, resolvable)
-        lost = expected_log_likelihood(stats, model) - expected_log_likelihood(stats, widened)
+        wider = free.family.clamp(free, resolvable)
+        lost = expected_log_likelihood(stats, model) - expected_log_likelihood(stats, wider)
         return xp.where(may_be_narrow.any(-1), xp.maximum(lost, 0), 0)
 
     return cond(any_in_batch(may_be_narrow.any()), loss, lambda: xp.zeros_like(model.weights[..., 0]))
@@ -106,6 +106,11 @@ def fitness(stats: Stats) -> Array:
 
     Returns:
         A number for each model; higher is better.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> round(float(jaxgmm.fitness(jaxgmm.e_step(model, [[0.0]]))), 3)
+        -0.919
     """
     if stats.rows is None or stats.steps is None:
         return stats.log_likelihood

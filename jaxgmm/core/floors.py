@@ -80,10 +80,21 @@ def resolved_floor(model: GMM, floor: Array | float | None) -> Array:
 
 @jitted()
 def clamp(model: GMM, floor: Array | float | None = None) -> GMM:
-    """The model with no variance below ``floor``: a number, or one for each column.
+    """Hold a model's variances above a floor, within its family.
 
-    ``tied`` and ``full`` covariances are held above the floor in every direction; the other families along
+    ``tied``, ``VEE``, ``EVV`` and ``full`` covariances are held above it in every direction, and the others along
     their axes. No variance is left below what the dtype resolves at its mean.
+
+    Args:
+        model: one model, or a stack.
+        floor: the least variance: a number, or (D,).
+
+    Returns:
+        The nearest model that keeps to the floor.
+
+    Example:
+        >>> jaxgmm.clamp(jaxgmm.GMM([1.0], [[0.0, 0.0]], [[0.1, 2.0]]), 0.5).variances.tolist()
+        [[0.5, 2.0]]
     """
     return model.family.clamp(model, resolved_floor(model, floor))
 

@@ -57,7 +57,7 @@ def axes_of_root(root: Any) -> tuple[Array, Array]:
 
 
 def log_normalisers(model: GMM) -> Array:
-    """(K,) the log of each component's weight times its density at its mean."""
+    """(K,) the log of each component's weight times its normalising constant."""
     xp, alive = model.xp, model.weights != 0
     # The inner `where` keeps the gradient finite at a weight of zero.
     log_weights = xp.where(alive, xp.log(xp.where(alive, model.weights, 1)), -math.inf)
@@ -103,7 +103,18 @@ def matrix_along_axes(axes: Array | None, variances: Array) -> Array:
 
 @jitted()
 def covariances(model: GMM) -> Array:
-    """(K, D, D) each component's covariance matrix in the data's coordinates. They are positive definite."""
+    """Each component's covariance matrix, in the data's coordinates.
+
+    Args:
+        model: one model, or a stack.
+
+    Returns:
+        (K, D, D) matrices, which are positive definite in the model's dtype.
+
+    Example:
+        >>> jaxgmm.covariances(jaxgmm.GMM([1.0], [[0.0, 0.0]], [[1.0, 4.0]])).tolist()
+        [[[1.0, 0.0], [0.0, 4.0]]]
+    """
     if model.axes is None:
         return diagonal_matrices(model.variances)
     roots = model.xp.sqrt(model.variances)[..., None] * for_each_component(model, inverse_axes(model))

@@ -1,4 +1,4 @@
-"""From statistics to a model: maximum likelihood, and maximum a posteriori."""
+"""The M-step: from sufficient statistics to a model, by maximum likelihood or maximum a posteriori."""
 
 from collections.abc import Sequence
 
@@ -24,14 +24,49 @@ PARAMETERS = ("means", "variances", "weights")
 
 @jitted()
 def m_step(stats: Stats, floor: Array | float | None = None) -> GMM:
-    """The likeliest model for these statistics, in the same family and with any shared axes kept.
+    r"""The likeliest model for these statistics, in the same family.
 
-    ``floor`` is the least variance: a number, or one for each column. It defaults to the floors of the fit
-    that measured the statistics, if any. A component that no row chose keeps its shape, with no weight.
+    With the statistics :math:`N_k, F_k, S_k` of ``e_step``, which lie along the axes :math:`A_k` about the old
+    means, and the shift :math:`d_k = F_k / N_k`, it is
+
+    .. math:: \pi_k = \frac{N_k}{\sum_j N_j}, \quad \mu_k \leftarrow \mu_k + d_k A_k^{-1}, \quad
+        A_k^T \Sigma_k A_k = \frac{S_k}{N_k} - d_k d_k^T.
+
+    The family then constrains the covariances (``families/``). Axes that a trainer has learnt are kept. A
+    component with no occupancy keeps its shape, and gets no weight.
+
+    Args:
+        stats: the sufficient statistics of a model or a stack.
+        floor: the least variance: a number, or (D,). By default, the floors of the fit that gave the statistics.
+
+    Returns:
+        The updated model or stack.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> stats = jaxgmm.e_step(model, [[1.0], [3.0]])
+        >>> updated = jaxgmm.m_step(stats)
+        >>> updated.means.tolist(), updated.variances.tolist()
+        ([[2.0]], [[1.0]])
+
+    References:
+        Celeux and Govaert, "Gaussian parsimonious clustering models", 1995.
     """
     if floor is not None or stats.floor is None or stats.column_floor is None:
         return _maximised(stats, stats.floor if floor is None else floor)
     return _maximised_above_floors(stats, stats.floor, stats.column_floor)
+
+
+def _maximised(stats: Stats, floor: Array | float | None) -> GMM:
+    old, counts = stats.model, safe_counts(stats)
+    weights = stats.counts / stats.counts.sum(-1, keepdims=True)
+    shift = stats.first / counts
+    means = old.means + from_axes(old, shift)
+    is_occupied = (stats.counts > 0)[..., None]
+    mean_squares = old.xp.where(is_occupied, stats.second / counts, old.variances)
+
+    model = old.replace(weights=weights, means=means)
+    return old.family.maximise(model, stats, shift, mean_squares, resolved_floor(model, floor))
 
 
 def _maximised_above_floors(stats: Stats, floor: Array, column_floor: Array) -> GMM:
@@ -49,27 +84,35 @@ def _maximised_above_floors(stats: Stats, floor: Array, column_floor: Array) -> 
 
     def held_up() -> GMM:
         if old.family.own_axes:
-            return _maximised(stats.widened(deficits), floor)
-        # Shared axes would turn to follow widened statistics, and lose likelihood by it.
+            return _maximised(stats.with_noise(deficits), floor)
+        # Shared axes would rotate to follow regularised statistics, and lose likelihood by it.
         return _maximised(stats, old.xp.where(deficits > 0, both, floor[..., None, :]))
 
     return cond(any_in_batch((deficits > 0).any()), held_up, lambda: plain)
 
 
-def _maximised(stats: Stats, floor: Array | float | None) -> GMM:
-    old, counts = stats.model, safe_counts(stats)
-    shift = stats.first / counts
-    squares = old.xp.where((stats.counts > 0)[..., None], stats.second / counts, old.variances)
-    weights = stats.counts / stats.counts.sum(-1, keepdims=True)
-    model = old.replace(weights=weights, means=old.means + from_axes(old, shift))
-    return old.family.maximise(model, stats, shift, squares, resolved_floor(model, floor))
-
-
 def map_step(stats: Stats, relevance: float = 12.0, update: Sequence[str] = PARAMETERS) -> GMM:
-    """Maximum a posteriori adaptation of ``stats.model`` (Reynolds, Quatieri and Dunn, 2000).
+    r"""Maximum a posteriori (MAP) adaptation of ``stats.model`` to the rows of its statistics.
 
-    Each component moves towards the data by ``count / (count + relevance)``. ``update`` names the
-    parameters that may move: any of "means", "variances" and "weights".
+    Each component's mean, second moment and weight move towards the rows' own by the fraction
+    :math:`\alpha_k = N_k / (N_k + r)`, for an occupancy :math:`N_k` and a relevance factor r.
+
+    Args:
+        stats: the sufficient statistics under the prior model, such as a universal background model (UBM).
+        relevance: r, the occupancy at which a component moves half-way.
+        update: the parameters that may move: any of "means", "variances" and "weights".
+
+    Returns:
+        The adapted model or stack.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> stats = jaxgmm.e_step(model, [[1.0], [3.0]])
+        >>> jaxgmm.map_step(stats, relevance=2).means.tolist()
+        [[1.0]]
+
+    References:
+        Reynolds, Quatieri and Dunn, "Speaker verification using adapted Gaussian mixture models", 2000.
     """
     chosen = (update,) if isinstance(update, str) else tuple(update)
     if unknown := set(chosen) - set(PARAMETERS):
@@ -82,20 +125,20 @@ def _map_step(stats: Stats, relevance: float, update: tuple[str, ...]) -> GMM:
     prior = stats.model
     relevance = prior.xp.asarray(relevance, prior.dtype)
     # The prior counts as `relevance` rows a component, spread exactly as that component is.
-    spread = relevance * prior.variances
+    prior_second = relevance * prior.variances
     pooled = stats.replace(
         counts=stats.counts + relevance,
         first=stats.first if "means" in update else 0 * stats.first,
-        second=stats.second + spread,
-        scatter=None if stats.scatter is None else stats.scatter + diagonal_matrices(spread.sum(-2)),
-        full=None if stats.full is None else stats.full + diagonal_matrices(spread),
+        second=stats.second + prior_second,
+        scatter=None if stats.scatter is None else stats.scatter + diagonal_matrices(prior_second.sum(-2)),
+        full=None if stats.full is None else stats.full + diagonal_matrices(prior_second),
     )
     if "variances" in update:
         model = m_step(pooled)
     else:
         model = prior.replace(means=prior.means + from_axes(prior, pooled.first / safe_counts(pooled)))
-    trust = stats.counts / safe_counts(pooled)[..., 0]
-    weights = trust * stats.counts / stats.total_weight[..., None] + (1 - trust) * prior.weights
+    alpha = stats.counts / safe_counts(pooled)[..., 0]
+    weights = alpha * stats.counts / stats.total_weight[..., None] + (1 - alpha) * prior.weights
     return model.replace(
         weights=weights / weights.sum(-1, keepdims=True) if "weights" in update else prior.weights
     )
@@ -103,11 +146,28 @@ def _map_step(stats: Stats, relevance: float, update: tuple[str, ...]) -> GMM:
 
 @jitted()
 def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
-    """EM's auxiliary function: the mean of log(weight * density) under the measured responsibilities.
+    r"""EM's auxiliary function, as a mean over the rows.
+
+    .. math:: Q(\theta) = \frac{1}{N} \sum_{n, k} r_{nk} \log \pi_k N(x_n; \mu_k, \Sigma_k)
 
     At ``model = stats.model`` its gradient is the log-likelihood's, so a gradient costs one E-step.
-    Axes other than those measured need ``moments="full"``, or ``"scatter"`` for a ``tied`` model. Without
-    them it raises ``ValueError``; under tracing, where axes cannot be compared beforehand, it gives NaN.
+
+    Args:
+        stats: the sufficient statistics that the responsibilities :math:`r_{nk}` gave.
+        model: the parameters :math:`\theta`. For other axes than the E-step's, the statistics must have
+            ``moments="full"``, or ``"scatter"`` for a ``tied`` model.
+
+    Returns:
+        A number; or (S,), if either argument is a stack.
+
+    Raises:
+        ValueError: if the statistics lack those moments. Under ``jit`` the result is NaN instead.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> stats = jaxgmm.e_step(model, [[1.0], [3.0]])
+        >>> round(float(jaxgmm.expected_log_likelihood(stats, jaxgmm.m_step(stats))), 3)
+        -1.419
     """
     if stats.model.is_stack and model.is_stack:
         return vmap(expected_log_likelihood, stats, model)
@@ -118,12 +178,12 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
     move = along_axes(model, model.means - stats.model.means)
     first, second = _moments_along(stats, model)
     distances = (second - 2 * move * first + stats.counts[:, None] * move**2) / model.variances
-    peaks = stats.counts * model.xp.where(stats.counts > 0, log_normalisers(model), 0)
-    return (peaks.sum() - distances.sum() / 2) / stats.total_weight
+    normalisers = stats.counts * model.xp.where(stats.counts > 0, log_normalisers(model), 0)
+    return (normalisers.sum() - distances.sum() / 2) / stats.total_weight
 
 
 def _moments_along(stats: Stats, model: GMM) -> tuple[Array, Array]:
-    """(K, D) the first and second moments, turned from the axes that measured them to the model's."""
+    """(K, D) the first and second moments, rotated from the E-step's axes to the model's."""
     xp, old = model.xp, stats.model
     if old.axes is None and model.axes is None:
         return stats.first, stats.second
@@ -133,12 +193,12 @@ def _moments_along(stats: Stats, model: GMM) -> tuple[Array, Array]:
     if products is None and stats.scatter is not None and model.family.one_covariance:
         products = stats.scatter[None] / model.num_components  # one covariance weighs all components alike
     if products is not None:
-        turn = axes if old.axes is None else matmul(for_each_component(old, inverse_axes(old)), axes)
-        return matmul(stats.first[:, None], turn)[:, 0], (matmul(products, turn) * turn).sum(-2)
+        rotation = axes if old.axes is None else matmul(for_each_component(old, inverse_axes(old)), axes)
+        return matmul(stats.first[:, None], rotation)[:, 0], (matmul(products, rotation) * rotation).sum(-2)
     same = xp.all(axes == (identity if old.axes is None else for_each_component(old, old.axes)))
     if not is_traced(same) and not same:
         raise ValueError(
             f"these statistics lack the products of columns that a {model.covariance} model with other axes "
-            'needs: measure them with e_step(..., moments="full")'
+            'needs: compute them with e_step(..., moments="full")'
         )
     return stats.first, xp.where(same, stats.second, xp.nan)

@@ -32,7 +32,8 @@ RESOLVED_STEPS = 1000
 class GMM:
     """A Gaussian mixture: an immutable pytree.
 
-    Component ``k`` is a diagonal Gaussian in ``(x - means[k]) @ axes``, times ``|det axes|``.
+    Component ``k`` is a diagonal Gaussian in ``(x - means[k]) @ axes``, times ``|det axes|``. So its
+    precision matrix is ``axes @ diag(1 / variances[k]) @ axes.T``, and one type serves every family.
     A stack of models is the same pytree with a leading axis; ``models[i]`` takes one out.
 
     Attributes:
@@ -41,7 +42,13 @@ class GMM:
         variances: (K, D), along the axes.
         axes: None, (D, D) if shared, or (K, D, D).
         covariance: the family. Left out, it is "diag", "semi-tied" or "full", by the shape of ``axes``.
-        columns: the columns' names, or None. Tables that have names are matched by them.
+        columns: the columns' names, or None. Tables that have names are matched by them. Like the
+            family, they are a static part of the pytree.
+
+    Example:
+        >>> model = jaxgmm.GMM(weights=[0.3, 0.7], means=[[0, 0], [5, 5]], variances=[[1, 1], [2, 2]])
+        >>> model.num_components, model.num_dimensions, model.covariance
+        (2, 2, 'diag')
     """
 
     weights: Array
@@ -74,7 +81,21 @@ class GMM:
     def from_covariances(
         cls, weights: Any, means: Any, covariances: Any, columns: Iterable[str] | None = None
     ) -> GMM:
-        """A "full" model from (K, D, D) covariance matrices, or a "tied" one from one (D, D) matrix."""
+        """A model from covariance matrices. It is pure under ``jit``, ``vmap`` and ``grad``.
+
+        Args:
+            weights: (K,) summing to 1.
+            means: (K, D).
+            covariances: (K, D, D) positive definite matrices, or one (D, D) for all components.
+            columns: the columns' names.
+
+        Returns:
+            A "full" model; or a "tied" one, from a single matrix.
+
+        Example:
+            >>> jaxgmm.GMM.from_covariances([1.0], [[0.0, 0.0]], [[2.0, 1.0], [1.0, 2.0]]).covariance
+            'tied'
+        """
         traced = is_traced((weights, means, covariances))
         xp: Any = jnp if traced else np
         means, matrices = xp.asarray(means), xp.asarray(covariances)
@@ -95,7 +116,15 @@ class GMM:
         )
 
     def summary(self) -> summaries.Report:
-        """The family, and each component's weight, means and deviations: text, or tables in a notebook."""
+        """The family, and each component's weight, means and standard deviations.
+
+        Returns:
+            A string, which shows as tables in a notebook.
+
+        Example:
+            >>> print(jaxgmm.GMM([1.0], [[0.0]], [[1.0]]).summary().splitlines()[0])
+            Gaussian mixture of 1 component in 1 column
+        """
         return self._report(None)
 
     def _report(self, most: int | None) -> summaries.Report:
@@ -114,22 +143,27 @@ class GMM:
 
     @property
     def num_components(self) -> int:
+        """K."""
         return self.means.shape[-2]
 
     @property
     def num_dimensions(self) -> int:
+        """D, the number of columns."""
         return self.means.shape[-1]
 
     @property
     def dtype(self) -> np.dtype:
+        """That of its arrays, and of all computation with it."""
         return self.means.dtype
 
     @property
     def is_stack(self) -> bool:
+        """Whether it holds several models along a leading axis."""
         return self.weights.ndim > 1
 
     @property
     def family(self) -> Family:
+        """The covariance family. Its ``code`` has the letters for volume, shape and orientation."""
         return FAMILIES[self.covariance]
 
     @property
@@ -145,7 +179,19 @@ class GMM:
         return self.family.free_parameters((model.weights > 0).sum(-1), dims)
 
     def replace(self, **changes: Any) -> GMM:
-        """A copy with some fields changed, taken as they are."""
+        """A copy with some fields changed.
+
+        Args:
+            **changes: the fields' new values. Arrays are taken as they are, without checks.
+
+        Returns:
+            The new model.
+
+        Example:
+            >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+            >>> model.replace(means=model.means + 2).means.tolist()
+            [[2.0]]
+        """
         if not changes.keys() <= ALL_FIELDS:
             raise TypeError(f"a GMM has no field {min(changes.keys() - ALL_FIELDS)!r}")
         if "columns" in changes:
@@ -157,7 +203,19 @@ class GMM:
         return model
 
     def astype(self, dtype: Any) -> GMM:
-        """The same model, computing in another dtype."""
+        """The same model, computing in another dtype.
+
+        Args:
+            dtype: float32 or float64. Unless JAX's 64-bit mode is on, a float64 model holds NumPy arrays.
+
+        Returns:
+            The converted model.
+
+        Example:
+            >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+            >>> model.astype("float64").dtype.name
+            'float64'
+        """
         narrowed = jax.dtypes.canonicalize_dtype(dtype) != np.dtype(dtype)
         cast = jax.tree.map(
             lambda a: a.astype(dtype) if isinstance(a, Tracer) else np.asarray(a, dtype), self

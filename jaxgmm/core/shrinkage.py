@@ -36,6 +36,11 @@ def undetermined(model: GMM, rows: Any) -> Array | None:
 
     Returns:
         (K,) flags; or None for a family that estimates no correlations.
+
+    Example:
+        >>> model = jaxgmm.GMM.from_covariances([0.95, 0.05], np.zeros((2, 2)), [np.eye(2)] * 2)
+        >>> jaxgmm.undetermined(model, 100).tolist()
+        [False, True]
     """
     if not model.family.fits_axes or model.num_dimensions == 1:
         return None
@@ -43,7 +48,19 @@ def undetermined(model: GMM, rows: Any) -> Array | None:
 
 
 def weighted_median(weights: Array, values: Array) -> Array:
-    """(1, D) the lower median of (K, D) over the components, which one wide or far component cannot move."""
+    """The lower median over the components: a scale that one wide or far component cannot move.
+
+    Args:
+        weights: (K,) the mixing weights.
+        values: (K, D) a value for each component and column.
+
+    Returns:
+        (1, D) medians.
+
+    Example:
+        >>> jaxgmm.weighted_median(np.array([0.4, 0.4, 0.2]), np.array([[1.0], [2.0], [900.0]])).tolist()
+        [[2.0]]
+    """
     xp = namespace(values)
     order = xp.argsort(values, axis=-2, stable=True)
     held = xp.cumsum(xp.take_along_axis(weights[..., None], order, -2), -2)
@@ -109,6 +126,16 @@ def shrink(stats: Stats) -> Stats:
 
     Returns:
         Statistics with the same counts and means.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(5, 10))
+        >>> stats = jaxgmm.e_step(jaxgmm.start(0, x, 1, covariance="full"), x)
+        >>> int(np.linalg.matrix_rank(jaxgmm.covariances(jaxgmm.m_step(jaxgmm.shrink(stats)))[0]))
+        10
+
+    References:
+        Hoffbeck and Landgrebe, "Covariance matrix estimation and classification with limited training data",
+        1996.
     """
     model, xp = stats.model, stats.model.xp
     total_rows = stats.total_weight if stats.rows is None else stats.rows
@@ -129,7 +156,7 @@ def shrink(stats: Stats) -> Stats:
         # Each further mean that a shared matrix is measured about takes a row's degrees of freedom.
         free_rows = rows if model.family.own_axes else rows - (model.num_components - 1)
         intensities = xp.where(flags, _intensities(relative, free_rows), 0)
-        return _narrowed(stats, intensities).widened(intensities[..., None] * targets)
+        return _narrowed(stats, intensities).with_noise(intensities[..., None] * targets)
 
     return cond(any_in_batch(flags.any()), shrunk, lambda: stats)
 

@@ -1,4 +1,4 @@
-"""What a pass over the data measures."""
+"""Sufficient statistics: what the E-step gives, and the M-step takes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ MOMENTS = ("diagonal", "scatter", "full")
 
 
 class Accumulator(NamedTuple):
-    """The part of ``Stats`` that adds over rows."""
+    """The sufficient statistics without their model: the part of ``Stats`` that adds over rows."""
 
     total_log_likelihood: Array
     total_weight: Array
@@ -43,15 +43,15 @@ class Accumulator(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """Sums over rows, with the model that measured them. ``a + b`` adds the sums of one model.
+    """Sufficient statistics, with the model that gave them. ``a + b`` adds those of one model.
 
     With ``r`` a row's weight times a component's responsibility, and ``y = (x - means[k]) @ axes``:
 
     Attributes:
-        model: the model measured.
+        model: the model of the E-step.
         total_log_likelihood: the weighted sum over the rows.
         total_weight: the sum of the rows' weights.
-        counts: (K,) the sums of ``r``.
+        counts: (K,) the sums of ``r``: the occupancies.
         first: (K, D) the sums of ``r * y``.
         second: (K, D) the sums of ``r * y * y``.
         scatter: (D, D) the sum of ``r * outer(y, y)`` over components too, for ``moments="scatter"``.
@@ -61,6 +61,12 @@ class Stats:
         tolerance: that fit's tolerance.
         column_floor: (K, D) that fit's floor on each marginal variance, which ``m_step`` applies too.
         steps: (D,) what that fit's columns were rounded to.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> stats = jaxgmm.e_step(model, [[1.0]]) + jaxgmm.e_step(model, [[3.0]])
+        >>> stats.counts.tolist(), stats.first.tolist(), stats.second.tolist()
+        ([2.0], [[4.0]], [[10.0]])
     """
 
     model: GMM
@@ -90,9 +96,24 @@ class Stats:
 
     @property
     def accumulator(self) -> Accumulator:
+        """The fields that add over rows."""
         return Accumulator(*(getattr(self, name) for name in Accumulator._fields))
 
     def replace(self, **changes: Any) -> Stats:
+        """A copy with some fields changed.
+
+        Args:
+            **changes: the fields' new values.
+
+        Returns:
+            The new statistics.
+
+        Example:
+            >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+            >>> stats = jaxgmm.e_step(model, [[1.0], [3.0]])
+            >>> jaxgmm.m_step(stats.replace(floor=np.float32([4]))).variances.tolist()
+            [[4.0]]
+        """
         return Stats(**(vars(self) | changes))
 
     def __add__(self, other: Stats) -> Stats:
@@ -108,8 +129,21 @@ class Stats:
         """Lets ``sum`` start from 0."""
         return self if other == 0 else NotImplemented
 
-    def widened(self, variances: ArrayLike) -> Stats:
-        """As if each row had independent noise of these variances, (D,) or (K, D), in its columns."""
+    def with_noise(self, variances: ArrayLike) -> Stats:
+        """The statistics that the rows would have with independent noise in each column.
+
+        Args:
+            variances: (D,) or (K, D), of the noise.
+
+        Returns:
+            Statistics from which ``m_step`` gives the same means, and covariances with these added to the diagonal.
+
+        Example:
+            >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+            >>> stats = jaxgmm.e_step(model, [[1.0], [3.0]])
+            >>> jaxgmm.m_step(stats.with_noise(np.float32([0.5]))).variances.tolist()
+            [[1.5]]
+        """
         if np.shape(variances) != self.first.shape:
             variances = self.model.xp.broadcast_to(variances, self.first.shape)
         added = self.counts[..., None] * variances
@@ -121,49 +155,75 @@ class Stats:
         )
 
     def above_floor(self) -> Stats:
-        """These statistics, widened in just those columns whose variances would be below ``column_floor``."""
+        """These statistics, with noise in just those columns whose variances would be below ``column_floor``.
+
+        ``m_step`` does this itself. It is for an update that reads the moments directly.
+
+        Returns:
+            Statistics with the same counts and means.
+
+        Example:
+            >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+            >>> stats = jaxgmm.e_step(model, [[1.0], [3.0]])
+            >>> stats.replace(column_floor=np.float32([[2]])).above_floor().second.tolist()
+            [[12.0]]
+        """
         floor, xp = self.column_floor, self.model.xp
         if floor is None:
             return self
 
-        def widened() -> Stats:
-            return self.widened(xp.maximum(floor - marginal_variances(self), 0))
+        def raised() -> Stats:
+            return self.with_noise(xp.maximum(floor - marginal_variances(self), 0))
 
-        return cond(any_in_batch(xp.any(floor > 0)), widened, lambda: self)
+        return cond(any_in_batch(xp.any(floor > 0)), raised, lambda: self)
 
     def with_prior(
         self, rows: Any, scatter: Any, mean_rows: Any = 0.0, mean: Any = None, scales: Any = 1.0
     ) -> Stats:
-        """These statistics and a conjugate prior's, so that ``m_step`` gives the posterior's model.
+        """These statistics and a normal-Wishart prior's, so that ``m_step`` gives the posterior's model.
 
-        Each component's covariance gains ``rows`` rows whose products sum to ``scatter``: a (D, D) matrix, or
-        its (D,) diagonal, times ``scales``, a number or (K,). Its mean gains ``mean_rows`` rows, a number or
-        (K,), at the (D,) ``mean``. The new counts include ``rows``, so take the weights from the old ones.
-        For one model, not a stack.
+        It is for one model, not a stack.
+
+        Args:
+            rows: the prior's degrees of freedom, as rows that each covariance gains.
+            scatter: its scale matrix, the sum of those rows' outer products: (D, D), or the (D,) diagonal.
+            mean_rows: its mean precision, as rows that each mean gains: a number, or (K,).
+            mean: (D,) where those rows lie.
+            scales: what ``scatter`` is multiplied by: a number, or (K,).
+
+        Returns:
+            Statistics whose counts include ``rows``, so take the mixing weights from the old ones.
+
+        Example:
+            >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+            >>> stats = jaxgmm.e_step(model, [[1.0], [3.0]])
+            >>> jaxgmm.m_step(stats.with_prior(rows=2, scatter=[6.0])).variances.tolist()
+            [[2.0]]
         """
         model, xp = self.model, self.model.xp
         scatter = xp.asarray(scatter, model.dtype)
-        gaps = (
+        offsets = (
             0 * self.first
             if mean is None
             else along_axes(model, xp.asarray(mean, model.dtype)[None] - model.means)
         )
         mean_rows = xp.asarray(mean_rows, model.dtype).reshape(-1, 1)
         scales = xp.asarray(scales, model.dtype).reshape(-1, 1)
-        held, counts = self.counts[:, None] + mean_rows, self.counts + rows
-        shift = (self.first + mean_rows * gaps) / xp.where(held > 0, held, 1)
+        mean_counts, counts = self.counts[:, None] + mean_rows, self.counts + rows
+        shift = (self.first + mean_rows * offsets) / xp.where(mean_counts > 0, mean_counts, 1)
         sums = {"counts": counts, "first": counts[:, None] * shift}
         if scatter.ndim == 1 and self.full is None and self.scatter is None:
-            spread = diagonal_along_axes(model, xp.broadcast_to(scales * scatter[None], gaps.shape))
+            prior_second = diagonal_along_axes(model, xp.broadcast_to(scales * scatter[None], offsets.shape))
             return self.replace(
-                **sums, second=self.second + spread + mean_rows * gaps**2 + (rows - mean_rows) * shift**2
+                **sums,
+                second=self.second + prior_second + mean_rows * offsets**2 + (rows - mean_rows) * shift**2,
             )
         added = (diagonal_matrices(scatter) if scatter.ndim == 1 else scatter)[None]
         if model.axes is not None:
             axes = for_each_component(model, model.axes)
             added = matmul(axes.mT, matmul(added, axes))
         added = scales[:, :, None] * added
-        added = added + outer(mean_rows * gaps, gaps) + outer((rows - mean_rows) * shift, shift)
+        added = added + outer(mean_rows * offsets, offsets) + outer((rows - mean_rows) * shift, shift)
         return self.replace(
             **sums,
             second=self.second + diagonals(added),

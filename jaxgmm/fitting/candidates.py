@@ -9,6 +9,7 @@ from jaxgmm import inference
 from jaxgmm.core.families import family_named
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import in_family
+from jaxgmm.data.dataset import Dataset
 from jaxgmm.data.sources import ArraySource
 from jaxgmm.data.summary import Summary, summarise
 from jaxgmm.data.tables import Table
@@ -38,9 +39,10 @@ class Search:
 
     devices: Devices
     progress: Progress
+    key: np.ndarray
     options: dict[Key, Options] = field(default_factory=dict)
     errors: dict[Key, ValueError] = field(default_factory=dict)
-    memos: dict[int, dict[Any, Any]] = field(default_factory=dict)  # by source
+    datasets: dict[int, Dataset] = field(default_factory=dict)  # by source
 
     def offer(self, key: Key, options: dict[str, Any]) -> None:
         try:
@@ -48,12 +50,17 @@ class Search:
         except ValueError as error:
             self.errors[key] = error
 
+    def data(self, source: ArraySource) -> Dataset:
+        """Read once, for all the candidates."""
+        if id(source) not in self.datasets:
+            summary = summarise(source, Devices(), None, bool(source.table.missing))
+            self.datasets[id(source)] = Dataset(
+                source, Devices(), summary, self.key, bool(source.table.missing)
+            )
+        return self.datasets[id(source)]
+
     def summary(self, source: ArraySource) -> Summary:
-        """Made once, for all the candidates."""
-        memo = self.memos.setdefault(id(source), {})
-        if "summary" not in memo:
-            memo["summary"] = summarise(source, Devices(), None, bool(source.table.missing))
-        return memo["summary"]
+        return self.data(source).summary
 
     def any_options(self) -> Options:
         if not self.options:
@@ -62,7 +69,7 @@ class Search:
 
     def fit(self, source: ArraySource, keys: list[Key], changes: dict[str, Any]) -> dict[Key, FitResult]:
         varying = self.summary(source).varying
-        problems, memo = {}, self.memos[id(source)]
+        problems = {}
         twins: dict[Key, Key] = {}
         firsts: dict[Any, Key] = {}
         for key in (key for key in keys if key in self.options):
@@ -74,7 +81,7 @@ class Search:
                 if twins[key] != key:
                     continue
             try:
-                problems[key] = prepare(replace(options, **changes), source, Devices(), memo)
+                problems[key] = prepare(replace(options, **changes), self.data(source))
             except ValueError as error:
                 self.errors[key] = error
         outcomes = fit_all(list(problems.values()), self.devices, self.progress, tolerant=True)

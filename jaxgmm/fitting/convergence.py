@@ -1,5 +1,11 @@
-"""When a fit ends, and which of its models it keeps."""
+"""When a fit ends, why, and which of its models it keeps.
 
+There is one rule: a fit has converged once ``patience`` steps have together made less progress than
+``patience * tolerance``. Progress is the gain in the best objective. For a trainer that states no objective,
+it is how far the model moved, on the same scale.
+"""
+
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,145 +16,187 @@ from jaxgmm.core.geometry import along_axes, inverse_axes, times_each
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, safe_counts
 from jaxgmm.protocols import Trainer
-from jaxgmm.runtime.arrays import choose, matmul
+from jaxgmm.runtime.arrays import any_in_batch, choose, cond, matmul
 from jaxgmm.runtime.linalg import product
 
-# Near the end, a step gains about half the summed squares of the parameters' moves, in deviations. So a
+# Near an optimum, a step gains about half the summed squares of the parameters' standardised moves. So a
 # tolerance in proportion to K * D asks that the typical parameter has settled, whatever the model's size.
 TOLERANCE_PER_COORDINATE = 2e-8
-STALLED = 1e-3  # a start that is left as it was, with this much more than the tolerance to gain, is no result
+AT_OPTIMUM = 1e-3  # of the tolerance: with a lower predicted gain, a fit has arrived and is not merely slow
+NO_OPTIMUM = 1e-3  # an initial model with this much more predicted gain than the tolerance is no result
 
 
-STILL = 1e-3  # of the tolerance: with less slack than this, a fit is at its optimum and not merely slow
+class Termination(IntEnum):
+    """Why a fit ended. From ``run`` it is an integer array, which compares equal to these.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2))
+        >>> jaxgmm.fit(x, 3, max_steps=2).termination.name
+        'MAX_STEPS'
+    """
+
+    RUNNING = 0
+    """It has not ended: this is a report of progress, or the fit was interrupted."""
+    CONVERGED = 1
+    """It no longer gained or moved."""
+    MAX_STEPS = 2
+    """It ran out of steps. Raise ``max_steps`` or ``tolerance``."""
+    STALLED = 3
+    """The trainer never improved on an initial model that is no optimum. Check its options."""
+    NOT_FINITE = 4
+    """The trainer gave a model that is not finite. The result is the best before that."""
 
 
 class Settings(NamedTuple):
-    """Arrays, not constants: changing them compiles nothing."""
+    """A fit's limits. They are arrays, so that changing them compiles nothing."""
 
     floors: Floors
-    steps: Any  # what the columns were rounded to
+    steps: Any  # (D,) what the columns were rounded to
     rows: Any
     max_steps: Any
     tolerance: Any
     patience: Any
 
 
-class Outcome(NamedTuple):
-    """What one pass showed of its leading model."""
-
+class Iterate(NamedTuple):
     model: GMM
     log_likelihood: Array
     objective: Array  # the likelihood, where the trainer states none
-    usable: Array
-    failed: Array
-    slack: Array  # what moving the weights and means would gain; -1 if the objective is not the likelihood
 
 
-class Standing(NamedTuple):
-    """How a fit stands."""
+class StepInfo(NamedTuple):
+    """What one pass showed of its leading model."""
 
-    best: GMM
-    log_likelihood: Array
-    objective: Array
-    peak: tuple[
-        GMM, Array, Array
-    ]  # the same three where the objective was highest: all that a failure leaves
-    latest: Array  # the last pass's objective
-    slack: Array  # the start's, until something improves on it
-    steps: Array
-    gained: Array  # since the fit last gained enough
-    idle: Array  # steps since then
-    converged: Array
-    stalled: Array
-    failed: Array
-    running: Array
-
-    @classmethod
-    def before(cls, model: GMM) -> "Standing":
-        zero, count, no = (model.xp.zeros((), dtype) for dtype in (model.dtype, np.int32, bool))
-        peak = model, zero - np.inf, zero - np.inf
-        return cls(*peak, peak, peak[2], zero, count - 1, zero, count, no, no, no, ~no)
+    iterate: Iterate
+    accepted: Array  # false if the trainer rejected it as a trial, or it is not finite
+    not_finite: Array
+    predicted_gain: Array  # from moving the weights and means; -1 if the objective is not the likelihood
 
 
-class Verdict(NamedTuple):
-    keep: Array  # this pass's model, in place of the best so far
+class Progress(NamedTuple):
+    keep: Array  # whether this pass's model replaces the one kept so far
     gain: Array
     change: Array  # in this step alone; infinite where that says nothing
+
+
+class ConvergenceState(NamedTuple):
+    kept: Iterate  # the best; the last, if the trainer states no objective
+    highest: Iterate  # the best in any case, to fall back on after a failure
+    last_objective: Array
+    initial_predicted_gain: Array  # 0 once anything has improved on the initial model
+    steps: Array  # from -1, since the first pass only evaluates the initial model
+    idle_steps: Array  # since the fit last made enough progress
+    idle_gain: Array  # over those steps
+    termination: Array
+
+    @classmethod
+    def before(cls, model: GMM) -> "ConvergenceState":
+        zero, count = model.xp.zeros((), model.dtype), model.xp.zeros((), np.int32)
+        unknown = Iterate(model, zero - np.inf, zero - np.inf)
+        return cls(unknown, unknown, unknown.objective, zero, count - 1, count, zero, count)
+
+    @property
+    def running(self) -> Array:
+        return self.termination == Termination.RUNNING.value
+
+    @property
+    def converged(self) -> Array:
+        return self.termination == Termination.CONVERGED.value
 
 
 def default_tolerance(trainer: Trainer, k: int, dims: int) -> float:
     return TOLERANCE_PER_COORDINATE * k * dims if trainer.tolerance is None else trainer.tolerance
 
 
-def climbing(standing: Standing, outcome: Outcome, searching: bool) -> Verdict:
-    """For a trainer with an objective."""
-    xp, rounding = outcome.model.xp, 4 * np.finfo(outcome.model.dtype).eps * abs(outcome.objective)
-    # A start is too wide on purpose, so the first update replaces it even if rounding hides the gain.
-    allowance = 4 * (rounding + np.finfo(outcome.model.dtype).eps * outcome.model.num_dimensions)
-    bar = standing.objective - xp.where(standing.steps == 0, allowance, 0)
-    keep = outcome.usable & (outcome.objective >= bar)
-    change = xp.where(
-        outcome.usable & (not searching), abs(outcome.objective - standing.latest) - rounding, np.inf
-    )
-    return Verdict(keep, xp.where(keep, outcome.objective - standing.objective, 0), change)
-
-
-def settling(standing: Standing, outcome: Outcome) -> Verdict:
-    """For one without: every model is kept, and moving counts as gaining too."""
-    xp, moved = outcome.model.xp, _movement(standing.best, outcome.model)
-    moved += xp.maximum(outcome.objective - standing.peak[2], 0)  # short steps may still be climbing
-    moved = xp.where(standing.steps < 0, np.inf, moved)
-    return Verdict(
-        outcome.usable, xp.where(outcome.usable, moved, 0), xp.where(outcome.usable, moved, np.inf)
+def progress_in_objective(state: ConvergenceState, info: StepInfo, is_population: bool) -> Progress:
+    """For a trainer that states an objective."""
+    model, _, objective = info.iterate
+    xp, epsilon = model.xp, np.finfo(model.dtype).eps
+    rounding = 4 * epsilon * abs(objective)
+    # An initial model is too wide on purpose, so the first update replaces it even if rounding hides that.
+    allowance = xp.where(state.steps == 0, 4 * (rounding + epsilon * model.num_dimensions), 0)
+    keep = info.accepted & (objective >= state.kept.objective - allowance)
+    gain = xp.where(keep, objective - state.kept.objective, 0)
+    # A population's best may rest while the others search.
+    is_telling = info.accepted & (not is_population)
+    return Progress(
+        keep, gain, xp.where(is_telling, abs(objective - state.last_objective) - rounding, np.inf)
     )
 
 
-def judge(
-    standing: Standing, outcome: Outcome, verdict: Verdict, settings: Settings, unfinished: Any
-) -> Standing:
-    patience = settings.patience
-    enough = settings.tolerance * patience.astype(settings.tolerance.dtype)
-    steps, gained = standing.steps + 1, standing.gained + verdict.gain
-    rose, zero = gained > enough, 0 * settings.tolerance
+def progress_in_parameters(state: ConvergenceState, info: StepInfo, settings: Settings) -> Progress:
+    """For a trainer that states none: every model is kept, and moving counts as gaining."""
+    model, log_likelihood, _ = info.iterate
+    xp = model.xp
+
+    def measured() -> Array:
+        climb = xp.maximum(log_likelihood - state.highest.objective, 0)  # short steps may still be climbing
+        return xp.where(state.steps < 0, np.inf, _movement(state.kept.model, model) + climb)
+
+    moved = cond(any_in_batch(settings.tolerance > 0), measured, lambda: xp.zeros_like(log_likelihood))
+    return Progress(info.accepted, xp.where(info.accepted, moved, 0), xp.where(info.accepted, moved, np.inf))
+
+
+def updated(
+    state: ConvergenceState, info: StepInfo, progress: Progress, settings: Settings, unfinished: Any
+) -> ConvergenceState:
+    """The state after one more pass. While the trainer is ``unfinished``, only ``max_steps`` ends the fit."""
+    tolerance, steps = settings.tolerance, state.steps + 1
+    zero, no_steps = 0 * tolerance, 0 * steps
+    enough = tolerance * settings.patience.astype(tolerance.dtype)
+    gain = state.idle_gain + progress.gain
+    advanced = gain > enough
     # Patience begins when the trainer has finished: the end of a schedule may move a model that had rested.
-    idle = choose(rose | unfinished, 0 * steps, standing.idle + 1)
-    slack = choose(steps == 0, outcome.slack, choose(rose, zero, standing.slack))
-    # One step decides for a run that has arrived, or that is cut short.
-    arrived = (outcome.slack >= 0) & (outcome.slack < STILL * settings.tolerance)
-    ended = (idle >= patience) | (
-        (arrived | (steps >= settings.max_steps)) & (verdict.change < settings.tolerance)
+    idle_steps = choose(advanced | unfinished, no_steps, state.idle_steps + 1)
+
+    # A single step decides for a fit that has plainly arrived, or that is about to be cut short.
+    out_of_steps = steps >= settings.max_steps
+    at_optimum = (info.predicted_gain >= 0) & (info.predicted_gain < AT_OPTIMUM * tolerance)
+    settled = (idle_steps >= settings.patience) | (
+        (at_optimum | out_of_steps) & (progress.change < tolerance)
     )
-    ended &= (settings.tolerance > 0) & ~(outcome.failed | unfinished)
-    stalled = ended & (slack > STALLED + 10 * enough)
-    peak = choose(outcome.usable & (outcome.objective >= standing.peak[2]), outcome[:3], standing.peak)
-    return Standing(
-        *choose(outcome.failed, peak, choose(verdict.keep, outcome[:3], standing[:3])),
-        peak=peak,
-        latest=outcome.objective,
-        slack=slack,
+    settled &= (tolerance > 0) & ~(info.not_finite | unfinished)
+
+    initial_gain = choose(advanced, zero, state.initial_predicted_gain)
+    initial_gain = choose(steps == 0, info.predicted_gain, initial_gain)
+    termination = no_steps + Termination.RUNNING.value
+    for reason, holds in (  # a later reason overrides an earlier one
+        (Termination.MAX_STEPS, out_of_steps),
+        (Termination.CONVERGED, settled),
+        (Termination.STALLED, settled & (initial_gain > NO_OPTIMUM + 10 * enough)),
+        (Termination.NOT_FINITE, info.not_finite),
+    ):
+        termination = choose(holds, no_steps + reason.value, termination)
+
+    is_highest = info.accepted & (info.iterate.objective >= state.highest.objective)
+    highest = choose(is_highest, info.iterate, state.highest)
+    return ConvergenceState(
+        kept=choose(info.not_finite, highest, choose(progress.keep, info.iterate, state.kept)),
+        highest=highest,
+        last_objective=info.iterate.objective,
+        initial_predicted_gain=initial_gain,
         steps=steps,
-        gained=choose(rose, zero, gained),
-        idle=idle,
-        converged=ended & ~stalled,
-        stalled=stalled,
-        failed=outcome.failed,
-        running=~ended & ~outcome.failed & (steps < settings.max_steps),
+        idle_steps=idle_steps,
+        idle_gain=choose(advanced, zero, gain),
+        termination=termination,
     )
 
 
-def slack_of(stats: Stats) -> Array:
-    """For each of a stack."""
+def predicted_gains(stats: Stats) -> Array:
+    """(S,) the mean log-likelihood that each of a stack would gain by an M-step of its weights and means."""
     model, totals = stats.model, stats.total_weight[:, None]
-    means = (stats.first / safe_counts(stats) * stats.first / model.variances).sum(-1) / totals
-    return (means / 2 + 2 * ((stats.counts / totals) ** 0.5 - model.weights**0.5) ** 2).sum(-1)
+    shifts = stats.first / safe_counts(stats)
+    from_means = (shifts * stats.first / model.variances).sum(-1) / (2 * totals)
+    from_weights = 2 * ((stats.counts / totals) ** 0.5 - model.weights**0.5) ** 2
+    return (from_means + from_weights).sum(-1)
 
 
 def _movement(old: GMM, new: GMM) -> Array:
-    """Half the summed squares of the moves in deviations: at an optimum, the likelihood they would cost."""
+    """The divergence between the two models' parameters, to second order."""
     squares = along_axes(new, new.means - old.means) ** 2 / new.variances
     squares += new.xp.log(new.variances / old.variances) ** 2 / 2
     if old.axes is not None and new.axes is not None:
-        squares += (
-            times_each(old.variances, product(inverse_axes(old), new.axes - old.axes) ** 2) / new.variances
-        )
-    return matmul(new.weights, squares.sum(1)) / 2 + 2 * ((new.weights**0.5 - old.weights**0.5) ** 2).sum()
+        shear = product(inverse_axes(old), new.axes - old.axes)
+        squares += times_each(old.variances, shear**2) / new.variances
+    from_weights = 2 * ((new.weights**0.5 - old.weights**0.5) ** 2).sum()
+    return matmul(new.weights, squares.sum(1)) / 2 + from_weights

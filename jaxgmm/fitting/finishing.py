@@ -15,7 +15,7 @@ from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.m_step import m_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
-from jaxgmm.fitting.convergence import Settings, Standing
+from jaxgmm.fitting.convergence import ConvergenceState, Settings
 from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.arrays import any_in_batch, choose, cond
 
@@ -31,28 +31,28 @@ class Estimate(NamedTuple):
     regularised: Any  # (K,)
 
 
-def as_it_stands(trainer: Trainer, standing: Standing, settings: Settings) -> Estimate:
+def unfinished(trainer: Trainer, status: ConvergenceState, settings: Settings) -> Estimate:
     """The loop's best model as it is."""
-    model = standing.best
+    model = status.kept.model
     regularised = model.xp.full(model.num_components, trainer.regularised)
-    return Estimate(model, standing.log_likelihood, settings.floors, regularised)
+    return Estimate(model, status.kept.log_likelihood, settings.floors, regularised)
 
 
 def finished(
     trainer: Trainer,
-    standing: Standing,
+    status: ConvergenceState,
     settings: Settings,
     independent_rows: Any,
     e_step: EStep,
     last_update: Callable[[Stats], GMM | None],
 ) -> Estimate:
     """The loop's best model, after ``last_update`` if it needs one. That is the trainer's ``finish``."""
-    estimate = as_it_stands(trainer, standing, settings)
+    estimate = unfinished(trainer, status, settings)
     model, floors, xp = estimate.model, estimate.floors, estimate.model.xp
     undetermined = trainer.undetermined(model, independent_rows)
     if undetermined is None:
         undetermined = xp.zeros(model.num_components, bool)
-    undetermined = undetermined & (standing.steps > 0)
+    undetermined = undetermined & (status.steps > 0)
 
     def checked() -> Estimate:
         stats = e_step(model, trainer.moments).replace(floor=floors.directions, rows=independent_rows)
@@ -73,7 +73,7 @@ def finished(
     def kept() -> Estimate:
         return estimate
 
-    floored = _floored_columns(model, floors) & standing.converged
+    floored = _floored_columns(model, floors) & status.converged
     return cond(any_in_batch(undetermined.any() | floored.any()), checked, kept)
 
 

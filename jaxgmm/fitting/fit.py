@@ -10,11 +10,10 @@ from jax.sharding import Mesh
 from jaxgmm.core import init
 from jaxgmm.core.model import GMM
 from jaxgmm.data.sources import ArraySource, ChunkSource, MappedSource, Source
-from jaxgmm.fitting.execution.driver import drive
+from jaxgmm.fitting.driver import drive, initialise_precisely
 from jaxgmm.fitting.execution.routes import routed, warn_once_if_slow
 from jaxgmm.fitting.options import Options, checked_options
-from jaxgmm.fitting.precision import in_enough_precision
-from jaxgmm.fitting.preparation import prepare
+from jaxgmm.fitting.preparation import prepare, read
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.run import traced_start
@@ -55,23 +54,34 @@ def fit(
         covariance: "diag", "spherical", "tied", "full", or any of the fourteen codes for volume, shape and
             orientation, such as "VEV". By default "diag", or a given start's family.
         weights: (N,) how much each row counts. Whole numbers act as repeats.
-        start: "k-means++", "lbg", a model, a stack of models to use first, or a label for each row. The
-            components then begin in the labels' sorted order.
-        restarts: the number of fits from different starts, run as one batch; the best wins.
+        start: the initialisation: "k-means++", "lbg", a model, a stack of models, or a label for each row, in
+            whose sorted order the components begin. Any more models that are needed come from k-means++.
+        restarts: the number of fits from different initial models, run as one batch. The best by the
+            trainer's objective wins, less any penalty for degenerate components.
         max_steps: the most updates, each with one pass over the data. By default the trainer's.
         tolerance: stop once the trainer's objective gains less than this a step, averaged over its
             patience. 0 runs exactly ``max_steps`` plain steps.
         floor: the least variance in any direction, as a number or one for each column; with it, "auto" is
-            plain EM. By default it is negligible, except that a rounded column keeps its rounding's variance.
+            plain EM and no column is left out. By default it is negligible, except that a rounded column
+            keeps the variance of its rounding.
         key: an integer or a JAX key. The same key gives the same result.
         progress: True for a bar, or a function that receives the best result so far every so often.
         mesh: devices to share the rows among. With several processes, each passes only its own rows.
         compiled: True for compiled JAX, False for the same code on NumPy arrays. By default the size decides.
         missing: whether NaN cells are unobserved. The fit is then exact EM on the cells that were observed.
 
+    Returns:
+        A ``FitResult``, whose ``model`` is the mixture.
+
     Raises:
         ValueError: for bad input, naming the argument or the row.
         FitInterrupted: on Ctrl-C, with the best result so far.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
+        >>> result = jaxgmm.fit(x, 2, covariance="full")
+        >>> result.converged, result.model.weights.round(2).tolist()
+        (True, [0.5, 0.5])
     """
     options = checked_options(
         k,
@@ -106,10 +116,23 @@ def fit_stream(
     mesh: Mesh | None = None,
     **options: Any,
 ) -> FitResult:
-    """Fit data that is too large for memory. The options are those of ``fit``.
+    """Fit a mixture to data that is too large for memory.
 
-    ``chunks()`` is called for every pass, and must return a fresh iterable of the same chunks. A chunk is a
-    table of (rows, columns); with ``weighted``, a pair of such a table and its rows' weights.
+    Args:
+        chunks: called for every pass, to give a fresh iterable of the same chunks. Each is a (rows, D) table.
+        k: the number of components.
+        weighted: whether each chunk is instead a pair of such a table and its rows' weights.
+        progress: as for ``fit``.
+        mesh: as for ``fit``.
+        **options: the other options of ``fit``, except ``weights``.
+
+    Returns:
+        A ``FitResult``. It does not depend on where the chunks are cut.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
+        >>> jaxgmm.fit_stream(lambda: np.split(x, 4), 2).model.weights.round(2).tolist()
+        [0.5, 0.5]
     """
     if not callable(chunks):
         raise ValueError(
@@ -125,9 +148,9 @@ def fit_stream(
 
 def _fit(options: Options, source: Source, devices: Devices, progress: Progress) -> FitResult:
     with reporter(progress) as report:
-        problems = routed([prepare(options, source, devices)], devices.mesh is not None)
+        problems = routed([prepare(options, read(options, source, devices))], devices.mesh is not None)
         warn_once_if_slow(problems, devices)
-        return drive(problems, report)[0]
+        return drive(problems, report and (lambda so_far: report(so_far())))[0]
 
 
 def start(
@@ -140,15 +163,37 @@ def start(
     *,
     missing: bool = False,
 ) -> GMM:
-    """A starting model, by "k-means++" or "lbg": the one that ``fit`` would begin with.
+    """The initial model that ``fit`` would begin with.
 
-    Concrete rows are first thinned to a weighted sample of a few thousand. Traced rows are all used.
+    Concrete rows are first thinned to a weighted sample of a few thousand. Under ``jit``, all are used.
+
+    Args:
+        key: an integer or a JAX key.
+        x: (N, D) rows, as an array or a DataFrame.
+        k: the number of components.
+        method: "k-means++", or "lbg" for binary splitting.
+        covariance: the model's family.
+        weights: (N,) how much each row counts.
+        missing: whether NaN cells are unobserved.
+
+    Returns:
+        A model, each of whose components is a cluster of the rows.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
+        >>> jaxgmm.start(0, x, 2).weights.round(2).tolist()
+        [0.5, 0.5]
+
+    References:
+        Arthur and Vassilvitskii, "k-means++: the advantages of careful seeding", 2007.
+        Linde, Buzo and Gray, "An algorithm for vector quantizer design", 1980.
     """
     init.check_method(method)
     if is_traced((key, x, weights)):
         return traced_start(key, x, weights, k, method, covariance, missing)
     options = checked_options(k, trainer="em", covariance=covariance, start=method, key=key, missing=missing)
-    (problem,) = routed([prepare(options, ArraySource.of(x, weights, missing=missing), Devices())])
+    data = read(options, ArraySource.of(x, weights, missing=missing), Devices())
+    (problem,) = routed([prepare(options, data)])
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
-        problem = in_enough_precision(problem, problem.starts[0])
-        return to_device(problem.restored(problem.starts[0]))
+        fit = initialise_precisely(problem)
+        return to_device(fit.problem.restored(fit.starts[0, 0]))

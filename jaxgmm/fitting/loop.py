@@ -1,11 +1,12 @@
-"""The one loop, as pure functions. It owns the passes, the history, finiteness and the floor.
+"""The one training loop, as pure functions. It owns the passes, the floors and the check for convergence.
 
-A step is a ``visit`` to each part of the data, whose sums add; an ``epoch`` of any minibatches; and then
-``conclude``. The first pass measures the start and is not counted, so that step n's likelihood is that of
-the model after n updates.
+A step is ``accumulate`` on each part of the data, whose sufficient statistics add; an ``epoch`` of any
+minibatches; and then ``update``. The first pass evaluates the initial model and is not counted, so that step
+n's likelihood is that of the model after n updates.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,134 +18,169 @@ from jaxgmm.core.floors import admissible
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
 from jaxgmm.fitting import convergence
-from jaxgmm.fitting.convergence import Outcome, Settings, Standing
+from jaxgmm.fitting.convergence import ConvergenceState, Iterate, Settings, StepInfo
 from jaxgmm.fitting.wrappers import measures
 from jaxgmm.protocols import Trainer, name_of
-from jaxgmm.runtime import arrays, random
-from jaxgmm.runtime.arrays import any_in_batch, choose, cond, namespace
+from jaxgmm.runtime import random
+from jaxgmm.runtime.arrays import choose, cond, fori_loop, namespace, set_at, while_loop
 from jaxgmm.runtime.blocks import block_rows, sum_blocks
-from jaxgmm.runtime.random import fold_in
+
+Totals = tuple[Accumulator, Any]  # the sufficient statistics, and the sum of the trainer's own `measure`
 
 
 class LoopState(NamedTuple):
     key: Array  # raw words, which can be copied to the host
     settings: Settings
-    state: Any  # the trainer's
-    standing: Standing
+    trainer_state: Any
+    status: ConvergenceState
 
 
 @dataclass(frozen=True)
 class Loop:
-    """``copies`` fits run side by side; ``devices`` share the rows along the mesh axis ``axis``."""
+    """The static part of a fit.
+
+    Attributes:
+        copies: how many fits run side by side under ``vmap``.
+        axis: the mesh axis along which devices share the rows, if any.
+        devices: how many do.
+        missing: whether NaN cells are unobserved.
+    """
 
     trainer: Trainer
     copies: int = 1
     axis: str | None = None
     devices: int = 1
-    missing: bool = False  # whether NaN cells are unobserved
+    missing: bool = False
 
-    def begin(self, key: Array, starts: GMM, settings: Settings) -> LoopState:
-        state = jax.tree.map(lambda leaf: _firm(leaf, starts.xp), self.trainer.init(fold_in(key, 0), starts))
-        return LoopState(key, settings, state, Standing.before(self._proposed(state)[0]))
+    def init(self, key: Array, starts: GMM, settings: Settings) -> LoopState:
+        trainer_state = self.trainer.init(random.fold_in(key, 0), starts)
+        trainer_state = jax.tree.map(partial(_strongly_typed, xp=starts.xp), trainer_state)
+        return LoopState(
+            key, settings, trainer_state, ConvergenceState.before(self._proposed(trainer_state)[0])
+        )
 
-    def _proposed(self, state: Any) -> GMM:
-        models = self.trainer.models(state)
+    def run(
+        self, fit: LoopState, x: Array, weights: Array, passes: Any, room: int
+    ) -> tuple[LoopState, Array]:
+        """Make up to ``passes`` passes over rows in memory. Returns their likelihoods, padded to ``room``."""
+
+        def one_pass(carry: tuple[LoopState, Array, Any]) -> tuple[LoopState, Array, Any]:
+            fit, history, done = carry
+            models = self.models(fit.trainer_state, fit.settings)
+            totals = self.accumulate(fit, models, x, weights)
+            fit, log_likelihood = self.update(fit, models, self.epoch(fit, x, weights), totals)
+            return fit, set_at(history, done, log_likelihood), done + 1
+
+        def goes_on(carry: tuple[LoopState, Array, Any]) -> Array:
+            fit, _, done = carry
+            return fit.status.running & (done < passes)
+
+        history = namespace(x).full(room, -np.inf, x.dtype)
+        fit, history, _ = while_loop(goes_on, one_pass, (fit, history, np.int32(0)))
+        return fit, history
+
+    def models(self, trainer_state: Any, settings: Settings) -> GMM:
+        """The stack that the next pass evaluates."""
+        return admissible(self._proposed(trainer_state), settings.floors)
+
+    def accumulate(self, fit: LoopState, models: GMM, x: Array, weights: Array) -> Totals:
+        """The E-step on one part of the data."""
+        if self.copies > 1:  # the CPU kernel skips a model without weights, so finished fits cost nothing
+            models = models.replace(weights=models.xp.where(fit.status.running, models.weights, 0))
+        return self._totals(models, fit.trainer_state, x, weights, for_step=self.trainer.batch_rows is None)
+
+    def epoch(self, fit: LoopState, x: Array, weights: Array) -> Any:
+        """The trainer's state after a step on each random minibatch; as it was, if it takes none."""
+        if self.trainer.batch_rows is None:
+            return fit.trainer_state
+        xp = namespace(x)
+        shuffle_key, step_key = random.split(_step_key(fit), 2)
+        order = xp.argsort(xp.where(weights != 0, random.uniform(shuffle_key, weights.shape), 2), stable=True)
+        size = min(len(x), -(-self.trainer.batch_rows // self.devices))
+        rows = (weights != 0).sum(dtype=np.int32)
+        batches = -(-rows // size) if self.axis is None else lax.pmax(-(-rows // size), self.axis)
+
+        def minibatch(index: Array, trainer_state: Any) -> Any:
+            positions = index + batches * xp.arange(
+                size, dtype=np.int32
+            )  # strided, so that none is a remnant
+            chosen = order[xp.minimum(positions, len(x) - 1)]
+            batch_weights = xp.where(positions < rows, weights[chosen], 0)
+            models = self.models(trainer_state, fit.settings)
+            sums, measured = self._totals(models, trainer_state, x[chosen], batch_weights, for_step=True)
+            stats = _statistics(models, sums, fit.settings)
+            return self._step(random.fold_in(step_key, index), trainer_state, stats, measured)
+
+        return fori_loop(0, batches, minibatch, fit.trainer_state)
+
+    def update(
+        self, fit: LoopState, models: GMM, trainer_state: Any, totals: Totals
+    ) -> tuple[LoopState, Array]:
+        """The M-step and the check for convergence, after a whole pass and any ``epoch``.
+
+        Returns:
+            The next state, and this step's log-likelihood: minus infinity if the model was not finite.
+        """
+        trainer, (sums, measured) = self.trainer, totals
+        stats = _statistics(models, sums, fit.settings)
+        objectives = trainer.objective(fit.trainer_state, stats)
+        rejected = models.xp.asarray(trainer.rejects(fit.trainer_state, stats))
+        info = self._step_info(stats, objectives, rejected)
+        if trainer.batch_rows is None:
+            trainer_state = self._step(_step_key(fit), trainer_state, stats, measured)
+
+        if objectives is None:
+            progress = convergence.progress_in_parameters(fit.status, info, fit.settings)
+        else:
+            progress = convergence.progress_in_objective(fit.status, info, len(models.weights) > 1)
+        status = convergence.updated(
+            fit.status, info, progress, fit.settings, trainer.unfinished(trainer_state)
+        )
+        log_likelihood = choose(rejected, fit.status.kept.log_likelihood, info.iterate.log_likelihood)
+        return LoopState(fit.key, fit.settings, trainer_state, status), log_likelihood
+
+    def _proposed(self, trainer_state: Any) -> GMM:
+        models = self.trainer.models(trainer_state)
         if not isinstance(models, GMM) or not models.is_stack:
             raise ValueError(f"{name_of(self.trainer)}.models must return a stack of models")
         return models
 
-    def models(self, state: Any, settings: Settings) -> GMM:
-        """What the trainer proposes, as true mixtures above the floor, so that likelihoods compare."""
-        return admissible(self._proposed(state), settings.floors)
-
-    def _sums(
-        self, models: GMM, state: Any, x: Array, weights: Array, stepping: bool
-    ) -> tuple[Accumulator, Any]:
+    def _totals(self, models: GMM, trainer_state: Any, x: Array, weights: Array, for_step: bool) -> Totals:
         moments = resolve_moments(models, self.trainer.moments)
-        sums, measured = accumulate(models, x, weights, moments, self.copies, self.missing), None
-        if stepping and measures(self.trainer):
+        sums = accumulate(models, x, weights, moments, self.copies, self.missing)
+        measured = None
+        if for_step and measures(self.trainer):
             rows = block_rows(self.copies * models.means.size)
-            measured = sum_blocks(
-                lambda x, weights: self.trainer.measure(state, x, weights), x, weights, rows
-            )
+            measured = sum_blocks(partial(self.trainer.measure, trainer_state), x, weights, rows)
         return (sums, measured) if self.axis is None else lax.psum((sums, measured), self.axis)
 
-    def visit(self, fit: LoopState, models: GMM, x: Array, weights: Array) -> tuple[Accumulator, Any]:
-        """The sums of one part of the data, and what the trainer measures there."""
-        if self.copies > 1:  # the CPU kernel skips a model without weights, so finished fits cost nothing
-            models = models.replace(weights=models.xp.where(fit.standing.running, models.weights, 0))
-        return self._sums(models, fit.state, x, weights, stepping=self.trainer.batch_rows is None)
-
-    def epoch(self, fit: LoopState, x: Array, weights: Array) -> Any:
-        """The state after a step on each random minibatch of these rows; as it was, for other trainers."""
-        if self.trainer.batch_rows is None:
-            return fit.state
-        keys = random.split(_step_key(fit), 2)
-        xp, size = namespace(x), min(len(x), -(-self.trainer.batch_rows // self.devices))
-        order = xp.argsort(xp.where(weights != 0, random.uniform(keys[0], weights.shape), 2), stable=True)
-        rows = (weights != 0).sum(dtype=np.int32)
-        batches = -(-rows // size) if self.axis is None else lax.pmax(-(-rows // size), self.axis)
-
-        def minibatch(index: Array, state: Any) -> Any:
-            # Dealt like cards, so that no batch is a remnant.
-            places = index + batches * xp.arange(size, dtype=np.int32)
-            chosen = order[xp.minimum(places, len(x) - 1)]
-            models = self.models(state, fit.settings)
-            own = xp.where(places < rows, weights[chosen], 0)
-            sums, measured = self._sums(models, state, x[chosen], own, stepping=True)
-            return self._step(
-                fold_in(keys[1], index), state, _statistics(models, sums, fit.settings), measured
-            )
-
-        return arrays.fori_loop(0, batches, minibatch, fit.state)
-
-    def conclude(
-        self, fit: LoopState, models: GMM, state: Any, totals: tuple[Accumulator, Any]
-    ) -> tuple[LoopState, Array]:
-        """The fit after a whole pass, and that step's likelihood: minus infinity if it failed."""
-        stats, trainer = _statistics(models, totals[0], fit.settings), self.trainer
-        stated, rejected = (
-            trainer.objective(fit.state, stats),
-            models.xp.asarray(trainer.rejects(fit.state, stats)),
-        )
-        outcome = self._outcome(stats, stated, rejected)
-        if trainer.batch_rows is None:
-            state = self._step(_step_key(fit), state, stats, totals[1])
-        if stated is None:
-            verdict = cond(  # with no tolerance, nothing hangs on how far the model moved
-                any_in_batch(fit.settings.tolerance > 0),
-                lambda: convergence.settling(fit.standing, outcome),
-                lambda: convergence.Verdict(outcome.usable, *[models.xp.zeros_like(outcome.objective)] * 2),
-            )
-        else:
-            verdict = convergence.climbing(fit.standing, outcome, searching=len(models.weights) > 1)
-        standing = convergence.judge(fit.standing, outcome, verdict, fit.settings, trainer.unfinished(state))
-        reported = choose(rejected, fit.standing.log_likelihood, outcome.log_likelihood)
-        return LoopState(fit.key, fit.settings, state, standing), reported
-
-    def _outcome(self, stats: Stats, stated: Any, rejected: Array) -> Outcome:
-        models, likelihoods = stats.model, stats.log_likelihood
-        xp = models.xp
+    def _step_info(self, stats: Stats, stated: Any, rejected: Array) -> StepInfo:
+        """Of the model with the highest of the ``stated`` objectives, or else the highest likelihood."""
+        models, likelihoods, xp = stats.model, stats.log_likelihood, stats.model.xp
         objectives = likelihoods if stated is None else xp.asarray(stated, likelihoods.dtype).reshape(-1)
         if objectives.shape != likelihoods.shape:
             raise ValueError(f"{name_of(self.trainer)}.objective must return one number a model")
-        # Any number that is not finite spoils its model's likelihood, unless its component has no weight.
-        sound = xp.isfinite(likelihoods + objectives + (0 * models.means + 0 * models.variances).sum((1, 2)))
-        likelihoods, objectives = xp.where(sound, likelihoods, -np.inf), xp.where(sound, objectives, -np.inf)
-        at = objectives.argmax()
-        by_likelihood = sound[at] & (objectives[at] == likelihoods[at]) & (stated is not None)
-        slack = cond(
-            by_likelihood, lambda: convergence.slack_of(stats)[at], lambda: -xp.ones((), models.dtype)
-        )
-        return Outcome(
-            models[at], likelihoods[at], objectives[at], sound[at] & ~rejected, ~sound[at] & ~rejected, slack
-        )
+        # A parameter that is not finite spoils the likelihood, unless its component has no weight.
+        nan_if_spoilt = (0 * models.means + 0 * models.variances).sum((1, 2))
+        finite = xp.isfinite(likelihoods + objectives + nan_if_spoilt)
+        likelihoods = xp.where(finite, likelihoods, -np.inf)
+        objectives = xp.where(finite, objectives, -np.inf)
 
-    def _step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
-        """The next state, in this one's dtypes."""
+        best = objectives.argmax()
+        raises_likelihood = finite[best] & (objectives[best] == likelihoods[best]) & (stated is not None)
+        predicted_gain = cond(
+            raises_likelihood,
+            lambda: convergence.predicted_gains(stats)[best],
+            lambda: -xp.ones((), models.dtype),
+        )
+        iterate = Iterate(models[best], likelihoods[best], objectives[best])
+        return StepInfo(iterate, finite[best] & ~rejected, ~finite[best] & ~rejected, predicted_gain)
+
+    def _step(self, key: Array, trainer_state: Any, stats: Stats, measured: Any) -> Any:
+        """The trainer's next state, in the dtypes of this one."""
         structure: Any
-        before, structure = jax.tree.flatten(state)
-        after, new_structure = jax.tree.flatten(self.trainer.step(key, state, stats, measured))
+        before, structure = jax.tree.flatten(trainer_state)
+        after, new_structure = jax.tree.flatten(self.trainer.step(key, trainer_state, stats, measured))
         after = [
             stats.model.xp.asarray(new, None if _is_key(old) else old.dtype)
             for old, new in zip(before, after, strict=False)
@@ -153,41 +189,34 @@ class Loop:
             raise ValueError(f"{name_of(self.trainer)}.step must return a state shaped like init's")
         return structure.unflatten(after)
 
-    def advance(
-        self, fit: LoopState, x: Array, weights: Array, passes: Any, room: int
-    ) -> tuple[LoopState, Array]:
-        """Make up to ``passes`` passes over rows in memory. Returns their likelihoods, padded to ``room``."""
-
-        def one_pass(carry: tuple[LoopState, Array, Any]) -> tuple[LoopState, Array, Any]:
-            fit, history, done = carry
-            models = self.models(fit.state, fit.settings)
-            totals = self.visit(fit, models, x, weights)
-            fit, likelihood = self.conclude(fit, models, self.epoch(fit, x, weights), totals)
-            return fit, arrays.set_at(history, done, likelihood), done + 1
-
-        first = (fit, namespace(x).full(room, -np.inf, x.dtype), np.int32(0))
-        return arrays.while_loop(lambda c: c[0].standing.running & (c[2] < passes), one_pass, first)[:2]
-
 
 def _step_key(fit: LoopState) -> Array:
-    return fold_in(fit.key, fit.standing.steps + 2)  # steps count from -1, and `init` has 0
+    return random.fold_in(fit.key, fit.status.steps + 2)  # steps count from -1, and `init` has 0
 
 
 def _statistics(models: GMM, sums: Accumulator, settings: Settings) -> Stats:
-    """A stack's sums, with what a trainer may need to know of the fit."""
-    floors = settings.floors
-    shared = floors.directions, settings.rows, settings.tolerance, floors.columns, settings.steps
-    return Stats(models, *sums, *(value[None].repeat(len(models.weights), 0) for value in shared))
+    """A stack's sufficient statistics, with what a trainer may need to know of the fit."""
+
+    def for_each(value: Array) -> Array:
+        return value[None].repeat(len(models.weights), 0)
+
+    return Stats(
+        models,
+        *sums,
+        floor=for_each(settings.floors.directions),
+        rows=for_each(settings.rows),
+        tolerance=for_each(settings.tolerance),
+        column_floor=for_each(settings.floors.columns),
+        steps=for_each(settings.steps),
+    )
 
 
 def _is_key(leaf: Any) -> bool:
     return not isinstance(leaf.dtype, np.dtype)
 
 
-def _firm(leaf: Any, xp: Any) -> Any:
+def _strongly_typed(leaf: Any, xp: Any) -> Any:
     """A Python number's weak type would change after one step, and cost a second compilation."""
-    return (
-        xp.asarray(leaf)
-        if hasattr(leaf, "dtype") and _is_key(leaf)
-        else xp.asarray(leaf, jax.numpy.result_type(leaf))
-    )
+    if hasattr(leaf, "dtype") and _is_key(leaf):
+        return xp.asarray(leaf)
+    return xp.asarray(leaf, jax.numpy.result_type(leaf))

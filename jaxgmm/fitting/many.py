@@ -15,10 +15,10 @@ from jax.sharding import Mesh
 from jaxgmm.data.frames import groups_by_key
 from jaxgmm.data.sources import ArraySource
 from jaxgmm.data.validation import as_members
-from jaxgmm.fitting.execution.driver import drive
+from jaxgmm.fitting.driver import Callback, drive
 from jaxgmm.fitting.execution.routes import fit_pass_seconds, routed, warn_once_if_slow
 from jaxgmm.fitting.options import checked_options
-from jaxgmm.fitting.preparation import prepare
+from jaxgmm.fitting.preparation import prepare, read
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitInterrupted, FitResult
@@ -45,13 +45,27 @@ def fit_many(
     mesh: Mesh | None = None,
     **options: Any,
 ) -> Any:
-    """A result for each array, as ``fit`` with the same options would give, with few compilations.
+    """Fit a mixture to each of many arrays, as ``fit`` would, with few compilations.
 
-    A list gives a list. A mapping, or the groups of pandas or Polars, gives a dict with the same keys; the
-    columns that were grouped by are left out. ``weights`` has an entry for each array, held in the same way.
+    All the arrays are checked before any is fitted.
 
-    The arrays may have any lengths; all are checked before any is fitted. A ``progress`` function receives
-    each result as it finishes. ``mesh`` shares the fits among its devices.
+    Args:
+        arrays: a list of (rows, D) tables of any lengths, a mapping of them, or the groups of pandas or Polars.
+            The columns that were grouped by are left out.
+        k: the number of components.
+        weights: an entry for each array, in a list or by the same keys.
+        progress: True for a bar, or a function that receives each result as it finishes.
+        mesh: devices to share the fits among.
+        **options: the other options of ``fit``.
+
+    Returns:
+        A list of ``FitResult``; for a mapping or groups, a dict with the same keys.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> results = jaxgmm.fit_many({"ann": rng.normal(size=(50, 2)), "bob": rng.normal(size=(80, 2))}, 1)
+        >>> results["bob"].total_weight
+        80.0
     """
     checked, keys = checked_options(k, **options), None
     if checked.labels is not None:
@@ -70,7 +84,7 @@ def fit_many(
     def as_given(results: list[Any]) -> Any:
         return results if keys is None else dict(zip(keys, results, strict=True))
 
-    problems = [prepare(checked, source, Devices()) for source in sources]
+    problems = [prepare(checked, read(checked, source, Devices())) for source in sources]
     try:
         return as_given(fit_all(problems, Devices.of(mesh), progress))
     except FitInterrupted as interruption:
@@ -105,6 +119,8 @@ def fit_all(
         try:
             for member, result in fitted:
                 results[member] = result
+                if not problems[member].options.compared:  # no other fit will need its subsample
+                    problems[member].data.cache.clear()
                 if report is not None and isinstance(result, FitResult):
                     report(result)
         except KeyboardInterrupt:
@@ -114,12 +130,12 @@ def fit_all(
 
 
 def _shape(problem: Problem) -> tuple[int, int, str]:
-    return problem.options.k, problem.dims, problem.options.covariance + name_of(problem.options.trainer)
+    return problem.options.k, problem.data.dims, problem.options.covariance + name_of(problem.options.trainer)
 
 
-def _drive_or_fail(problems: list[Problem], abandoned: threading.Event | None = None) -> list[Any]:
+def _drive_or_fail(problems: list[Problem], callback: Callback | None = None) -> list[Any]:
     try:
-        return drive(problems, abandoned=abandoned)
+        return drive(problems, callback)
     except ValueError as error:
         return [error] * len(problems)
 
@@ -129,9 +145,13 @@ def _as_fitted(
 ) -> Generator[tuple[int, FitResult], None, None]:
     abandoned, x64, places = threading.Event(), jax.enable_x64.value, devices.local
 
+    def stop_if_abandoned(_: Any) -> None:
+        if abandoned.is_set():
+            raise KeyboardInterrupt
+
     def run_batch(members: list[int], device: Any) -> list[FitResult]:
         with jax.enable_x64(x64), jax.default_device(device):  # both settings are per thread
-            return drive([replace(problems[member]) for member in members], abandoned=abandoned)
+            return drive([problems[member] for member in members], stop_if_abandoned)
 
     # Two a core, so that it has work while one waits for the interpreter; many only queue for that.
     limit = native.thread_limit()
@@ -144,7 +164,7 @@ def _as_fitted(
         }
         for member, problem in enumerate(problems):
             if not problem.compiled_loop:
-                yield member, drive([replace(problem)])[0]
+                yield member, drive([problem])[0]
         for future in as_completed(pending):
             yield from dict(zip(pending[future], future.result(), strict=True)).items()
     finally:
@@ -174,7 +194,9 @@ def _with_shared_lengths(problems: list[Problem]) -> list[Problem]:
 def batch_width(problem: Problem) -> int:
     if on_cpu():  # side by side, all wait for the slowest; that pays only where a call costs more than a fit
         return WIDEST_BATCH // 2 if fit_pass_seconds(problem) < TINY_PASS_SECONDS else 1
-    numbers = problem.dims * (problem.length + problem.options.num_starts * problem.options.k * problem.dims)
+    numbers = problem.data.dims * (
+        problem.length + problem.options.num_starts * problem.options.k * problem.data.dims
+    )
     return max(1, min(WIDEST_BATCH, BATCH_NUMBERS // numbers))
 
 

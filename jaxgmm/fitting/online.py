@@ -96,7 +96,7 @@ class Learner:
         own = expected_statistics(stats.model, None)
         remembered = max(self.exact_weight, MEMORY * past_weight)
         past = own.replace(**jax.tree.map(lambda sums: remembered * sums, own.accumulator)._asdict())
-        both = stats.widened(np.full_like(own.second, method.ridge)) + past
+        both = stats.with_noise(np.full_like(own.second, method.ridge)) + past
         both = both.replace(floor=self.floors.directions, column_floor=self.floors.columns)
         model = _m_step_beside_redundant_axes(both)
         # The mixing weights forget nothing, or they would follow the order of the rows.

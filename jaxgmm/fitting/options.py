@@ -14,7 +14,7 @@ from jaxgmm.core.init import check_method
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.data.padding import padded_length
 from jaxgmm.data.validation import as_count, as_flag, as_key_words, as_labels, as_numbers, check_model
-from jaxgmm.fitting.wrappers import as_run, measures
+from jaxgmm.fitting.wrappers import measures
 from jaxgmm.protocols import Trainer, name_of, runs_eagerly
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import as_key
@@ -40,10 +40,6 @@ class Options:
     labels: np.ndarray | None = None  # each row's component in the first start
     patience: int | None = None  # in place of the trainer's
     compared: bool = False  # whether it is one of `select`'s candidates
-
-    @property
-    def run_as(self) -> Trainer:
-        return as_run(self.trainer)
 
     @property
     def num_starts(self) -> int:

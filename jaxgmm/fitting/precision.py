@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from jaxgmm.core.floors import Floors
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM, float32_resolves
 from jaxgmm.data.sources import pieces
@@ -34,27 +34,24 @@ def dtype_for(summary: Summary, options: Options, devices: Devices) -> np.dtype:
     return FLOAT64 if (asked or needed) and devices.can_use_float64 else FLOAT32
 
 
-def in_enough_precision(problem: Problem, model: GMM) -> Problem:
-    """The problem in float64 if this model of it shows the marks of float32; otherwise the very same."""
-    if problem.dtype == FLOAT64 or not _float32_shows(problem, model):
-        return problem
-    if problem.devices.can_use_float64:
-        return replace(problem, dtype=FLOAT64)
-    warnings.warn(
-        f"float32 blurs the model of {problem.source.name}, and {REMEDY}", RuntimeWarning, stacklevel=2
-    )
-    return problem
+def needs_float64(problem: Problem, model: GMM, floors: Floors) -> bool:
+    """Whether float32 has blurred this model of the problem. If nothing can be done, it warns instead."""
+    if problem.dtype == FLOAT64 or not _float32_shows(problem, model, floors.least_variances):
+        return False
+    if not problem.data.devices.can_use_float64:
+        message = f"float32 blurs the model of {problem.data.source.name}, and {REMEDY}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return problem.data.devices.can_use_float64
 
 
-def _float32_shows(problem: Problem, model: GMM) -> bool:
-    model, varies = model.astype(FLOAT64), ~problem.summary.constant
-    floor = problem.settings.floors.least_variances
+def _float32_shows(problem: Problem, model: GMM, floor: np.ndarray) -> bool:
+    model, varies = model.astype(FLOAT64), ~problem.data.summary.constant
     variances, shared_over = column_variances(model), model.family.equal_axis
     magnitudes = np.abs(model.means) * (varies | (model.family.equal_over == "column"))
     # Components that share a variance share the coarsest resolution among them.
     resolution = (np.finfo(np.float32).eps * magnitudes.max(shared_over or (), keepdims=True)) ** 2
     at_resolution = (variances <= 4 * resolution) & (resolution > floor)
-    if not problem.summary.wide:  # float32 rows get float64 only if most of the model is lost without it
+    if not problem.data.summary.wide:  # float32 rows get float64 only if most of the model is lost without it
         return bool((model.weights @ at_resolution >= 0.49).any())
     floored = variances <= 1.01 * floor
     blurred = ~floored & ~float32_resolves(magnitudes, variances)
@@ -67,7 +64,7 @@ def _float32_shows(problem: Problem, model: GMM) -> bool:
 
 def _rounded_columns(problem: Problem) -> np.ndarray:
     """(D,) whether float32 changes any value in each column."""
-    rounded = np.zeros(problem.dims, bool)
-    for x, weights in pieces(problem.source.parts()):
+    rounded = np.zeros(problem.data.dims, bool)
+    for x, weights in pieces(problem.data.source.parts()):
         rounded |= (np.abs(x.astype(np.float32) - x) > 0)[weights > 0].any(0)
-    return problem.devices.gather(rounded).max(0)
+    return problem.data.devices.gather(rounded).max(0)

@@ -1,72 +1,104 @@
-"""From a caller's rows and options to the problem that the loop solves: the informative columns' alone."""
+"""From a caller's data and options to the problem that the loop solves: that of the informative columns."""
 
 from dataclasses import replace
 
+import numpy as np
+
+from jaxgmm.core.columns import first_names, in_order, unnamed
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.families.base import redundant_axes
 from jaxgmm.core.floors import negligible_variances
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
+from jaxgmm.data.dataset import Dataset
+from jaxgmm.data.padding import padded_length
 from jaxgmm.data.redundancy import Redundancy, linear_relations
-from jaxgmm.data.sources import ColumnSubset, Source, pieces
+from jaxgmm.data.sources import Source, pieces
 from jaxgmm.fitting.options import Options
-from jaxgmm.fitting.problem import Memo, Problem, remembered
+from jaxgmm.fitting.precision import dtype_for
+from jaxgmm.fitting.problem import Problem
 from jaxgmm.protocols import promises
 from jaxgmm.runtime.devices import Devices
 
 
-def prepare(options: Options, source: Source, devices: Devices, memo: Memo = None) -> Problem:
-    """A caller who sets the floor gets the plain estimate, of all the columns."""
-    problem = Problem.of(options, source, devices, memo)
-    return problem if options.floor is not None else _without_relations(_without_constants(problem))
+def read(options: Options, source: Source, devices: Devices) -> Dataset:
+    """Check and summarise the rows, in one pass."""
+    return Dataset.read(source, devices, options.key, options.missing, options.sample_rows)
+
+
+def prepare(options: Options, data: Dataset) -> Problem:
+    """Check the options against the data, pick the dtype, and leave out redundant columns."""
+    source, summary = data.source, data.summary
+    options.check_data(source.name, summary.counted, data.dims, source.columns)
+    if options.labels is not None:
+        _check_labels(options.labels, source, data.devices)
+    columns = source.columns or first_names(options.given)
+    given = tuple(unnamed(in_order(model, columns, "start")) for model in options.given)
+    dtype = dtype_for(summary, options, data.devices)
+    problem = Problem(replace(options, given=given), data, dtype, padded_length(summary.length), columns)
+    if options.floor is not None:  # a caller who sets the floor gets the plain estimate, of all the columns
+        return problem
+    return _without_relations(_without_constants(problem))
+
+
+def _check_labels(labels: np.ndarray, source: Source, devices: Devices) -> None:
+    if source.streamed or devices.is_shared:
+        raise ValueError(
+            "a start from labels needs all rows in memory; fit some of them, and start from that model"
+        )
+    ((x, weights),) = source.parts()
+    if len(labels) != len(x):
+        raise ValueError(
+            f"start must have a label for each of the {len(x)} rows of {source.name}; got {len(labels)}"
+        )
+    if not (held := np.bincount(labels, weights)).all():
+        raise ValueError(
+            f"the label in start's row {np.argmax(labels == held.argmin())} has no rows with weight"
+        )
 
 
 def _without_constants(problem: Problem) -> Problem:
-    options, constant = problem.options, problem.summary.constant
+    options, summary = problem.options, problem.data.summary
+    if summary.constant.all() or not summary.constant.any():
+        return problem
     # A spherical fit stays spherical in all its columns, unless it is `select`'s or goes on from one.
     set_aside = options.compared or any(redundant_axes(model).any() for model in options.given)
-    spherical = FAMILIES[options.covariance].shape == "I" and not set_aside
-    if spherical or constant.all() or not constant.any():
+    if FAMILIES[options.covariance].shape == "I" and not set_aside:
         return problem
-    return _without(problem, Redundancy.of_constants(problem.summary)) or problem
+    return _without(problem, Redundancy.of_constants(summary)) or problem
 
 
 def _without_relations(problem: Problem) -> Problem:
-    """Where cells are missing a total is not redundant, and among few rows a relation may be chance."""
-    family, summary = FAMILIES[problem.options.covariance], problem.summary
-    if not family.fits_axes or problem.options.missing or summary.counted < ROWS_PER_COLUMN * problem.dims:
+    """Where values are missing a total is not redundant, and among few rows a relation may be chance."""
+    family, data = FAMILIES[problem.options.covariance], problem.data
+    rows_needed = ROWS_PER_COLUMN * data.dims
+    if not family.fits_axes or data.missing or data.summary.counted < rows_needed:
         return problem
-    if not problem.is_small:  # drawing the sample took a pass, so it is kept
-        problem = replace(problem, drawn=problem.observed_sample)
 
     def find() -> Redundancy | None:
         return linear_relations(
-            summary,
-            problem.plain_sample,
-            lambda: pieces(problem.source.parts()),
-            lambda: negligible_variances(summary.variances, problem.spacing),
-            problem.devices,
+            data.summary,
+            problem.subsample.complete,
+            lambda: pieces(data.source.parts()),
+            lambda: negligible_variances(data.summary.variances, problem.subsample.spacing),
+            data.devices,
         )
 
-    relations = remembered(problem.memo, "relations", find)
-    if relations is None or problem.independent_rows() < ROWS_PER_COLUMN * problem.dims:
+    relations = data.cached("relations", find)
+    if relations is None or data.independent_rows(problem.sample_size) < rows_needed:
         return problem
-    # Orthogonal axes cannot follow a relation without turning the others.
+    # Orthogonal axes cannot follow a relation without rotating the others.
     reduced = None if family.orthogonal else _without(problem, relations)
     return reduced or replace(problem, relations=relations)
 
 
 def _without(problem: Problem, redundancy: Redundancy) -> Problem | None:
-    """The problem of the other columns; None if the trainer or the start needs them all."""
-    options, source, kept = problem.options, problem.source, redundancy.kept
+    """The problem of the other columns; None if the trainer or a given model needs them all."""
+    options = problem.options
     if not promises(options.trainer, "any_columns") or not all(map(redundancy.separates, options.given)):
         return None
-    memo = None if problem.memo is None else problem.memo.setdefault(kept.tobytes(), {})
     return replace(
         problem,
         options=replace(options, given=tuple(map(redundancy.removed, options.given))),
-        source=remembered(memo, "source", lambda: ColumnSubset(source, kept, source.streamed)),
-        summary=problem.summary.of_columns(kept),
-        drawn=problem.drawn and (problem.drawn[0][:, kept], problem.drawn[1]),
-        memo=memo,
+        data=problem.data.of_columns(redundancy.kept),
         left_out=(*problem.left_out, redundancy),
     )

@@ -18,7 +18,9 @@ from jaxgmm.runtime.dispatch import to_host
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class FitResult:
-    """From ``run`` every field is an array; elsewhere the scalars are Python numbers.
+    """A fitted model, and how the fit went.
+
+    From ``run`` every field is an array; elsewhere the scalars are Python numbers.
 
     Attributes:
         model: the best by the trainer's objective; the last, if it states none. One more M-step follows,
@@ -27,6 +29,7 @@ class FitResult:
         history: the likelihood after each step, falls included. For a population, its best member's.
         steps: the number of steps taken.
         converged: whether the fit stopped because it no longer gained or moved. Never true if it failed.
+        termination: a ``Termination``, which says why the fit ended.
         floors: what held the variances up; ``floor`` and ``floored`` give the gist.
         regularised: (K,) whether a prior or shrinkage, and not its rows alone, set each covariance.
         redundant: (D,) whether each column was left out of the fit, and then put back.
@@ -35,6 +38,11 @@ class FitResult:
         reruns: why the fit was run again, each time: "float32" if that blurred the model, and "collapse" if a
             component ended on too few rows or on one point.
         total_weight: the sum of the rows' weights; without any, the number of rows.
+
+    Example:
+        >>> result = jaxgmm.fit(np.array([[-1.0], [1.0]]), 1)
+        >>> round(result.log_likelihood, 3), result.termination.name
+        (-1.419, 'CONVERGED')
     """
 
     model: GMM
@@ -42,6 +50,7 @@ class FitResult:
     history: Any
     steps: Any
     converged: Any
+    termination: Any = field(default=None, kw_only=True)
     floors: Any = field(default=None, kw_only=True)
     regularised: Any = field(default=None, kw_only=True)
     redundant: Any = field(default=None, kw_only=True)
@@ -67,9 +76,14 @@ class FitResult:
         return penalised("bic", self.model.num_parameters, self.log_likelihood, self.total_weight)
 
     def summary(self) -> summaries.Report:
-        """The family, likelihood and BIC, and each component's size, means and deviations by column.
+        """The family, likelihood and BIC, and each component's size, means and standard deviations.
 
-        It is a string, which shows as tables in a notebook.
+        Returns:
+            A string, which shows as tables in a notebook. The repr is the same, up to 12 components and columns.
+
+        Example:
+            >>> print(jaxgmm.fit(np.array([[-1.0], [1.0]]), 1).summary().splitlines()[0])
+            Gaussian mixture of 1 component in 1 column
         """
         return self._report(brief=False)
 
@@ -109,9 +123,11 @@ class FitResult:
 
 
 class FitInterrupted(KeyboardInterrupt):
-    """Ctrl-C during a fit. ``result`` is the best so far: pass ``start=result.model`` to go on from it.
+    """Ctrl-C during a fit. Pass ``start=error.result.model`` to go on from where it was.
 
-    From ``fit_many`` or ``select``, it holds the finished results, with None for the others.
+    Attributes:
+        result: the best ``FitResult`` so far. From ``fit_many`` or ``select``, the finished results, with None
+            for the others.
     """
 
     def __init__(self, result: Any) -> None:

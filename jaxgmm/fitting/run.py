@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgmm.core import init as core_starts
+from jaxgmm.core import init
 from jaxgmm.core.columns import unnamed
 from jaxgmm.core.e_step import e_step
 from jaxgmm.core.floors import Floors, default_floors
@@ -28,7 +28,7 @@ from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import keeps_float64
 from jaxgmm.runtime.random import as_key, fold_in
 
-_start = compiled("k", "method", "covariance")(core_starts.start)
+_start = compiled("k", "method", "covariance")(init.initial_model)
 
 
 def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance: str, missing: bool) -> GMM:
@@ -40,7 +40,7 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
     x = jnp.where(dead_columns(means, variances)[None], means[None], x)
     rows = x, weights, traced_spacing(x, weights).steps
     first = fold_in(as_key_words(key), 0)  # as for a fit's first start
-    return _start(first, *rows, core_starts.care_for(k), k=k, method=method, covariance=covariance)
+    return _start(first, *rows, init.budget_for(k), k=k, method=method, covariance=covariance)
 
 
 def _filled(x: Array, weights: Array) -> Array:
@@ -61,10 +61,30 @@ def run(
     floor: Array | float | None = None,
     missing: bool = False,
 ) -> FitResult:
-    """The compiled fit, with no checks on values, for use inside your own ``jit`` and ``vmap``.
+    """The whole fit as a pure function, for use inside your own ``jit`` and ``vmap``.
 
-    ``starts`` is a stack of the trainer's ``num_starts`` models, or a single model if that is 1. ``trainer``
-    and ``max_steps`` are static. The history has ``max_steps`` entries, NaN after the last step taken.
+    It checks no values, and leaves out no redundant columns.
+
+    Args:
+        key: an integer or a JAX key.
+        trainer: a name or an instance. It is static.
+        starts: a stack of the trainer's ``num_starts`` initial models, or a single model if that is 1.
+        x: (N, D) rows.
+        weights: (N,) how much each row counts.
+        max_steps: as for ``fit``. It is static.
+        tolerance: as for ``fit``.
+        floor: as for ``fit``.
+        missing: whether NaN cells are unobserved. It is static.
+
+    Returns:
+        A ``FitResult`` of arrays. Its history has ``max_steps`` entries, and is NaN after the last step taken.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
+        >>> first = jaxgmm.start(0, x, 2)
+        >>> result = jax.jit(lambda x: jaxgmm.run(0, "em", first, x, max_steps=20))(x)
+        >>> bool(result.converged), result.history.shape
+        (True, (20,))
     """
     trainer = resolved_trainer(trainer, floor)
     check_serves(trainer, starts.covariance)
@@ -118,21 +138,22 @@ def _run(
     tolerance = jnp.asarray(tolerance, x.dtype)
     settings = Settings(floors, spacing.steps, rows, max_steps, tolerance, jnp.int32(trainer.patience))
     loop = Loop(trainer, missing=missing)
-    fit, history = loop.advance(loop.begin(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
-    standing, history = fit.standing, jnp.where(history > -jnp.inf, history, jnp.nan)
-    if floor is None or trainer.undetermined(standing.best, rows) is not None:
+    fit, history = loop.run(loop.init(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
+    status, history = fit.status, jnp.where(history > -jnp.inf, history, jnp.nan)
+    if floor is None or trainer.undetermined(status.kept.model, rows) is not None:
         estimate = finishing.finished(
             trainer,
-            standing,
+            status,
             settings,
             rows,
             lambda model, moments: e_step(model, x, weights, moments, missing=missing),
-            partial(last_update, trainer, as_key(key), fit.state),
+            partial(last_update, trainer, as_key(key), fit.trainer_state),
         )
     else:  # there is no floor to lift, so the passes that would check for one need not be compiled
-        estimate = finishing.as_it_stands(trainer, standing, settings)
+        estimate = finishing.unfinished(trainer, status, settings)
     return FitResult(
-        *(estimate.model, estimate.log_likelihood, history[1:], standing.steps, standing.converged),
+        *(estimate.model, estimate.log_likelihood, history[1:], status.steps, status.converged),
+        termination=status.termination,
         floors=estimate.floors,
         regularised=estimate.regularised,
         start_log_likelihood=history[0],

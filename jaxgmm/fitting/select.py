@@ -15,7 +15,7 @@ from jaxgmm.core.model import GMM
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
 from jaxgmm.data.sources import ArraySource
 from jaxgmm.data.summary import Summary
-from jaxgmm.data.validation import as_count, as_flag
+from jaxgmm.data.validation import as_count, as_flag, as_key_words
 from jaxgmm.fitting.candidates import Key, Search, compare, scaled_penalty
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
@@ -45,6 +45,11 @@ class Selection(FitResult):
         criterion: "bic", "aic" or "icl", where lower wins, or "held-out", a mean log-likelihood.
         scores: the criterion, with any penalty for degenerate components. NaN for a candidate that failed.
         candidates: the fit that each finite score came from.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
+        >>> list(jaxgmm.select(x, [1, 2], covariance="diag").scores)
+        [1, 2]
     """
 
     components: int = field(metadata={"static": True})
@@ -102,13 +107,35 @@ def select(
     mesh: Any = None,
     **options: Any,
 ) -> Selection:
-    """Fit each number of components in each family, and return the best. The options are those of ``fit``.
+    """Choose the number of components and the covariance family, by fitting each candidate.
 
-    ``covariance`` is one family, a list of them, or "all" for the fourteen of Celeux and Govaert. By default
-    it is those fourteen on a small table, and spherical, diagonal, tied and full on a larger one.
-    ``criterion`` is "bic", "aic", "icl" (BIC plus a charge for overlap) or "held-out", which scores each
-    candidate on a random fifth of the rows, and then fits the winner again on all.
-    A candidate that cannot be fitted is listed in ``failures``, and the rest go on.
+    A candidate that cannot be fitted is listed in ``failures``, and the rest go on. Among several families,
+    candidates that are far behind stop early.
+
+    Args:
+        x: (N, D) rows, as an array or a DataFrame.
+        components: the numbers of components to try.
+        criterion: "bic", "aic", "icl" or "held-out". ICL is BIC less twice the summed logs of each row's highest
+            responsibility. The last scores on a random fifth of the rows, and fits the winner again on all.
+        covariance: one family, a list of them, or "all" for the fourteen codes. By default it is those fourteen
+            on a small table, and spherical, diagonal, tied and full on a larger one.
+        weights: (N,) how many rows each counts as.
+        progress: True for a bar, or a function that receives each candidate's result.
+        mesh: devices to share the candidates among.
+        **options: the other options of ``fit``.
+
+    Returns:
+        A ``Selection``: the winner's ``FitResult``, with every candidate's score.
+
+    Example:
+        >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
+        >>> jaxgmm.select(x, range(1, 4), covariance=["diag", "full"]).components
+        2
+
+    References:
+        Celeux and Govaert, "Gaussian parsimonious clustering models", 1995.
+        Biernacki, Celeux and Govaert, "Assessing a mixture model for clustering with the integrated completed
+        likelihood", 2000.
     """
     if criterion not in CRITERIA:
         raise ValueError(f"criterion must be one of {', '.join(CRITERIA)}; got {criterion!r}")
@@ -117,7 +144,7 @@ def select(
         raise ValueError(f"components must list the numbers to try, such as range(1, 13); got {components!r}")
     lists_families = covariance == "all" if isinstance(covariance, str) else isinstance(covariance, Iterable)
     whole = ArraySource.of(x, weights, missing=as_flag(options.get("missing", False), "missing"))
-    search = Search(Devices.of(mesh), progress)
+    search = Search(Devices.of(mesh), progress, as_key_words(options.get("key", 0)))
     if criterion != "held-out" and search.summary(whole).counted > 1:
         inference.check_counts_rows(criterion, search.summary(whole).weight)
     if covariance is None:

@@ -45,7 +45,7 @@ class Ridge(Wrapper):
     eager = property(lambda self: runs_eagerly(self.trainer))
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
-        return self.trainer.step(key, state, stats.widened(self._amounts(stats.model)), measured)
+        return self.trainer.step(key, state, stats.with_noise(self._amounts(stats.model)), measured)
 
     def objective(self, state: Any, stats: Stats) -> Array | None:
         """The trainer's own, less what rows with that much noise would lose."""
@@ -56,7 +56,7 @@ class Ridge(Wrapper):
         return stated - (model.weights * widths.sum(-1)).sum(-1) / 2
 
     def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:
-        return last_update(self.trainer, key, state, stats.widened(self._amounts(stats.model)))
+        return last_update(self.trainer, key, state, stats.with_noise(self._amounts(stats.model)))
 
     def _amounts(self, model: GMM) -> Array:
         return model.xp.full_like(model.variances, self.amount)

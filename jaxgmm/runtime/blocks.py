@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import reduce
 from typing import Any, TypeVar
 
 import jax
@@ -44,8 +43,11 @@ def compensated_add(running: tuple[T, T], addend: T) -> tuple[T, T]:
 def sum_all(parts: Iterable[T]) -> T:
     """The compensated sum of pytrees on the host."""
     remaining = iter(parts)
-    first = next(remaining)
-    return reduce(compensated_add, remaining, (first, jax.tree.map(np.zeros_like, first)))[0]
+    total, excess = next(remaining), None
+    for part in remaining:
+        excess = jax.tree.map(np.zeros_like, total) if excess is None else excess
+        total, excess = compensated_add((total, excess), part)
+    return total
 
 
 @jax.custom_jvp

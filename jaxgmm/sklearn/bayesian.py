@@ -156,7 +156,7 @@ class BayesianGaussianMixture(Mixture):
         # A rounded column's floor has served to find the clusters. The prior is enough to keep them wide.
         result = replace(result, floors=Floors.given(result.floors.directions, self.n_components))
         stats = jaxgmm.e_step(model, X, weights).replace(floor=result.floor)
-        stats, prior = to_host(stats).widened(np.full_like(model.variances, ridge)), trainer.prior(model)
+        stats, prior = to_host(stats).with_noise(np.full_like(model.variances, ridge)), trainer.prior(model)
         posterior = trainer.posterior(prior, stats)
         self._set_attributes(result, posterior.model)
         self._set_posterior(trainer, posterior)

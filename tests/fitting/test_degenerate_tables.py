@@ -469,8 +469,9 @@ def test_a_subclass_s_own_step_is_not_undone_by_the_last_update(name):
             return super().step(key, state, stats.replace(counts=stats.counts * scale, **sums), measured)
 
     random = np.random.default_rng(0)
-    groups = [
-        np.c_[random.random(n) < p, random.normal(at, 1, n)] for n, p, at in ((400, 0.02, 0), (200, 0.5, 50))
-    ]
-    result = jaxgmm.fit(np.concatenate(groups), 2, EqualWeights())
+    rare = np.c_[random.random(400) < 0.02, random.normal(0, 1, 400)]
+    common = np.c_[random.random(200) < 0.5, random.normal(50, 1, 200)]
+    start = jaxgmm.GMM([0.5, 0.5], [[0, 0], [0, 50]], np.ones((2, 2)))
+    trainer = EqualWeights()
+    result = jaxgmm.fit(np.r_[rare, common], 2, trainer, start=jaxgmm.stack([start] * trainer.num_starts))
     np.testing.assert_allclose(result.model.weights, 0.5, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Rows divided among cells: the mixtures that a division suggests, and a way to mend one."""
+"""A hard partition of the rows: its clusters' moments, and the mixtures that they give."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,151 +6,151 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.families import Family
+from jaxgmm.core.components import reseed
+from jaxgmm.core.families import Family, family_named
 from jaxgmm.core.init.scalings import has_few_columns, whitener
 from jaxgmm.core.m_step import m_step
 from jaxgmm.core.model import GMM, assemble, in_family
 from jaxgmm.core.population import evaluate_population
+from jaxgmm.core.spacing import column_moments, rounding_variances, weighted_rows
 from jaxgmm.core.statistics import Stats
 from jaxgmm.runtime import arrays
-from jaxgmm.runtime.arrays import fori_loop, matmul, namespace, segment_sum, top_k
+from jaxgmm.runtime.arrays import matmul, namespace, segment_max, segment_sum
 
-# A column that shows no spread within any cell, and no step, starts with this share of its variance.
-POINT_MASS_SHARE = 0.01
-REMOTE_ROWS = 32
-GATHERING_STEPS = 2
+# A column that varies within no cluster, and is not rounded, starts with this fraction of its variance.
+POINT_MASS_FRACTION = 0.01
 
 
-class Cells(NamedTuple):
+class Clusters(NamedTuple):
     labels: Array  # (N,)
     counts: Array  # (K,)
     means: Array  # (K, D)
     variances: Array  # (K, D)
-    gaps: Array  # (N, D) from each row's own mean
+    residuals: Array  # (N, D) from each row's own mean
+
+
+class TiedFit(NamedTuple):
+    """Clusters under one shared covariance, in coordinates where that is the identity."""
+
+    log_likelihood: Array  # the mean, in the data's own coordinates
+    residuals: Array  # (N, D)
+    means: Array  # (K, D)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """What a start is made from. The weights are about 1 a row, and rows without any are copies of others.
+    """The rows to be partitioned into ``k`` clusters.
 
     Attributes:
-        means: (D,) the columns' means.
-        spread: (D,) their variances.
-        rounding: (D,) the variances of their rounding.
+        x: (N, D). Rows without weight are copies of others.
+        weights: (N,) about 1 each, so that counts are in rows.
+        means: (D,) of the columns.
+        variances: (D,) of the columns.
+        rounding: (D,) the variances of their rounding errors.
     """
 
     x: Array
     weights: Array
     k: int
     means: Array
-    spread: Array
+    variances: Array
     rounding: Array
 
-    def cells(self, labels: Array) -> Cells:
-        xp = namespace(self.x)
-        weights, last = self.weights[:, None], xp.where(self.weights != 0, xp.arange(len(labels)), 0)
-        # Measuring from a row of the cell leaves exact zeros where the cell has no spread.
-        anchors = self.x[arrays.segment_max(last, labels, self.k)]
-        counts, gaps = segment_sum(self.weights, labels, self.k), self.x - anchors[labels]
-        sizes = xp.where(counts > 0, counts, 1)[:, None]
-        shifts = segment_sum(weights * gaps, labels, self.k) / sizes
-        gaps = gaps - shifts[labels]
-        return Cells(
-            labels, counts, anchors + shifts, segment_sum(weights * gaps**2, labels, self.k) / sizes, gaps
-        )
+    @classmethod
+    def of(cls, x: Array, weights: Array, steps: Array, k: int) -> "Rows":
+        weights = weights * ((weights != 0).sum().astype(x.dtype) / weights.sum())
+        x = weighted_rows(x, weights)
+        means, variances = column_moments(x, weights)
+        return cls(x, weights, k, means, variances, rounding_variances(steps, variances))
 
-    def _or_point_mass(self, variances: Array) -> Array:
+    def clusters(self, labels: Array) -> Clusters:
+        xp, weights = namespace(self.x), self.weights[:, None]
+        counts = segment_sum(self.weights, labels, self.k)
+        divisors = xp.where(counts > 0, counts, 1)[:, None]
+        # Measuring from one of a cluster's own rows leaves exact zeros in a column where it is constant.
+        positions = xp.where(self.weights != 0, xp.arange(len(labels)), 0)
+        anchors = self.x[segment_max(positions, labels, self.k)]
+        offsets = self.x - anchors[labels]
+        shifts = segment_sum(weights * offsets, labels, self.k) / divisors
+        residuals = offsets - shifts[labels]
+        variances = segment_sum(weights * residuals**2, labels, self.k) / divisors
+        return Clusters(labels, counts, anchors + shifts, variances, residuals)
+
+    def mixture(self, clusters: Clusters, covariance: str) -> GMM:
+        """The clusters as components. Each gains a row of typical variance, so that none is degenerate."""
+        family = family_named(covariance)
+        stats = self._statistics(clusters, family_named("diag") if family.learnt_axes else family)
+        prior = stats.model.variances / (stats.counts[:, None] + 1)
+        return in_family(reseed(m_step(stats.with_noise(prior), self.rounding)), covariance)
+
+    def regularised_log_likelihood(self, clusters: Clusters, family: Family) -> Array:
+        """That of the clusters' mixture, too wide to gain by a few rows or by one rounded value."""
+        stats = self._statistics(clusters, family)
+        prior_rows = self.x.shape[1] if family.own_axes else 1
+        prior = (prior_rows / (stats.counts + prior_rows))[:, None] * stats.model.variances
+        model = m_step(stats.with_noise(prior + self.rounding[None]))
+        return evaluate_population(model, self.x, self.weights)
+
+    def tied_fit(self, clusters: Clusters) -> TiedFit:
+        """Each row counts as spread over the interval that it was rounded from."""
+        xp, dims = namespace(self.x), self.x.shape[1]
+        row_weights = self.weights / self.weights.sum()
+        mixing_weights = clusters.counts / clusters.counts.sum()
+        variances = self._positive(matmul(mixing_weights, clusters.variances) + self.rounding)
+
+        scales = variances[None] ** -0.5
+        origin = clusters.means[clusters.counts.argmax()][None]
+        residuals, means = clusters.residuals * scales, (clusters.means - origin) * scales
+        rounding = self.rounding / variances
+        log_jacobian = xp.log(scales).sum()
+        if has_few_columns(residuals):
+            correlation = matmul((row_weights[:, None] * residuals).T, residuals) + xp.diag(rounding)
+            whitening = whitener(correlation, ridge=(dims / self.weights.sum()) ** 2)
+            residuals, means = matmul(residuals, whitening), matmul(means, whitening)
+            rounding = matmul(rounding, whitening**2)
+            log_jacobian += xp.log(whitening.diagonal()).sum()
+
+        model = assemble(mixing_weights, means, xp.ones_like(means))
+        log_likelihood = evaluate_population(model, residuals + means[clusters.labels], row_weights)
+        return TiedFit(log_likelihood + log_jacobian - rounding.sum() / 2, residuals, means)
+
+    def _statistics(self, clusters: Clusters, family: Family) -> Stats:
+        """The sufficient statistics of the hard assignments. Their model has the typical variances."""
+        xp, counts = namespace(self.x), clusters.counts
+        typical = self._positive(_typical_variances(clusters) + self.rounding)
+        model = assemble(
+            counts / counts.sum(), clusters.means, xp.broadcast_to(typical, clusters.means.shape)
+        )
+        second = counts[:, None] * clusters.variances
+        stats = Stats(
+            model=in_family(model, family.name),
+            total_log_likelihood=xp.zeros_like(second, shape=()),
+            total_weight=counts.sum(),
+            counts=counts,
+            first=xp.zeros_like(second),
+            second=second,
+        )
+        if family.moments == "diagonal":
+            return stats
+        weighted = (self.weights[:, None] * clusters.residuals).T
+        if family.moments == "scatter":
+            return stats.replace(scatter=matmul(weighted, clusters.residuals))
+
+        def scatter_of(label: Array) -> Array:
+            return matmul(xp.where((clusters.labels == label)[None], weighted, 0), clusters.residuals)
+
+        return stats.replace(full=arrays.map(scatter_of, xp.arange(self.k, dtype=np.int32)))
+
+    def _positive(self, variances: Array) -> Array:
         xp = namespace(self.x)
-        fallback = xp.where(self.spread > 0, POINT_MASS_SHARE * self.spread, 1)
+        fallback = xp.where(self.variances > 0, POINT_MASS_FRACTION * self.variances, 1)
         return xp.where(variances > 0, variances, fallback)
 
-    def statistics(self, cells: Cells, family: Family) -> Stats:
-        xp = namespace(self.x)
-        typical = self._or_point_mass(_typical_variances(cells) + self.rounding)
-        variances = xp.broadcast_to(typical, cells.means.shape)
-        model = in_family(assemble(cells.counts / cells.counts.sum(), cells.means, variances), family.name)
-        second, weighted = cells.counts[:, None] * cells.variances, (self.weights[:, None] * cells.gaps).T
-        stats = Stats(
-            model, xp.zeros_like(second, shape=()), cells.counts.sum(), cells.counts, 0 * second, second
-        )
 
-        def products(cell: Array) -> Array:
-            return matmul(xp.where((cells.labels == cell)[None], weighted, 0), cells.gaps)
-
-        if family.moments == "full":
-            return stats.replace(full=arrays.map(products, xp.arange(self.k, dtype=np.int32)))
-        return stats.replace(scatter=matmul(weighted, cells.gaps)) if family.moments == "scatter" else stats
-
-    def model(self, stats: Stats) -> GMM:
-        """The cells' mixture, widened by a row's worth of their typical variance: none begins collapsed."""
-        return m_step(stats.widened(stats.model.variances / (stats.counts[:, None] + 1)), self.rounding)
-
-    def cautious_likelihood(self, stats: Stats) -> Array:
-        """That of the cells' mixture, too much widened to gain by few rows or by one rounded value."""
-        added = self.x.shape[1] if stats.model.family.own_axes else 1
-        widening = (added / (stats.counts + added))[:, None] * stats.model.variances + self.rounding[None]
-        return evaluate_population(m_step(stats.widened(widening)), self.x, self.weights)
-
-    def pooled(self, cells: Cells) -> tuple[Array, Array, Array]:
-        """The likelihood with one covariance for all cells; and the gaps and means, whitened by it.
-
-        No cell can raise it by collapsing. Each row counts as spread over what it was rounded from.
-        """
-        xp = namespace(self.x)
-        shares, dims = self.weights / self.weights.sum(), self.x.shape[1]
-        variances = self._or_point_mass(
-            matmul(cells.counts / cells.counts.sum(), cells.variances) + self.rounding
-        )
-        scales, blur = variances[None] ** -0.5, self.rounding / variances
-        gaps, means = cells.gaps * scales, (cells.means - cells.means[cells.counts.argmax()][None]) * scales
-        log_volume = xp.log(scales).sum()
-        if has_few_columns(gaps):
-            scarcity = (dims / self.weights.sum()) ** 2
-            turn = whitener(matmul((shares[:, None] * gaps).T, gaps) + xp.diag(blur), scarcity)
-            gaps, means, blur = matmul(gaps, turn), matmul(means, turn), matmul(blur, turn**2)
-            log_volume += xp.log(turn.diagonal()).sum()
-        model = assemble(cells.counts / cells.counts.sum(), means, xp.ones_like(means))
-        likelihood = evaluate_population(model, gaps + means[cells.labels], shares)
-        return likelihood + log_volume - blur.sum() / 2, gaps, means
-
-    def exchanged(self, cells: Cells, gaps: Array, means: Array) -> tuple[Array, Array, Array]:
-        """Merge the two most alike cells, and give the spare one to remote rows.
-
-        k-means would rather halve a large cluster than give a cell to a rare one.
-
-        Returns:
-            The new labels, which rows took the spare cell, and the labels after the merge alone.
-        """
-        xp = namespace(self.x)
-        counts, weights = cells.counts, self.weights
-        lengths = (means**2).sum(1)
-        apart = xp.maximum(lengths[:, None] + lengths[None] - 2 * matmul(means, means.T), 0)
-        ward = apart * counts[:, None] * counts[None] / xp.maximum(counts[:, None] + counts[None], 1e-9)
-        slots = xp.arange(self.k, dtype=np.int32)
-        pair = xp.argmin(xp.where(slots[:, None] < slots[None], ward, np.inf)).astype(np.int32)
-        kept, spare = pair // self.k, pair % self.k
-
-        rows, own = gaps + means[cells.labels], xp.where(weights != 0, (gaps**2).sum(1), 0)
-
-        def gains(centre: Array) -> Array:
-            return xp.maximum(own - ((rows - centre[None]) ** 2).sum(1), 0)
-
-        def gather(_: Array, centre: Array) -> Array:
-            taken = xp.where(gains(centre) > 0, weights, 0)
-            return matmul(taken, rows) / xp.maximum(taken.sum(), 1e-9)
-
-        remote = rows[top_k(own, min(REMOTE_ROWS, len(own)))]
-        between = (rows**2).sum(1)[None] + (remote**2).sum(1)[:, None] - 2 * matmul(remote, rows.T)
-        seed = remote[matmul(xp.maximum(own[None] - between, 0), weights).argmax()]
-        taken = gains(fori_loop(0, GATHERING_STEPS, gather, seed)) > 0
-        merged = xp.where(cells.labels == spare, kept, cells.labels)
-        return xp.where(taken, spare, merged), taken, merged
-
-
-def _typical_variances(cells: Cells) -> Array:
-    """(D,) the geometric mean over cells that have any spread: one wide cell would rule the plain mean."""
-    xp = namespace(cells.counts)
-    shares = xp.where(cells.variances > 0, cells.counts[:, None], 0)
-    totals = shares.sum(0)
-    logs = (shares * xp.log(xp.where(cells.variances > 0, cells.variances, 1))).sum(0)
-    return xp.where(totals > 0, xp.exp(logs / xp.where(totals > 0, totals, 1)), 0)
+def _typical_variances(clusters: Clusters) -> Array:
+    """(D,) the geometric mean over the clusters that vary: one wide cluster would rule the plain mean."""
+    xp, varies = namespace(clusters.counts), clusters.variances > 0
+    counts = xp.where(varies, clusters.counts[:, None], 0)
+    totals = counts.sum(0)
+    log_sums = (counts * xp.log(xp.where(varies, clusters.variances, 1))).sum(0)
+    return xp.where(totals > 0, xp.exp(log_sums / xp.where(totals > 0, totals, 1)), 0)

@@ -1,7 +1,7 @@
-"""Two ways to divide scaled rows among k cells: k-means from greedy seeds, and LBG splitting."""
+"""Two ways to partition scaled rows into k clusters: k-means from greedy seeds, and LBG splitting."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -13,14 +13,14 @@ from jaxgmm.runtime import native, random
 from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespace, set_at, while_loop
 
 LBG_STEPS = 10
-SETTLED = 1e-3  # k-means ends when a step removes less than this share of the distortion
-# Rounded rows often lie exactly between two centres. A quantiser this much narrower than its cells shares
-# them out, where rounding, and so the columns' units, would otherwise decide.
+SETTLED = 1e-3  # k-means ends when a step removes less than this fraction of the distortion
+# Rounded rows often lie exactly between two centres. A quantiser this much narrower than its clusters splits
+# them evenly, where rounding, and so the columns' units, would otherwise decide.
 SOFTNESS = 1e-3
 HARD = 1e-12
 TIE = 1e-5
 DRAW_GROUP = 64
-# Below this share of the rows' squared length, expanded squared distances are mostly rounding.
+# Below this fraction of the rows' squared length, expanded squared distances are mostly rounding.
 EXPANDED_LIMIT = 1e-4
 
 
@@ -88,34 +88,44 @@ def quantiser(centres: Array, variance: Array | float = HARD, used: Array | None
 
 
 def _lloyd_step(model: GMM, z: Array, weights: Array) -> tuple[Array, Array, Array]:
-    """The cells' means, their (K, D) mean squares about the old centres, and their weights."""
+    """The clusters' means, their (K, D) mean squares about the old centres, and their weights."""
     xp = namespace(z)
     sums = accumulate(model, z, weights, "diagonal")
     counts = xp.maximum(sums.counts, np.finfo(z.dtype).tiny)
     return model.means + sums.first / counts[:, None], sums.second / counts[:, None], counts
 
 
-def kmeans(draws: Array, z: Array, weights: Array, most_steps: Any) -> tuple[Array, Array]:
-    """The centres, and their distortion."""
+class _LloydState(NamedTuple):
+    centres: Array
+    variance: Array  # the quantiser's
+    previous_distortion: Array
+    distortion: Array
+    steps: Array
 
+
+def kmeans(draws: Array, z: Array, weights: Array, most_steps: Any) -> tuple[Array, Array]:
+    """The (K, D) centres after Lloyd's algorithm from greedy seeds, and their distortion."""
     xp = namespace(z)
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        centres, variance, _, distortion, steps = carry
-        moved, squares, counts = _lloyd_step(quantiser(centres, variance), z, weights)
-        spreads = squares.mean(1)
-        variance = xp.maximum(SOFTNESS * xp.where(spreads > 0, spreads, spreads.max()).min(), HARD)
-        # The first step only measures how soft the others may be.
-        return xp.where(steps > 0, moved, centres), variance, distortion, matmul(counts, spreads), steps + 1
+    def step(state: _LloydState) -> _LloydState:
+        means, squares, counts = _lloyd_step(quantiser(state.centres, state.variance), z, weights)
+        variances = squares.mean(1)
+        narrowest = xp.where(variances > 0, variances, variances.max()).min()
+        return _LloydState(
+            centres=xp.where(state.steps > 0, means, state.centres),  # the first only sets the variance
+            variance=xp.maximum(SOFTNESS * narrowest, HARD),
+            previous_distortion=state.distortion,
+            distortion=matmul(counts, variances),
+            steps=state.steps + 1,
+        )
 
-    def unsettled(carry: tuple[Array, ...]) -> Array:
-        *_, before, after, steps = carry
-        return ((steps < 3) | (after < (1 - SETTLED) * before)) & (steps <= most_steps)
+    def improving(state: _LloydState) -> Array:
+        falling = state.distortion < (1 - SETTLED) * state.previous_distortion
+        return ((state.steps < 3) | falling) & (state.steps <= most_steps)
 
-    zero = xp.zeros_like(z, shape=())
-    first: Any = z[greedy_kmeans_pp(draws, z, weights)], zero + HARD, zero, zero, xp.zeros((), np.int32)
-    centres, _, _, distortion, _ = while_loop(unsettled, step, first)
-    return centres, distortion
+    seeds, zero = z[greedy_kmeans_pp(draws, z, weights)], xp.zeros_like(z, shape=())
+    last = while_loop(improving, step, _LloydState(seeds, zero + HARD, zero, zero, xp.zeros((), np.int32)))
+    return last.centres, last.distortion
 
 
 def nearest(centres: Array, z: Array) -> Array:
@@ -123,26 +133,26 @@ def nearest(centres: Array, z: Array) -> Array:
 
 
 def lbg(key: Array, z: Array, weights: Array, k: int) -> Array:
-    """The centres, by Linde, Buzo and Gray: split the cells, refine them by Lloyd's steps, and repeat.
+    """The centres, by Linde, Buzo and Gray: split the clusters, refine them by Lloyd's steps, and repeat.
 
-    Where ``k`` is no power of two, the last round splits the cells with the most distortion.
+    Where ``k`` is no power of two, the last round splits the clusters with the most distortion.
     """
     xp = namespace(z)
     slots = xp.arange(k)
     nudges = 0.02 * (random.uniform(key, (k, z.shape[1])).astype(z.dtype) - 0.5)
 
-    def grow(round_: Array, cells: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        centres, spreads, counts = cells
+    def grow(round_: Array, clusters: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        centres, variances, counts = clusters
         used = 2**round_
-        order = xp.argsort(-xp.where(slots < used, counts * spreads.sum(1), -1), stable=True)
+        order = xp.argsort(-xp.where(slots < used, counts * variances.sum(1), -1), stable=True)
         parent = xp.where(slots < used, slots, order[xp.maximum(slots - used, 0)])
-        centres = centres[parent] + nudges * xp.sqrt(spreads[parent])
+        centres = centres[parent] + nudges * xp.sqrt(variances[parent])
         return fori_loop(
             0,
             LBG_STEPS,
-            lambda _, cells: _lloyd_step(quantiser(cells[0], used=2 * used), z, weights),
-            (centres, spreads, counts),
+            lambda _, clusters: _lloyd_step(quantiser(clusters[0], used=2 * used), z, weights),
+            (centres, variances, counts),
         )
 
-    one_cell = (xp.zeros_like(nudges), xp.ones_like(nudges), xp.ones(k, z.dtype))
-    return fori_loop(0, (k - 1).bit_length(), grow, one_cell)[0]
+    one_cluster = (xp.zeros_like(nudges), xp.ones_like(nudges), xp.ones(k, z.dtype))
+    return fori_loop(0, (k - 1).bit_length(), grow, one_cluster)[0]

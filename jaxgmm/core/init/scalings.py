@@ -11,9 +11,22 @@ RANGE_STEPS = 3
 QUANTILES = 240
 WINDOW = QUANTILES // 20
 # For a unit Gaussian: the median distance between quantiles a window apart, and the central 90%'s extent.
-GAUSSIAN_GAP, GAUSSIAN_EXTENT = 0.16, 3.3
+GAUSSIAN_SPACING, GAUSSIAN_EXTENT = 0.16, 3.3
 MOST_EMPHASIS = 100
 MOST_CORRELATED_COLUMNS = 128
+
+
+def all_three(x: Array, weights: Array, means: Array, variances: Array, steps: Array) -> Array:
+    """(3, N, D) the rows by range, by clumps, and by clumps in invariant coordinates.
+
+    The first shows most clusters. The second finds those in a column that they stretch until other columns'
+    noise drowns them, and the third thin, slanted bands. k-means by range alone misses both.
+    """
+    centred = x - means[None]
+    rotated = standardised(centred, variances)
+    if has_few_columns(x):
+        rotated = by_clumps(invariant_coordinates(rotated, weights), weights)
+    return namespace(x).stack([by_range(centred, steps), by_clumps(x, weights), rotated])
 
 
 def standardised(centred: Array, variances: Array) -> Array:
@@ -35,9 +48,9 @@ def by_clumps(x: Array, weights: Array) -> Array:
     """
     xp = namespace(x)
     ordered = _quantiles(x, weights)
-    gaps = xp.sort(ordered[:, WINDOW:] - ordered[:, :-WINDOW], axis=1)
-    middle = gaps.shape[1] - 1 - (gaps > 0).sum(1) // 2
-    width = gaps[xp.arange(len(gaps)), middle] / GAUSSIAN_GAP
+    spacings = xp.sort(ordered[:, WINDOW:] - ordered[:, :-WINDOW], axis=1)
+    middle = spacings.shape[1] - 1 - (spacings > 0).sum(1) // 2
+    width = spacings[xp.arange(len(spacings)), middle] / GAUSSIAN_SPACING
     extent = (ordered[:, -1 - WINDOW] - ordered[:, WINDOW]) / GAUSSIAN_EXTENT
     # A column that is nearly always one value is left out: its rare rows would draw every seed.
     width = xp.where(extent > 0, width, np.inf)
@@ -68,11 +81,11 @@ def whitener(correlation: Array, ridge: Array | float = 0.0) -> Array:
 
 
 def invariant_coordinates(z: Array, weights: Array) -> Array:
-    """Standardised rows, whitened and turned to the axes of their kurtosis, which cross slanted bands."""
+    """Standardised rows, whitened and rotated to the axes of their kurtosis, which cross slanted bands."""
     dtype = z.dtype
     if isinstance(z, np.ndarray):  # float32 would blur the axes enough for the columns' units to tip k-means
         z = z.astype(np.float64)
-    shares = (weights / weights.sum())[:, None]
-    white = matmul(z, whitener(matmul((shares * z).T, z)))
-    kurtosis = matmul((shares * (white**2).sum(1, keepdims=True) * white).T, white)
+    proportions = (weights / weights.sum())[:, None]
+    white = matmul(z, whitener(matmul((proportions * z).T, z)))
+    kurtosis = matmul((proportions * (white**2).sum(1, keepdims=True) * white).T, white)
     return matmul(white, eigh(kurtosis)[1]).astype(dtype)

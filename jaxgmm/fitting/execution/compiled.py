@@ -11,9 +11,9 @@ import numpy as np
 from jaxgmm.data.padding import pad, padded_length
 from jaxgmm.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution import programs
-from jaxgmm.fitting.execution.bursts import BURST_SECONDS, MOST_PASSES, Burst
 from jaxgmm.fitting.execution.routes import fit_pass_seconds
-from jaxgmm.fitting.problem import Problem
+from jaxgmm.fitting.execution.runner import CHUNK_SECONDS, MOST_PASSES, Run
+from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.platforms import refuse_if_forked
 
@@ -21,27 +21,30 @@ from jaxgmm.runtime.platforms import refuse_if_forked
 class Compiled:
     """Problems of one shape and dtype, side by side."""
 
-    def __init__(self, problems: list[Problem]) -> None:
+    def __init__(self, batch: list[Initialised]) -> None:
         refuse_if_forked()
-        self.problem = first = problems[0]
-        self.devices, options = first.devices, first.options
+        self.problem = first = batch[0].problem
+        self.devices, options = first.data.devices, first.options
         self.layout = programs.Layout(
-            options.run_as, len(problems), options.restarts, self.devices, options.missing
+            first.trainer_as_run, len(batch), options.restarts, self.devices, options.missing
         )
-        each = [(*problem.restarts, problem.settings) for problem in problems]
+        each = [(fit.keys, fit.starts, fit.settings) for fit in batch]
         self.fits = programs.begin(*jax.tree.map(lambda *leaves: np.array(leaves), *each), layout=self.layout)
         counts = self.devices.gather(np.array([len(self.devices.local)]))[:, 0]
         # The most that any device must hold of its process's rows.
-        self.most_rows = int(np.max(-(-np.array(first.summary.rows_by_process) // counts)))
+        self.most_rows = int(np.max(-(-np.array(first.data.summary.rows_by_process) // counts)))
 
-    def _bursts(self, likelihoods: Any) -> list[Burst]:
-        (standings, likelihoods), states = to_host((self.fits.standing, likelihoods)), self.fits.state
+    def _runs(self, log_likelihoods: Any) -> list[Run]:
+        (statuses, log_likelihoods), states = (
+            to_host((self.fits.status, log_likelihoods)),
+            self.fits.trainer_state,
+        )
 
         def state(index: tuple[int, ...]) -> Any:
             return _member(jax.device_get(states), index)
 
         return [
-            Burst(_member(standings, index), likelihoods[index], partial(state, index))
+            Run(_member(statuses, index), log_likelihoods[index], partial(state, index))
             for index in np.ndindex(self.layout.members, self.layout.restarts)
         ]
 
@@ -53,8 +56,9 @@ def _member(tree: Any, index: tuple[int, ...]) -> Any:
 class Resident(Compiled):
     """Each problem's rows are copied to the devices once."""
 
-    def __init__(self, problems: list[Problem]) -> None:
-        super().__init__(problems)
+    def __init__(self, batch: list[Initialised]) -> None:
+        super().__init__(batch)
+        problems = [fit.problem for fit in batch]
         length = self.problem.length if self.devices.mesh is None else padded_length(self.most_rows)
         count = len(self.devices.local)
         shards = [[_shard(problem, index, count, length) for problem in problems] for index in range(count)]
@@ -63,22 +67,22 @@ class Resident(Compiled):
             for part in (0, 1)
         )
         # Processes must agree on the number of passes, so this may not depend on what each has installed.
-        self.passes = 4 if self.devices.is_shared else BURST_SECONDS / sum(map(fit_pass_seconds, problems))
+        self.passes = 4 if self.devices.is_shared else CHUNK_SECONDS / sum(map(fit_pass_seconds, problems))
 
-    def advance(self) -> list[Burst]:
+    def advance(self) -> list[Run]:
         passes, began = min(max(1, int(self.passes)), MOST_PASSES), time.perf_counter()
-        self.fits, likelihoods = programs.advance(
+        self.fits, log_likelihoods = programs.advance(
             self.fits, self.x, self.weights, np.int32(passes), layout=self.layout
         )
-        bursts = self._bursts(likelihoods)
+        runs = self._runs(log_likelihoods)
         if not self.devices.is_shared:
-            self.passes = passes * min(4, BURST_SECONDS / (time.perf_counter() - began))
-        return bursts
+            self.passes = passes * min(4, CHUNK_SECONDS / (time.perf_counter() - began))
+        return runs
 
 
 def _shard(problem: Problem, index: int, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    ((x, weights),) = problem.source.parts()
-    x = x.reshape(len(x), problem.dims)  # a process without rows may not know their width
+    ((x, weights),) = problem.data.source.parts()
+    x = x.reshape(len(x), problem.data.dims)  # a process without rows may not know their width
     own = slice(index * len(x) // count, (index + 1) * len(x) // count)
     return pad(x[own], None if weights is None else weights[own], length, problem.dtype)
 
@@ -92,23 +96,23 @@ class Streamed(Compiled):
 
     @property
     def _block_rows(self) -> int:
-        return stream_block_rows(self.most_rows, self.problem.dims) * len(self.devices.local)
+        return stream_block_rows(self.most_rows, self.problem.data.dims) * len(self.devices.local)
 
     def _blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         problem, rows, made = self.problem, self._block_rows, 0
-        for block in even_blocks(problem.source.parts(), rows, problem.dtype, buffers=2):
+        for block in even_blocks(problem.data.source.parts(), rows, problem.dtype, buffers=2):
             made += 1
             yield block
         for _ in range(made, -(-self.most_rows * len(self.devices.local) // rows)):  # all join in every sum
-            yield *pad(np.empty((0, problem.dims)), None, rows, problem.dtype), 0
+            yield *pad(np.empty((0, problem.data.dims)), None, rows, problem.dtype), 0
 
     def _place(self, array: np.ndarray) -> jax.Array:
         return self.devices.place([shard[None] for shard in np.split(array, len(self.devices.local))])
 
-    def advance(self) -> list[Burst]:
+    def advance(self) -> list[Run]:
         tally = programs.open_pass(self.fits, layout=self.layout)
         sample = self.problem.minibatch_sample(
-            int(np.max(np.asarray(self.fits.standing.steps))), self._block_rows
+            int(np.max(np.asarray(self.fits.status.steps))), self._block_rows
         )
         for x, weights, real in self._blocks():
             # The block before was computed while this one was read; its buffer is the next to be filled.
@@ -119,5 +123,5 @@ class Streamed(Compiled):
             if sample:
                 sample.add(x[:real], weights[:real])
         rows = (self._place(sample.x), self._place(sample.weights)) if sample else ()
-        self.fits, likelihoods = programs.close_pass(self.fits, tally, rows, layout=self.layout)
-        return self._bursts(likelihoods)
+        self.fits, log_likelihoods = programs.close_pass(self.fits, tally, rows, layout=self.layout)
+        return self._runs(log_likelihoods)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jaxgmm.core.model import GMM
 from jaxgmm.fitting.convergence import Settings
-from jaxgmm.fitting.execution.bursts import MOST_PASSES
+from jaxgmm.fitting.execution.runner import MOST_PASSES
 from jaxgmm.fitting.loop import Loop, LoopState
 from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.arrays import choose
@@ -69,7 +69,7 @@ def _map(function: Callable[..., Any], size: int) -> Callable[..., Any]:
 @compiled("layout", effort="usual")
 def begin(keys: Array, starts: GMM, settings: Settings, *, layout: Layout) -> LoopState:
     settings = jax.tree.map(lambda leaf: leaf[:, None].repeat(layout.restarts, 1), settings)
-    return layout.spread(lambda own, *_: layout.loop.begin(*own), (keys, starts, settings))
+    return layout.spread(lambda own, *_: layout.loop.init(*own), (keys, starts, settings))
 
 
 @compiled("layout", effort="usual")
@@ -79,7 +79,7 @@ def advance(
     """Several passes over rows in memory, and their likelihoods."""
 
     def for_fit(fit: LoopState, rows: tuple[Array, Array], passes: Array) -> tuple[LoopState, Array]:
-        return layout.loop.advance(fit, *rows, passes, MOST_PASSES)
+        return layout.loop.run(fit, *rows, passes, MOST_PASSES)
 
     return layout.spread(for_fit, fits, (x, weights), passes)
 
@@ -89,9 +89,9 @@ def open_pass(fits: LoopState, *, layout: Layout) -> tuple[GMM, Any]:
     """For a stream: the models that the pass measures, and their sums so far."""
 
     def for_fit(fit: LoopState, *_: Any) -> tuple[GMM, Any]:
-        models = layout.loop.models(fit.state, fit.settings)
+        models = layout.loop.models(fit.trainer_state, fit.settings)
         x = models.means[0]
-        shapes = jax.eval_shape(lambda: Loop(layout.trainer).visit(fit, models, x, x[:, 0]))
+        shapes = jax.eval_shape(lambda: Loop(layout.trainer).accumulate(fit, models, x, x[:, 0]))
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
         return models, (zeros, zeros)
 
@@ -102,7 +102,7 @@ def open_pass(fits: LoopState, *, layout: Layout) -> tuple[GMM, Any]:
 def add_block(fits: LoopState, tally: Any, x: Array, weights: Array, *, layout: Layout) -> Any:
     def for_fit(own: Any, rows: Any, _: Any) -> Any:
         fit, (models, running) = own
-        return models, compensated_add(running, layout.loop.visit(fit, models, *rows))
+        return models, compensated_add(running, layout.loop.accumulate(fit, models, *rows))
 
     return layout.spread(for_fit, (fits, tally), (x, weights))
 
@@ -113,8 +113,8 @@ def close_pass(fits: LoopState, tally: Any, sample: Any, *, layout: Layout) -> t
 
     def for_fit(own: Any, rows: Any, _: Any) -> tuple[LoopState, Array]:
         fit, (models, running) = own
-        state = layout.loop.epoch(fit, *rows) if rows else fit.state
-        concluded, likelihood = layout.loop.conclude(fit, models, state, running[0])
-        return choose(fit.standing.running, concluded, fit), likelihood[None]
+        state = layout.loop.epoch(fit, *rows) if rows else fit.trainer_state
+        concluded, likelihood = layout.loop.update(fit, models, state, running[0])
+        return choose(fit.status.running, concluded, fit), likelihood[None]
 
     return layout.spread(for_fit, (fits, tally), sample)

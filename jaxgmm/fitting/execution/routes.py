@@ -26,7 +26,9 @@ _slow_fits = count()
 def fit_pass_seconds(problem: "Problem", fused: bool = True) -> float:
     options = problem.options
     products = "full" in (FAMILIES[options.covariance].moments, options.trainer.moments)
-    return pass_seconds(problem.summary.length, options.num_starts * options.k, problem.dims, products, fused)
+    return pass_seconds(
+        problem.data.summary.length, options.num_starts * options.k, problem.data.dims, products, fused
+    )
 
 
 def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["Problem"]:
@@ -34,7 +36,7 @@ def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["
     options = problems[0].options
     trainer, fits = options.trainer, len(problems) * options.restarts
     steps = options.max_steps if options.tolerance == 0 else min(options.max_steps, 3 * trainer.patience)
-    batches = -(-problems[0].summary.length // trainer.batch_rows) if trainer.batch_rows else 1
+    batches = -(-problems[0].data.summary.length // trainer.batch_rows) if trainer.batch_rows else 1
     starting = PYTHON_A_START * len(problems) * (options.num_starts - len(options.given))
     looping = steps * (PYTHON_A_STEP * fits * batches + PASS_SHARE * sum(map(fit_pass_seconds, problems)))
     # With missing cells, NumPy can size each matrix by its row's gaps, which compiled code cannot.

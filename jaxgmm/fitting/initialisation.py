@@ -1,0 +1,124 @@
+"""A problem's initial models: the caller's, and then as many more as it needs from a subsample."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm.core import init
+from jaxgmm.core.model import GMM
+from jaxgmm.core.population import evaluate_population
+from jaxgmm.data import imputation
+from jaxgmm.data.padding import pad
+from jaxgmm.data.samples import Sample, interest_beyond
+from jaxgmm.data.sources import pieces
+from jaxgmm.fitting.convergence import Settings
+from jaxgmm.fitting.precision import FLOAT64
+from jaxgmm.fitting.problem import Initialised, Problem
+from jaxgmm.runtime.compilation import compiled
+from jaxgmm.runtime.dispatch import to_host
+from jaxgmm.runtime.random import fold_in, split
+
+DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
+
+_compiled_initial_model = compiled("k", "method", "covariance", effort="least")(init.initial_model)
+
+
+@np.errstate(all="ignore")
+def initialise(problem: Problem) -> Initialised:
+    """The first initial model gets the most effort, and is the one that plain EM would begin with."""
+    options, settings = problem.options, problem.settings()
+    models = list(options.given)
+    if options.labels is not None:
+        models.append(_from_labels(problem, options.labels))
+    first_index = problem.reruns.count("collapse") * options.num_starts  # a rerun needs other seeds
+    for index in range(len(models), options.num_starts):
+        models.append(_from_data(problem, settings, first_index + index))
+
+    def stacked(*leaves: Any) -> np.ndarray:
+        array = np.array([np.asarray(leaf) for leaf in leaves], problem.dtype)
+        return array.reshape(options.restarts, -1, *array.shape[1:])
+
+    return Initialised(
+        problem, settings, split(~options.key, options.restarts), jax.tree.map(stacked, *models)
+    )
+
+
+def _cached(problem: Problem, name: Any, compute: Callable[[], Any]) -> Any:
+    """For what does not depend on the family, except by the size of its subsample."""
+    size = min(problem.sample_size, problem.data.summary.counted)
+    return problem.data.cached((name, size, problem.options.k, problem.dtype), compute)
+
+
+def _from_labels(problem: Problem, labels: np.ndarray) -> GMM:
+    x, weights = map(np.concatenate, zip(*pieces(problem.data.source.parts()), strict=True))
+    rows: Any = labels, *problem.data.completed((x, weights)), problem.subsample.spacing.steps
+    return init.from_labels(*rows, k=problem.options.k, covariance=problem.options.covariance)
+
+
+def _from_data(problem: Problem, settings: Settings, index: int) -> GMM:
+    options = problem.options
+    observed, complete, _ = problem.subsample
+    if not problem.is_small:
+        observed, complete = _cached(problem, "importance sample", partial(_importance_sample, problem))
+    if index == 0 and options.k > 1 and options.missing and np.isnan(observed[0]).any():
+        return _with_missing_values(problem, settings, observed, complete)
+    return _from_sample(problem, complete, "complete", index, options.covariance)
+
+
+def _arrays(problem: Problem, sample: Sample, length: int) -> tuple[Any, Any, Any]:
+    """The rows padded to ``length``, their weights and the columns' steps, in the problem's dtype."""
+    x, weights = sample
+    steps = problem.subsample.spacing.steps.astype(problem.dtype)
+    return *pad(x, weights / weights.mean(), length, problem.dtype), steps
+
+
+def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int, covariance: str) -> GMM:
+    options = problem.options
+    key, budget = fold_in(options.key, index), init.budget_for(options.k, index)
+    static: dict[str, Any] = {"k": options.k, "method": options.method, "covariance": covariance}
+    if problem.compiled_start:
+        arrays = _arrays(problem, sample, min(problem.length, problem.sample_size))
+        with problem.data.devices.computing(problem.dtype), jax.enable_x64(problem.dtype == FLOAT64):
+            return _compiled_initial_model(key, *arrays, budget, **static)
+
+    def cached(name: Any, compute: Callable[[], Any]) -> Any:
+        return _cached(problem, (name, sample_name, index), compute)
+
+    return init.initial_model(key, *_arrays(problem, sample, len(sample[0])), budget, **static, cached=cached)
+
+
+def _importance_sample(problem: Problem) -> tuple[Sample, Sample]:
+    """A sample, as observed and completed, that favours outlying rows, so that a rare cluster is in it."""
+    uniform = problem.subsample.complete
+    key = fold_in(problem.options.key, 0)
+    pilot = init.pilot_model(key, *_arrays(problem, uniform, len(uniform[0])), problem.options.k)
+    observed = problem.data.draw(problem.sample_size, interest_beyond(pilot, uniform))
+    return observed, problem.data.completed(observed)
+
+
+def _with_missing_values(problem: Problem, settings: Settings, observed: Sample, complete: Sample) -> GMM:
+    """The likelier of two models: from hot-deck imputations, and from those of a rough diagonal fit.
+
+    Where whole blocks are missing, hot-deck imputation joins the halves of different clusters. That makes
+    clusters, and correlations, that no observed cell contradicts until EM has run.
+    """
+    options, floor = problem.options, settings.floors.least_variances
+    x, weights, _ = _arrays(problem, observed, len(observed[0]))
+
+    def imputed_again() -> Sample:
+        diagonal = to_host(_from_sample(problem, complete, "complete", 0, "diag"))
+        rough = imputation.after_steps(diagonal, x, weights, floor, DIAGONAL_STEPS)
+        return imputation.drawn_from(options.key, rough, x), observed[1]
+
+    def trial_log_likelihood(model: GMM) -> float:
+        stepped = imputation.after_steps(model, x, weights, floor, TRIAL_STEPS)
+        return float(np.nan_to_num(evaluate_population(stepped, x, weights, missing=True), nan=-np.inf))
+
+    samples = {"complete": complete, "imputed again": _cached(problem, "imputed again", imputed_again)}
+    candidates = [
+        _from_sample(problem, sample, name, 0, options.covariance) for name, sample in samples.items()
+    ]
+    return max(map(to_host, candidates), key=trial_log_likelihood)
