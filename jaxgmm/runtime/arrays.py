@@ -19,7 +19,18 @@ ON_HOST: Any = (np.ndarray, np.generic, bool, int, float)
 
 
 def namespace(array: Any) -> Any:
-    """``numpy`` or ``jax.numpy``, whichever the array belongs to."""
+    """The array library that an array belongs to.
+
+    Args:
+        array: an array or a number.
+
+    Returns:
+        ``numpy`` for a NumPy array or a Python number; otherwise ``jax.numpy``.
+
+    Example:
+        >>> jaxgmm.backend.namespace(np.zeros(3)).__name__
+        'numpy'
+    """
     return np if isinstance(array, ON_HOST) else jnp
 
 
@@ -33,7 +44,21 @@ def is_traced(tree: Any) -> bool:
 
 
 def matmul(a: Any, b: Any) -> Any:
-    """In full precision: by default a float32 product runs in TF32 on a GPU, and in bfloat16 on a TPU."""
+    """The matrix product, in full precision on every device.
+
+    By default JAX runs a float32 product in TF32 on a GPU, and in bfloat16 on a TPU.
+
+    Args:
+        a: (..., M, P) matrices.
+        b: (..., P, Q) matrices.
+
+    Returns:
+        (..., M, Q) ``a @ b``. It is a NumPy array only if both arguments are.
+
+    Example:
+        >>> jaxgmm.backend.matmul(np.array([[1.0, 2.0]]), np.array([[3.0], [4.0]])).tolist()
+        [[11.0]]
+    """
     return (
         a @ b if isinstance(a, ON_HOST) and isinstance(b, ON_HOST) else jnp.matmul(a, b, precision="highest")
     )
@@ -47,17 +72,58 @@ def stop_gradient(array: Any) -> Any:
 
 
 def choose(condition: Any, yes: T, no: T) -> T:
-    """One of two pytrees of the same structure."""
+    """One of two pytrees, as ``jnp.where`` would give leaf by leaf.
+
+    Args:
+        condition: a scalar boolean, which may be traced.
+        yes: the result if it holds.
+        no: the result otherwise, with the same structure and shapes.
+
+    Returns:
+        ``yes`` or ``no``. Both are already computed; :func:`cond` computes only one.
+
+    Example:
+        >>> jaxgmm.backend.choose(np.float32(2) > 1, {"rate": 0.5}, {"rate": 1.0})
+        {'rate': 0.5}
+    """
     if isinstance(condition, ON_HOST):
         return yes if condition else no
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
 def cond(condition: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
+    """Call one of two functions, as ``jax.lax.cond`` does.
+
+    Args:
+        condition: a scalar boolean. If it is NumPy's or Python's, nothing is traced.
+        yes: a function of no arguments, called if the condition holds.
+        no: the function to call otherwise. Its result must have the same structure, shapes and dtypes.
+
+    Returns:
+        The chosen function's result.
+
+    Example:
+        >>> jaxgmm.backend.cond(np.float32(2) > 1, lambda: 1.0, lambda: 0.0)
+        1.0
+    """
     return (yes if condition else no)() if isinstance(condition, ON_HOST) else lax.cond(condition, yes, no)
 
 
 def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    """Repeat a step while a condition holds, as ``jax.lax.while_loop`` does.
+
+    Args:
+        unfinished: gives a scalar boolean from the state.
+        step: gives the next state, with the same structure, shapes and dtypes.
+        state: the initial pytree. If it holds no JAX array, the loop runs in Python.
+
+    Returns:
+        The first state for which ``unfinished`` is false.
+
+    Example:
+        >>> jaxgmm.backend.while_loop(lambda n: n < 100, lambda n: 2 * n, 1)
+        128
+    """
     if not is_eager(state):
         return lax.while_loop(unfinished, step, state)
     while unfinished(state):
@@ -66,6 +132,21 @@ def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], state: T)
 
 
 def fori_loop(begin: Any, end: Any, step: Callable[[Any, T], T], state: T) -> T:
+    """Repeat a step for each index in a range, as ``jax.lax.fori_loop`` does.
+
+    Args:
+        begin: the first index.
+        end: one more than the last index.
+        step: gives the next state from the index and the state, with the same structure, shapes and dtypes.
+        state: the initial pytree. If neither it nor ``end`` holds a JAX array, the loop runs in Python.
+
+    Returns:
+        The last state.
+
+    Example:
+        >>> int(jaxgmm.backend.fori_loop(0, 4, lambda index, total: total + index, 0))
+        6
+    """
     if not is_eager((end, state)):
         return lax.fori_loop(begin, end, step, state)
     for index in np.arange(begin, end, dtype=np.int32):
@@ -90,7 +171,20 @@ def any_in_batch(flag: Any) -> Any:
 
 
 def map(function: Callable[..., T], *stacks: Any) -> T:
-    """``function`` of each entry along the stacks' first axis, one after another, stacked."""
+    """Apply a function to each entry along the first axis in turn, as ``jax.lax.map`` does.
+
+    Args:
+        function: takes one entry of each stack, and returns a pytree.
+        *stacks: pytrees whose leaves all have a first axis of length S, at least 1. If they hold no JAX
+            array, the loop runs in Python.
+
+    Returns:
+        The results as one pytree, whose leaves have a first axis of length S.
+
+    Example:
+        >>> jaxgmm.backend.map(np.dot, np.eye(2), np.array([[1.0, 2.0], [3.0, 4.0]])).tolist()
+        [1.0, 4.0]
+    """
     if not is_eager(stacks):
         return lax.map(lambda entries: function(*entries), stacks)
     leaves, structure = jax.tree.flatten(stacks)
@@ -99,7 +193,22 @@ def map(function: Callable[..., T], *stacks: Any) -> T:
 
 
 def vmap(function: Callable[..., T], *stacks: Any) -> T:
-    """The same, side by side where it is compiled."""
+    """Apply a function to all entries along the first axis, as ``jax.vmap(function)(*stacks)`` does.
+
+    On JAX arrays it is vectorised, so it holds every entry's intermediate arrays at once. On NumPy arrays it
+    is :func:`map`.
+
+    Args:
+        function: takes one entry of each stack, and returns a pytree.
+        *stacks: pytrees whose leaves all have a first axis of length S, at least 1.
+
+    Returns:
+        The results as one pytree, whose leaves have a first axis of length S.
+
+    Example:
+        >>> jaxgmm.backend.vmap(lambda row: row.max(), np.array([[1, 2], [4, 3]])).tolist()
+        [2, 4]
+    """
     return map(function, *stacks) if is_eager(stacks) else jax.vmap(function)(*stacks)
 
 
@@ -123,7 +232,20 @@ def map_where(wanted: Any, function: Callable[..., Any], first: Any, *rest: Any)
 
 
 def set_at(array: Any, index: Any, values: Any) -> Any:
-    """A copy of the array, with ``values`` at ``index``."""
+    """A copy of an array with some entries replaced, as ``array.at[index].set(values)`` gives in JAX.
+
+    Args:
+        array: the array, which is left as it is.
+        index: an index, a slice, an array of indices, or a tuple of these.
+        values: the new entries, which broadcast to the shape of ``array[index]``.
+
+    Returns:
+        An array of the same shape, dtype and library.
+
+    Example:
+        >>> jaxgmm.backend.set_at(np.zeros(3), 1, 5.0).tolist()
+        [0.0, 5.0, 0.0]
+    """
     if not isinstance(array, ON_HOST):
         return array.at[index].set(values)
     changed = np.array(array)
@@ -132,7 +254,22 @@ def set_at(array: Any, index: Any, values: Any) -> Any:
 
 
 def segment_sum(values: Any, labels: Any, count: int) -> Any:
-    """The sum of the rows that have each label."""
+    """Sum the rows that have each label, as ``jax.ops.segment_sum`` does.
+
+    The order of the additions is fixed, so the result repeats on a GPU too.
+
+    Args:
+        values: (N, ...) rows.
+        labels: (N,) integers from 0 to ``count - 1``, in any order.
+        count: the number of segments, which is static.
+
+    Returns:
+        (count, ...) sums, with zeros for a label that no row has.
+
+    Example:
+        >>> jaxgmm.backend.segment_sum(np.array([1.0, 2.0, 4.0]), np.array([2, 0, 2]), 3).tolist()
+        [2.0, 0.0, 5.0]
+    """
     if not isinstance(values, ON_HOST):
         scattered = partial(jax.ops.segment_sum, num_segments=count)
         ordered = partial(_ordered_segment_sum, count=count)
@@ -182,7 +319,19 @@ def grouped_matmul(rows: Any, matrices: Any, labels: Any) -> Any:
 
 
 def top_k(values: Any, k: int) -> Any:
-    """The positions of the highest along the last axis, highest first, and the earlier first of equals."""
+    """The positions of the highest values along the last axis. Unlike ``jax.lax.top_k``, it gives no values.
+
+    Args:
+        values: (..., N) numbers.
+        k: how many to take, at most N. It is static.
+
+    Returns:
+        (..., k) indices, highest value first. Of equal values, the earlier comes first.
+
+    Example:
+        >>> jaxgmm.backend.top_k(np.array([1.0, 7.0, 3.0, 7.0]), 3).tolist()
+        [1, 3, 2]
+    """
     if not isinstance(values, ON_HOST):
         return lax.top_k(values, k)[1]
     return (

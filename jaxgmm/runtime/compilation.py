@@ -32,10 +32,27 @@ def _cpu_options(quick: bool) -> dict[str, Any]:
 
 
 def compiled(*static: str, effort: Effort = None) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """``jax.jit``, except that the programs used least lately are freed. Pass static arguments by keyword.
+    """A decorator like ``jax.jit``, with a bounded cache of programs.
 
-    An ``effort`` sets a CPU's compiler options, which a call inside another trace cannot have. "least" is for
-    a program that would otherwise take far longer to compile than to run.
+    All decorated functions share the cache, and the least recently used program is freed when it is full. A
+    decorated function always compiles, even for NumPy arrays. It raises ``RuntimeError`` where
+    :func:`is_forked` is true.
+
+    Args:
+        *static: the names of the static arguments. They must be hashable, and passed by keyword.
+        effort: the compiler's options on a CPU. "least" optimises less, for a program that would take far
+            longer to compile than to run. "usual" optimises fully, with the quicker code generator where
+            jaxlib has a choice. None keeps JAX's options, as does any call with traced arguments.
+
+    Returns:
+        The decorator.
+
+    Example:
+        >>> @jaxgmm.backend.compiled("power")
+        ... def moment(x, power):
+        ...     return (x**power).mean()
+        >>> float(moment(np.array([1.0, 3.0]), power=2))
+        5.0
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:

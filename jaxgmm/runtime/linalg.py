@@ -74,6 +74,19 @@ def _or_nan(function: Callable[[Any], Any], matrices: Any) -> Any:
 
 
 def cholesky(matrices: Any) -> Any:
+    """The Cholesky factors of symmetric positive definite matrices.
+
+    Args:
+        matrices: (..., D, D), in NumPy or JAX.
+
+    Returns:
+        (..., D, D) lower-triangular L, such that ``L @ L.mT`` is the matrix. The factor of a matrix that is
+        not positive definite contains NaN; nothing is raised.
+
+    Example:
+        >>> jaxgmm.backend.cholesky(np.array([[4.0, 2.0], [2.0, 10.0]])).tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
+    """
     if _is_fused(matrices):
         return native.run(native.Job.CHOLESKY, matrices.shape, [matrices]).mT
     return (
@@ -84,6 +97,18 @@ def cholesky(matrices: Any) -> Any:
 
 
 def inverse(matrices: Any) -> Any:
+    """The inverses of square matrices.
+
+    Args:
+        matrices: (..., D, D), in NumPy or JAX.
+
+    Returns:
+        (..., D, D) inverses. That of an exactly singular matrix is not finite; nothing is raised.
+
+    Example:
+        >>> jaxgmm.backend.inverse(np.diag([2.0, 4.0])).diagonal().tolist()
+        [0.5, 0.25]
+    """
     if not isinstance(matrices, np.ndarray):
         return jnp.linalg.inv(matrices)
     if matrices.shape[-1] >= FUSED_COLUMNS.start and _is_upper(matrices):
@@ -106,6 +131,20 @@ def _inverse_lower(lower: np.ndarray) -> np.ndarray:
 
 
 def eigh(matrices: Any) -> tuple[Any, Any]:
+    """The eigendecompositions of symmetric matrices.
+
+    Args:
+        matrices: (..., D, D), in NumPy or JAX.
+
+    Returns:
+        The (..., D) eigenvalues in ascending order, and (..., D, D) matrices whose columns are the
+        eigenvectors. A matrix that is not finite gives NaN; nothing is raised.
+
+    Example:
+        >>> values, vectors = jaxgmm.backend.eigh(np.array([[2.0, 1.0], [1.0, 2.0]]))
+        >>> values.round(3).tolist()
+        [1.0, 3.0]
+    """
     if isinstance(matrices, ON_HOST) and not np.isfinite(matrices).all():
         sound = np.isfinite(matrices).all((-2, -1))[..., None]
         values, vectors = np.linalg.eigh(np.where(sound[..., None], matrices, 0))
@@ -120,7 +159,20 @@ def eigenvalues(matrices: Any) -> Any:
 
 
 def solve_lower(lower: Any, right: Any) -> Any:
-    """``inverse(lower) @ right``, for lower-triangular matrices."""
+    """Solve lower-triangular systems of equations.
+
+    Args:
+        lower: (..., D, D) lower-triangular matrices, such as :func:`cholesky` gives.
+        right: (..., D, M) right-hand sides, with the same leading axes.
+
+    Returns:
+        (..., D, M) ``inverse(lower) @ right``. For a singular matrix it is not finite; nothing is raised.
+
+    Example:
+        >>> lower = np.array([[2.0, 0.0], [1.0, 4.0]])
+        >>> jaxgmm.backend.solve_lower(lower, np.array([[2.0], [9.0]])).round(3).tolist()
+        [[1.0], [2.0]]
+    """
     if not isinstance(lower, np.ndarray):
         return lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
     return product(right.mT, inverse_upper(lower.mT)).mT

@@ -76,7 +76,19 @@ def is_built() -> bool:
 
 @cache
 def available() -> bool:
-    """Whether the kernel is in use. The first call starts JAX, and registers the kernel with XLA."""
+    """Whether the C++ kernel is in use for compiled work on a CPU.
+
+    Without it, the same results come more slowly from portable code. The first call starts JAX, and registers
+    the kernel with XLA.
+
+    Returns:
+        False if the kernel was not built, needs instructions that this processor lacks, is refused by the
+        installed jaxlib, or is turned off by ``JAXGMM_PORTABLE=1``.
+
+    Example:
+        >>> jaxgmm.has_cpu_kernel()  # doctest: +SKIP
+        True
+    """
     if not is_built():
         return False
     try:

@@ -19,7 +19,19 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_forked() -> bool:
-    """Whether this process was forked after JAX had started, and so lacks the threads that JAX waits for."""
+    """Whether this process was forked after JAX had started.
+
+    Such a process lacks JAX's threads, so a compiled call would hang. jaxgmm raises ``RuntimeError`` instead.
+    Work on NumPy arrays still runs. To compile in workers, start them with
+    ``multiprocessing.get_context("spawn")``.
+
+    Returns:
+        True if nothing can be compiled or run by JAX here.
+
+    Example:
+        >>> jaxgmm.backend.is_forked()
+        False
+    """
     return _forked
 
 

@@ -52,7 +52,23 @@ def fold_in(key: Any, number: Any) -> Any:
 
 
 def split(key: Any, count: int = 2) -> Any:
-    """``count`` independent keys, as ``jax.random.split`` gives."""
+    """Independent random keys from one, as ``jax.random.split`` gives.
+
+    Args:
+        key: a JAX key, or a NumPy key: the (2,) uint32 words that ``jax.random.key_data`` gives. A trainer's
+            methods receive whichever suits the route.
+        count: how many keys to make.
+
+    Returns:
+        (count,) JAX keys, or (count, 2) words for a NumPy key.
+
+    Example:
+        >>> jaxgmm.backend.split(np.array([0, 7], np.uint32), 3).shape
+        (3, 2)
+
+    References:
+        Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", 2011.
+    """
     if isinstance(key, ON_HOST):
         return _threefry(key, 0, count)
     with jax.threefry_partitionable(True):  # JAX's default, and the order of counters that NumPy keys follow
@@ -60,7 +76,23 @@ def split(key: Any, count: int = 2) -> Any:
 
 
 def uniform(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-    """The numbers of ``jax.random.uniform``, except that none is 0, so that their logarithms are finite."""
+    """Uniform random numbers between 0 and 1, the same for a JAX key and its NumPy words.
+
+    They are those of ``jax.random.uniform``, except that none is 0, so that their logarithms are finite.
+
+    Args:
+        key: a JAX key, or a NumPy key: the (2,) uint32 words that ``jax.random.key_data`` gives.
+        shape: the result's shape.
+        dtype: float32 or float64.
+
+    Returns:
+        An array of the key's library.
+
+    Example:
+        >>> draws = jaxgmm.backend.uniform(np.array([0, 7], np.uint32), (3,))
+        >>> np.allclose(draws, jax.random.uniform(jax.random.key(7), (3,)))
+        True
+    """
     limits = np.finfo(dtype)
     if not isinstance(key, ON_HOST):
         with jax.threefry_partitionable(True):
@@ -75,7 +107,26 @@ def uniform(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
 
 
 def normal(key: Any, shape: tuple[int, ...], dtype: Any = np.float32) -> Any:
-    """Standard normal numbers, by the Box-Muller transform: NumPy lacks the ``erf_inv`` that JAX uses."""
+    """Standard normal random numbers, the same to rounding for a JAX key and its NumPy words.
+
+    They come from the Box-Muller transform, since NumPy lacks the ``erf_inv`` that JAX uses. So they are not
+    those of ``jax.random.normal``.
+
+    Args:
+        key: a JAX key, or a NumPy key: the (2,) uint32 words that ``jax.random.key_data`` gives.
+        shape: the result's shape.
+        dtype: float32 or float64.
+
+    Returns:
+        An array of the key's library.
+
+    Example:
+        >>> jaxgmm.backend.normal(np.array([0, 7], np.uint32), (2, 3)).shape
+        (2, 3)
+
+    References:
+        Box and Muller, "A note on the generation of random normal deviates", 1958.
+    """
     count = math.prod(shape)
     draws = uniform(key, (2, -(-count // 2)), dtype)
     xp = namespace(draws)
