@@ -34,10 +34,31 @@ _conditional_means = boundary.per_row(densities.conditional_means, np.isfinite)
 
 @keeps_float64
 def impute(model: GMM, x: Any) -> Any:
-    """The rows, with each NaN cell replaced by its expectation given the row's other cells.
+    r"""Replace each NaN cell by its conditional expectation, given the row's observed cells.
 
-    A column of NaN makes this mixture regression. Observed cells are returned exactly as they are, so
-    concrete rows give a NumPy array. A DataFrame gives one of its own library, with all its columns.
+    With observed columns o and missing columns m, that is
+
+    .. math:: E[x_m \mid x_o] = \sum_k p(k \mid x_o)
+        \left( \mu_{k,m} + \Sigma_{k,mo} \Sigma_{k,oo}^{-1} (x_o - \mu_{k,o}) \right).
+
+    A whole column of NaN makes this Gaussian mixture regression.
+
+    Args:
+        model: one model.
+        x: (N, D) rows, as an array or a DataFrame. NaN always marks a missing value here.
+
+    Returns:
+        The rows, with the observed cells exactly as they were. A concrete array gives a NumPy array. A
+        DataFrame gives one of its own library, with all its columns. An integer column with missing values
+        becomes float64, unless that would alter a value.
+
+    Example:
+        >>> model = jaxgmm.GMM.from_covariances([1.0], [[0.0, 0.0]], [[[1.0, 0.5], [0.5, 1.0]]])
+        >>> jaxgmm.impute(model, [[2.0, np.nan]]).round(3).tolist()
+        [[2.0, 1.0]]
+
+    References:
+        Ghahramani and Jordan, "Supervised learning from incomplete data via an EM approach", 1994.
     """
     validation.check_model(model, single=True)
     x = collected(x)
@@ -55,6 +76,7 @@ def impute(model: GMM, x: Any) -> Any:
 
 
 def check_counts_rows(criterion: str, rows: Any) -> None:
+    """Refuse weights that were normalised to sum to 1, since a criterion takes their sum for N."""
     if not is_traced(rows) and rows < 1.001:
         raise ValueError(
             f"{criterion} counts weights as rows, and these sum to {rows:g}; scale them to the rows"
@@ -84,12 +106,60 @@ def _criterion(name: str, model: Models, x: Any, weights: Any, missing: bool) ->
 
 
 def bic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Any:
-    """The Bayesian information criterion; lower is better. Weights count as repeats of their rows."""
+    r"""The Bayesian information criterion. Lower is better.
+
+    With p free parameters, a total weight of N and the likelihood L, it is
+
+    .. math:: \mathrm{BIC} = p \log N - 2 \log L.
+
+    This is scikit-learn's sign, and the opposite of mclust's.
+
+    Args:
+        model: one model, or S of them as a list or a stack. In a list, each counts its own family's
+            parameters.
+        x: (N, D) rows, as an array or a DataFrame.
+        weights: (N,) how many rows each counts as; by default 1. They must not be scaled to sum to 1.
+        missing: whether NaN cells are unobserved.
+
+    Returns:
+        A number, or (S,) for several models.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> round(jaxgmm.bic(model, [[-1.0], [1.0]]), 2)
+        7.06
+
+    References:
+        Schwarz, "Estimating the dimension of a model", 1978.
+    """
     return _criterion("bic", model, x, weights, missing)
 
 
 def aic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) -> Any:
-    """Akaike's information criterion; lower is better. Weights count as repeats of their rows."""
+    r"""Akaike's information criterion. Lower is better.
+
+    With p free parameters and the likelihood L, it is
+
+    .. math:: \mathrm{AIC} = 2 p - 2 \log L.
+
+    Args:
+        model: one model, or S of them as a list or a stack. In a list, each counts its own family's
+            parameters.
+        x: (N, D) rows, as an array or a DataFrame.
+        weights: (N,) how many rows each counts as; by default 1. They must not be scaled to sum to 1.
+        missing: whether NaN cells are unobserved.
+
+    Returns:
+        A number, or (S,) for several models.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> round(jaxgmm.aic(model, [[-1.0], [1.0]]), 2)
+        9.68
+
+    References:
+        Akaike, "A new look at the statistical model identification", 1974.
+    """
     return _criterion("aic", model, x, weights, missing)
 
 
@@ -102,9 +172,34 @@ def adapt(
     *,
     missing: bool = False,
 ) -> GMM:
-    """The background model moved towards ``x``, each component by ``count / (count + relevance)``.
+    r"""Maximum a posteriori (MAP) adaptation of a background model to the rows.
 
-    ``update`` names the parameters that may move: any of "means", "variances" and "weights".
+    This is one :func:`e_step` and one :func:`map_step`. With occupancy :math:`N_k`, the rows' mean
+    :math:`\bar x_k` under component k, and the relevance factor r, the adapted mean is
+
+    .. math:: \hat\mu_k = \alpha_k \bar x_k + (1 - \alpha_k) \mu_k, \quad \alpha_k = \frac{N_k}{N_k + r}.
+
+    Second moments and weights are interpolated by the same :math:`\alpha_k`, and the weights are normalised.
+
+    Args:
+        background: the prior model, such as a universal background model (UBM); or a stack of them.
+        x: (N, D) rows, as an array or a DataFrame.
+        relevance: the occupancy at which a component moves half-way to the data. Zero or more.
+        weights: (N,) how much each row counts; by default 1.
+        update: the parameters that may move: any of "means", "variances" and "weights"; by default all.
+        missing: whether NaN cells are unobserved.
+
+    Returns:
+        The adapted model, with the background's family and order of components.
+
+    Example:
+        >>> background = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+        >>> adapted = jaxgmm.adapt(background, np.full((12, 1), 2.0), relevance=12, update=["means"])
+        >>> adapted.means.round(3).tolist()
+        [[1.0]]
+
+    References:
+        Reynolds, Quatieri and Dunn, "Speaker verification using adapted Gaussian mixture models", 2000.
     """
     validation.check_model(background, "background")
     if not is_traced(relevance) and not 0 <= relevance < math.inf:

@@ -61,9 +61,28 @@ def components(
     *,
     missing: bool = False,
 ) -> Axes:
-    """Ellipses at one and two deviations, over the rows coloured by component, in two of the columns.
+    """Draw the components as ellipses in two columns, over the rows.
 
-    A model of one column is drawn as ``density`` draws it. At most 20,000 rows are shown.
+    The ellipses are contours of each component's marginal density, at Mahalanobis distances of 1 and 2. A row
+    has the colour of its likeliest component, judged on all columns. Components with no weight are left out.
+    A model of one column is drawn by :func:`density`.
+
+    Args:
+        model: one model.
+        x: (N, D) rows, as an array or a DataFrame. Of more than 20,000, a fixed random sample is shown.
+        columns: the horizontal and the vertical column, by name or position.
+        ax: the Matplotlib axes to draw on; by default those of a new figure.
+        missing: whether NaN cells are unobserved.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> from jaxgmm import plots
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0, 0], [4, 4]], np.ones((2, 2)), columns=["age", "dose"])
+        >>> ax = plots.components(model, jaxgmm.sample(0, model, 50), columns=["dose", "age"])
+        >>> ax.get_xlabel()
+        'dose'
     """
     rows, names = _table(model, x, missing)
     if len(names) == 1:
@@ -81,7 +100,26 @@ def components(
 def density(
     model: jaxgmm.GMM, x: Any = None, column: int | str = 0, ax: Axes | None = None, *, missing: bool = False
 ) -> Axes:
-    """The mixture's density in one column, and each component's part of it, over the rows' histogram."""
+    """Draw the marginal density of one column, over a histogram of the rows.
+
+    The mixture's density is dashed. Each component's density, times its weight, is a solid line.
+
+    Args:
+        model: one model.
+        x: (N, D) rows, as an array or a DataFrame. Of more than 20,000, a fixed random sample is counted.
+        column: a name or a position.
+        ax: the Matplotlib axes to draw on; by default those of a new figure.
+        missing: whether NaN cells are unobserved. The histogram leaves them out.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> from jaxgmm import plots
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [4.0]], [[1.0], [1.0]])
+        >>> len(plots.density(model).lines)  # two components, and their sum
+        3
+    """
     rows, names = _table(model, x, missing)
     ax, (shown,) = _axes(ax), column_positions([column], names, len(names))
     _draw_densities(ax, jaxgmm.marginal(model, shown), rows[:, shown])
@@ -98,9 +136,25 @@ def pairs(
     *,
     missing: bool = False,
 ) -> np.ndarray:
-    """Every pair of the columns, by default the first six, with each one's density on the diagonal.
+    """Draw a scatter-plot matrix, with the components as ellipses and marginal densities on the diagonal.
 
-    A row is drawn larger the less certain its component is. ``axes`` is a square grid, as is the result.
+    A row's marker grows with its uncertainty, which is 1 less its highest responsibility.
+
+    Args:
+        model: one model.
+        x: (N, D) rows, as an array or a DataFrame. Of more than 20,000, a fixed random sample is shown.
+        columns: P names or positions; by default the first six columns.
+        axes: a (P, P) grid of Matplotlib axes to draw on; by default that of a new figure.
+        missing: whether NaN cells are unobserved.
+
+    Returns:
+        The (P, P) grid of axes.
+
+    Example:
+        >>> from jaxgmm import plots
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0, 0, 0], [4, 4, 4]], np.ones((2, 3)))
+        >>> plots.pairs(model, jaxgmm.sample(0, model, 50), columns=[0, 2]).shape
+        (2, 2)
     """
     rows, names = _table(model, x, missing)
     shown = column_positions(
@@ -179,7 +233,22 @@ def histories(
     results: jaxgmm.FitResult | Sequence[jaxgmm.FitResult] | Mapping[Any, jaxgmm.FitResult],
     ax: Axes | None = None,
 ) -> Axes:
-    """The likelihood by step for one fit, a list of fits, or a dict of them by label."""
+    """Draw the mean log-likelihood after each step of one or more fits.
+
+    Args:
+        results: one fit, a list of fits, or a dict of them whose keys label the legend.
+        ax: the Matplotlib axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> from jaxgmm import plots
+        >>> x = np.random.default_rng(0).normal(size=(100, 2))
+        >>> fits = {start: jaxgmm.fit(x, 2, start=start) for start in ["k-means++", "lbg"]}
+        >>> len(plots.histories(fits).lines)
+        2
+    """
     listed = [results] if isinstance(results, jaxgmm.FitResult) else results
     named = (
         listed if isinstance(listed, Mapping) else {f"fit {index}": fit for index, fit in enumerate(listed)}
@@ -196,9 +265,24 @@ def histories(
 
 
 def criterion(selection: jaxgmm.Selection, ax: Axes | None = None) -> Axes:
-    """The criterion by number of components, from ``jaxgmm.select``: a line a family, and the winner ringed.
+    """Draw the selection criterion against the number of components, with the winner ringed.
 
-    A candidate that could not be fitted is a gap in its line, and a cross along the foot of the plot.
+    A search over a list of families, or ``"all"``, has a line for each. A candidate that could not be fitted
+    is a gap in its line, and a cross along the foot of the plot.
+
+    Args:
+        selection: the result of :func:`jaxgmm.select`.
+        ax: the Matplotlib axes to draw on; by default those of a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> from jaxgmm import plots
+        >>> x = np.random.default_rng(0).normal(size=(100, 2))
+        >>> selection = jaxgmm.select(x, components=[1, 2], covariance=["diag", "full"])
+        >>> plots.criterion(selection).get_ylabel()
+        'BIC (lower is better)'
     """
     ax, best = _axes(ax), (selection.covariance, selection.components)
     scores = {key if isinstance(key, tuple) else (best[0], key): v for key, v in selection.scores.items()}

@@ -13,13 +13,17 @@ import pluggy
 from jaxgmm.protocols import Scorer, Trainer, check_options
 
 hookspec = pluggy.HookspecMarker("jaxgmm")
+# The decorator that marks a plugin module's ``register_trainers`` or ``register_scorers`` as a hook.
 hookimpl = pluggy.HookimplMarker("jaxgmm")
 
+# The type of a hook's argument, which is called as ``register(name, factory)``.
 Register = Callable[[str, Callable[..., Any]], None]
 THIS_PROCESS = "this process"
 
 
 class Hooks:
+    """The hooks that a plugin module may implement, each marked with ``jaxgmm.hookimpl``."""
+
     @hookspec
     def register_trainers(self, register: Register) -> None:
         """Call ``register(name, factory)`` for each trainer; ``factory(**options)`` returns a ``Trainer``."""
@@ -31,12 +35,28 @@ class Hooks:
 
 @dataclass(frozen=True)
 class Entry:
+    """A registered trainer or scorer.
+
+    Attributes:
+        factory: what makes an instance from the options; usually the class.
+        origin: the module and the distribution that registered it, or "this process".
+    """
+
     factory: Callable[..., Any]
     origin: str
 
 
 class Registry:
-    """``trainers`` and ``scorers`` map names to entries; ``problems`` describes plugins that went wrong."""
+    """Trainers and scorers by name. :func:`jaxgmm.plugins` gives the registry that is in use.
+
+    Args:
+        points: the entry points of the plugins to load. One that fails does not affect the others.
+
+    Attributes:
+        trainers: an :class:`Entry` for each trainer's name.
+        scorers: the same for scorers.
+        problems: a message for each plugin that failed to load, and each name that two plugins claim.
+    """
 
     def __init__(self, points: Iterable[EntryPoint] = ()) -> None:
         self.trainers: dict[str, Entry] = {}
@@ -62,6 +82,16 @@ class Registry:
             self.problems.append(clash)
 
     def register(self, kind: str, name: str, factory: Callable[..., Any]) -> None:
+        """Add a factory, or replace one that this method added.
+
+        Args:
+            kind: "trainer" or "scorer".
+            name: the name to look it up by.
+            factory: called with the options as keywords, to make an instance.
+
+        Raises:
+            ValueError: if an installed plugin has the name.
+        """
         _check_offer(kind, name, factory)
         holder = self._tables[kind].get(name)
         if holder is not None and holder.origin != THIS_PROCESS:
@@ -69,6 +99,19 @@ class Registry:
         self._tables[kind][name] = Entry(factory, THIS_PROCESS)
 
     def create(self, kind: str, name: str, options: dict[str, Any]) -> Any:
+        """Make an instance by name.
+
+        Args:
+            kind: "trainer" or "scorer".
+            name: a registered name.
+            options: the factory's keyword arguments.
+
+        Returns:
+            What the factory returns.
+
+        Raises:
+            ValueError: if the name is unknown or claimed twice, or the options do not suit the factory.
+        """
         if clash := self._clashes.get((kind, name)):
             raise ValueError(f"{clash}; uninstall one of them")
         if name not in self._tables[kind]:
@@ -110,7 +153,20 @@ def _offers(plugin: object) -> list[tuple[str, str, Callable[..., Any]]]:
 
 @cache
 def plugins() -> Registry:
-    """The installed trainers and scorers, and any problems in loading them."""
+    """The installed trainers and scorers, and any problems in loading them.
+
+    The first call loads the entry points of the group ``jaxgmm``, and gives a ``RuntimeWarning`` for each
+    problem. Later calls return the same object.
+
+    Returns:
+        A :class:`~jaxgmm.registry.Registry`, with ``trainers``, ``scorers`` and ``problems``.
+
+    Example:
+        >>> "genetic" in jaxgmm.plugins().trainers
+        True
+        >>> jaxgmm.plugins().scorers["vote"].origin
+        'jaxgmm_plugins.vote (jaxgmm)'
+    """
     registry = Registry(entry_points(group="jaxgmm"))
     for problem in registry.problems:
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
@@ -128,20 +184,86 @@ def _resolve(kind: str, base: type, choice: Any, options: dict[str, Any]) -> Any
 
 
 def trainer(name: str | Trainer, /, **options: Any) -> Trainer:
-    """The trainer of that name, with these options: ``trainer("genetic", population=16)``."""
+    """Make a trainer by name, with options.
+
+    Args:
+        name: one of ``plugins().trainers``. An instance is checked and returned, and takes no options.
+        **options: the fields of the trainer's class.
+
+    Returns:
+        A :class:`Trainer`, to pass as ``trainer=`` to a fit.
+
+    Raises:
+        ValueError: if the name or an option is unknown, in which case the message lists the known ones; or if
+            two plugins claim the name, or an option is not hashable.
+
+    Example:
+        >>> jaxgmm.trainer("genetic", population=16).population
+        16
+    """
     return _resolve("trainer", Trainer, name, options)
 
 
 def scorer(name: str | Scorer, /, **options: Any) -> Scorer:
-    """The scorer of that name, with these options."""
+    """Make a scorer by name, with options.
+
+    Args:
+        name: one of ``plugins().scorers``. An instance is checked and returned, and takes no options.
+        **options: the fields of the scorer's class.
+
+    Returns:
+        A :class:`Scorer`, to pass as ``scorer=`` to :func:`score` or :func:`score_many`.
+
+    Raises:
+        ValueError: if the name or an option is unknown, in which case the message lists the known ones; or if
+            two plugins claim the name, or an option is not hashable.
+
+    Example:
+        >>> jaxgmm.scorer("likelihood", missing=True).missing
+        True
+    """
     return _resolve("scorer", Scorer, name, options)
 
 
 def register_trainer(name: str, factory: Callable[..., Trainer]) -> None:
-    """Name a trainer class without packaging it. Registering the name again replaces it."""
+    """Name a trainer in this process, without packaging it. Registering the name again replaces it.
+
+    Args:
+        name: the name for :func:`trainer`, and for ``trainer=`` in a fit.
+        factory: a subclass of :class:`Trainer`, or a function that makes an instance from keyword options.
+
+    Raises:
+        ValueError: if an installed plugin has the name.
+
+    Example:
+        >>> class PlainEM(jaxgmm.Trainer):
+        ...     def update(self, key, stats):
+        ...         return jaxgmm.m_step(stats)
+        >>> jaxgmm.register_trainer("plain-em", PlainEM)
+        >>> jaxgmm.trainer("plain-em")
+        PlainEM()
+        >>> del jaxgmm.plugins().trainers["plain-em"]  # frees the name
+    """
     plugins().register("trainer", name, factory)
 
 
 def register_scorer(name: str, factory: Callable[..., Scorer]) -> None:
-    """Name a scorer class without packaging it. Registering the name again replaces it."""
+    """Name a scorer in this process, without packaging it. Registering the name again replaces it.
+
+    Args:
+        name: the name for :func:`scorer`, and for ``scorer=`` in :func:`score`.
+        factory: a subclass of :class:`Scorer`, or a function that makes an instance from keyword options.
+
+    Raises:
+        ValueError: if an installed plugin has the name.
+
+    Example:
+        >>> class Total(jaxgmm.Scorer):
+        ...     def score(self, models, x, weights, background):
+        ...         return (jaxgmm.log_prob(models, x) * weights[None]).sum(1)
+        >>> jaxgmm.register_scorer("total", Total)
+        >>> jaxgmm.scorer("total")
+        Total()
+        >>> del jaxgmm.plugins().scorers["total"]  # frees the name
+    """
     plugins().register("scorer", name, factory)

@@ -31,7 +31,36 @@ def score(
     *,
     missing: bool = False,
 ) -> Array:
-    """(S,) a score for each model, in a list or a stack, on one sequence of frames. Higher is likelier."""
+    """Score one sequence of frames against each of several models.
+
+    The built-in scorers are:
+
+    - ``"likelihood"``: the mean log-likelihood.
+    - ``"vote"``: the fraction of the frames that each model wins.
+    - ``"ratio"``: the log-likelihood ratio against ``background``.
+    - ``"cohort"``: that ratio, normalised by the other models' scores (T-norm).
+    - ``"cosine"``: the cosine similarity between a model's supervector and that of the frames, both taken as
+      offsets from the means of ``background``.
+
+    Concrete input is checked. The function is pure under ``jit``, ``vmap`` and ``grad``.
+
+    Args:
+        models: S models, as a list or a stack. A single model counts as a list of one.
+        x: (N, D) frames, as an array or a DataFrame.
+        scorer: a name, or an instance from :func:`scorer`.
+        background: the universal background model (UBM), for the scorers that need one.
+        weights: (N,) how much each frame counts; by default 1.
+        missing: whether NaN cells are unobserved. The scorer must have an option of this name, as
+            ``"likelihood"`` and ``"vote"`` do.
+
+    Returns:
+        (S,) scores. Higher is likelier.
+
+    Example:
+        >>> models = [jaxgmm.GMM([1.0], [[mean]], [[1.0]]) for mean in (0.0, 5.0)]
+        >>> print(jaxgmm.score(models, [[0.0], [1.0], [2.0], [6.0]], "vote"))
+        [0.75 0.25]
+    """
     models, background = _comparable(models, background)
     x = collected(x)
     (scores,) = _score_each(models, [(x, weights, "x", "weights")], _chosen(scorer, missing), background)
@@ -48,7 +77,25 @@ def score_many(
     *,
     missing: bool = False,
 ) -> Array:
-    """(C, S) ``score`` for each of many sequences, of any lengths. ``weights`` has an entry for each."""
+    """Score each of many sequences against each of several models, as :func:`score` does for one.
+
+    Args:
+        models: S models, as a list or a stack.
+        arrays: C sequences of frames, each an (N, D) array or a DataFrame. Their lengths may differ.
+        scorer: a name, or an instance from :func:`scorer`.
+        background: the universal background model (UBM), for the scorers that need one.
+        weights: an entry for each sequence: its (N,) frame weights, or None.
+        missing: whether NaN cells are unobserved. The scorer must have an option of this name.
+
+    Returns:
+        (C, S) scores. Higher is likelier.
+
+    Example:
+        >>> models = [jaxgmm.GMM([1.0], [[mean]], [[1.0]]) for mean in (0.0, 5.0)]
+        >>> clips = [np.array([[4.0], [6.0]]), np.array([[0.0], [1.0], [-1.0]])]
+        >>> jaxgmm.score_many(models, clips).argmax(1).tolist()
+        [1, 0]
+    """
     models, background = _comparable(models, background)
     members = [(collected(x), *rest) for x, *rest in as_members(arrays, weights)]
     scores = _score_each(models, members, _chosen(scorer, missing), background)

@@ -25,9 +25,25 @@ PathLike = str | os.PathLike[str]
 
 
 def save(path: PathLike, model: GMM, *, overwrite: bool = False) -> None:
-    """Write a model, or a stack. Whatever happens, ``path`` holds either the old file or the new one.
+    """Write a model to a safetensors file, with its family, its column names and a checksum.
 
-    It replaces nothing but another model, unless ``overwrite``.
+    The write is atomic: whatever happens, ``path`` holds either the old file or the new one.
+
+    Args:
+        path: the file to write. Its folder must exist.
+        model: one model, or a stack.
+        overwrite: whether to replace a file that is not a jaxgmm model. A model's file is replaced either
+            way, and a read-only file never is.
+
+    Raises:
+        ValueError: if the model is invalid, or ``path`` holds another kind of file and ``overwrite`` is off.
+        OSError: if ``path`` is read-only, is a folder, or cannot be written.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[2.0, 3.0]], [[1.0, 1.0]])
+        >>> jaxgmm.save("model.safetensors", model)
+        >>> jaxgmm.load("model.safetensors").means.tolist()
+        [[2.0, 3.0]]
     """
     check_model(model)
     if not overwrite:
@@ -37,7 +53,25 @@ def save(path: PathLike, model: GMM, *, overwrite: bool = False) -> None:
 
 
 def load(path: PathLike) -> GMM:
-    """Read a model in the dtype that it was saved in. The file is checked, and no code is run from it."""
+    """Read a model that :func:`save` wrote. No code is run from the file.
+
+    Args:
+        path: the file to read.
+
+    Returns:
+        The model or the stack, in the dtype that it was saved in. Unless JAX's 64-bit mode is on, a float64
+        model holds NumPy arrays.
+
+    Raises:
+        ValueError: if the file is of another kind or a newer format, fails its checksum, or holds an
+            invalid model.
+        OSError: if the file cannot be opened.
+
+    Example:
+        >>> jaxgmm.save("model.safetensors", jaxgmm.GMM([1.0], [[2.0]], [[1.0]], columns=["dose"]))
+        >>> jaxgmm.load("model.safetensors").columns
+        ('dose',)
+    """
     arrays, header = read_file(path, "model", MODEL_FORMAT)
     try:
         return model_from_arrays(arrays, header.get("covariance", ""), columns=header.get("columns"))
@@ -46,12 +80,14 @@ def load(path: PathLike) -> GMM:
 
 
 def model_to_arrays(model: GMM, prefix: str = "") -> dict[str, np.ndarray]:
+    """The model's fields as NumPy arrays, each under its name after ``prefix``."""
     return {prefix + name: np.asarray(a) for name in FIELDS if (a := getattr(model, name)) is not None}
 
 
 def model_from_arrays(
     arrays: Mapping[str, np.ndarray], covariance: str, prefix: str = "", columns: Any = None
 ) -> GMM:
+    """The inverse of ``model_to_arrays``. Raises ``ValueError`` unless the arrays make a valid model."""
     if missing := [name for name in FIELDS[:3] if prefix + name not in arrays]:
         raise ValueError(f"the {missing[0]} are missing")
     found = {name: arrays[prefix + name] for name in FIELDS if prefix + name in arrays}
@@ -78,7 +114,16 @@ def write_file(
     header: Mapping[str, Any],
     private: bool = False,
 ) -> None:
-    """Write named arrays and a JSON header. ``private`` lets only the owner read the file."""
+    """Write named arrays and a JSON header atomically, with a checksum of both.
+
+    Args:
+        path: the file to write.
+        kind: what the file holds, such as "model". ``read_file`` refuses any other kind.
+        version: the format's number, for that kind.
+        arrays: the tensors, by name.
+        header: anything that JSON can hold.
+        private: whether only the owner may read the file. Otherwise a replaced file keeps its permissions.
+    """
     check_writable(path)
     # safetensors stores a strided array's memory as it lies, which would scramble the values.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
@@ -99,7 +144,10 @@ def errors_naming(path: PathLike) -> Iterator[None]:
 
 
 def check_writable(path: PathLike) -> None:
-    """A rename asks only the folder's leave, so it would replace a read-only file, or even a device."""
+    """Raise unless ``path`` is absent, or an ordinary file that may be written.
+
+    A rename needs permission only on the folder, so it would replace a read-only file, or even a device.
+    """
     if not Path(path).exists():
         return
     mode = Path(path).stat().st_mode

@@ -45,7 +45,33 @@ def _repeats() -> np.ndarray:
 
 
 def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> None:
-    """Put a trainer, by name or as an instance, through the contract on a small data set."""
+    """Check that a trainer keeps the contract, by short fits to a small synthetic data set.
+
+    The trainer must:
+
+    - give a finite model at every step, and the same result for the same key;
+    - compile nothing more for an equal instance and new rows;
+    - ignore rows of zero weight, and treat whole-number weights as repeats, unless it takes minibatches;
+    - run under ``jit``, and give the same result under ``vmap``;
+    - if it sets ``eager``, give the same result on NumPy arrays without compiling.
+
+    Several programs are compiled, so a check may take some seconds.
+
+    Args:
+        trainer: a name, or an instance.
+        covariance: the family of the starting models.
+
+    Raises:
+        AssertionError: naming the first clause that the trainer breaks.
+
+    Example:
+        >>> from jaxgmm.testing import check_trainer
+        >>> class Unfinished(jaxgmm.Trainer):
+        ...     pass
+        >>> check_trainer(Unfinished())  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: Unfinished must give a finite model at every step: ...
+    """
     trainer, x = jaxgmm.trainer(trainer), _rows(0)
     start = jaxgmm.start(0, x, K, covariance=covariance)
     # Each start is moved its own way, so that no choice among them hangs on rounding.
@@ -91,7 +117,26 @@ def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> No
 
 
 def check_scorer(scorer: str | jaxgmm.Scorer) -> None:
-    """Put a scorer through the contract, with speakers adapted from a background model."""
+    """Check that a scorer keeps the contract, on four models adapted from a synthetic background model.
+
+    The scorer must:
+
+    - give a finite score for each model, and the same scores again;
+    - compile nothing more for an equal instance and new rows;
+    - ignore rows of zero weight, and treat whole-number weights as repeats;
+    - score highest the model that the frames came from;
+    - give the same scores under ``jit`` and ``vmap``.
+
+    Args:
+        scorer: a name, or an instance.
+
+    Raises:
+        AssertionError: naming the first clause that the scorer breaks.
+
+    Example:
+        >>> from jaxgmm.testing import check_scorer
+        >>> check_scorer("likelihood")
+    """
     scorer = jaxgmm.scorer(scorer)
     background = jaxgmm.fit(_rows(0), K).model
     models = jaxgmm.stack([jaxgmm.adapt(background, _rows(seed) + 2 * (seed - 2)) for seed in range(1, 5)])
