@@ -29,7 +29,7 @@ PRIORS = {
 class BayesianGaussianMixture(Mixture):
     """scikit-learn's variational mixture, with its parameters, attributes and methods, fitted by jaxgmm.
 
-    Parameters that differ:
+    Args:
         tol, max_iter: None leaves stopping to the trainer.
         reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
             The default priors then take their scale from within the clusters; with a number, from the whole

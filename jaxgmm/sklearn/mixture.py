@@ -32,7 +32,7 @@ def _learns_online(estimator: "GaussianMixture") -> bool:
 class GaussianMixture(Mixture):
     """scikit-learn's Gaussian mixture, with its parameters, attributes and methods, fitted by jaxgmm.
 
-    Parameters that differ:
+    Args:
         covariance_type: also any of Celeux and Govaert's fourteen codes, such as "VEV".
         tol, max_iter: None leaves stopping to the trainer, which does not take a slow stretch for the end.
         reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
