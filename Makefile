@@ -4,7 +4,7 @@ KERNEL := jaxgmm/core/kernel
 KERNEL_SOURCES := $(wildcard $(KERNEL)/*.h $(KERNEL)/*.cc)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 
-.PHONY: demo test lint bench test-neon test-wide
+.PHONY: demo test lint docs bench test-neon test-wide
 
 demo: $(VENV)/installed
 	$(VENV)/bin/jaxgmm evaluate
@@ -16,6 +16,11 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# From scratch, since a cached page would hide its warnings and a removed name would keep its page.
+docs: $(VENV)/installed-dev
+	rm -rf build/site build/doctrees docs/api/generated
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --doctree-dir build/doctrees docs build/site
 
 # FRAMES adds real speech, from benchmarks/frames.py. ONLY names the groups to run, or is empty for all.
 ONLY ?= steps predictions compiled

@@ -1,5 +1,7 @@
-"""The docs' examples run, in order within a page, and their links lead somewhere."""
+"""The docs' examples run, in order within a page; their links lead somewhere; the reference is whole."""
 
+import importlib
+import inspect
 import os
 import re
 from pathlib import Path
@@ -14,6 +16,7 @@ import jaxgmm
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_RECORDINGS = {"speakers.md"}  # run by the speakers' tests
+PUBLIC_MODULES = ["jaxgmm", *(f"jaxgmm.{m}" for m in ("backend", "plots", "sklearn", "speakers", "testing"))]
 
 
 def examples(page):
@@ -56,6 +59,33 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def test_the_reference_names_everything_public():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in jaxgmm.__all__ if name not in text] == []
+def in_the_api_pages():
+    """The full names in their ``autosummary`` lists, and those that they describe in place."""
+    names = set()
+    for page in ROOT.glob("docs/api/*.rst"):
+        for section in page.read_text().split(".. currentmodule:: ")[1:]:
+            module = section.split()[0]
+            listed = re.findall(r"^(?:   ~?|\.\. py:\w+:: )([\w.]+)$", section, re.MULTILINE)
+            names.update(f"{module}.{name}" for name in listed)
+    return names
+
+
+def public_names(module):
+    if hasattr(module, "__all__"):
+        return [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+    functions = inspect.getmembers(module, inspect.isfunction)
+    return [name for name, own in functions if own.__module__ == module.__name__ and name[0] != "_"]
+
+
+@pytest.mark.parametrize("name", PUBLIC_MODULES)
+def test_the_reference_lists_everything_public(name):
+    public = {f"{name}.{member}" for member in public_names(importlib.import_module(name))}
+    assert public
+    assert public - in_the_api_pages() == set()
+
+
+def test_the_reference_lists_every_built_in_plugin():
+    entries = [*jaxgmm.plugins().trainers.values(), *jaxgmm.plugins().scorers.values()]
+    classes = [entry.factory for entry in entries if entry.origin.endswith("(jaxgmm)")]
+    assert classes
+    assert {f"{own.__module__}.{own.__name__}" for own in classes} - in_the_api_pages() == set()
