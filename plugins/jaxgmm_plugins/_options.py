@@ -1,4 +1,4 @@
-"""Checks on the trainers' options."""
+"""Validation of the options of trainers and scorers."""
 
 import numbers
 from typing import Any
@@ -8,17 +8,19 @@ import numpy as np
 from jaxgmm import backend
 
 
-def at_least(plugin: object, **bounds: float) -> None:
-    """Each named option must be a number no less than its bound, and a whole one if the bound is an int."""
-    for name, bound in bounds.items():
-        value, whole = getattr(plugin, name), isinstance(bound, int)
-        if not isinstance(value, numbers.Integral if whole else numbers.Real) or not bound <= float(value):
+def at_least(plugin: object, **minimums: float) -> None:
+    """Checks that each named option is no less than its minimum, and is whole if the minimum is an int."""
+    for name, minimum in minimums.items():
+        value = getattr(plugin, name)
+        whole = isinstance(minimum, int)
+        right_type = isinstance(value, numbers.Integral if whole else numbers.Real)
+        if not right_type or not minimum <= float(value):
             kind = "whole number" if whole else "number"
-            raise ValueError(f"{name} must be a {kind} of at least {bound}; got {value!r}")
+            raise ValueError(f"{name} must be a {kind} of at least {minimum}; got {value!r}")
 
 
-def fix_numbers(plugin: object, name: str, positive: bool = False) -> None:
-    """Makes the option, if it is given, a number or nested tuples of them, which can be hashed."""
+def freeze_array(plugin: object, name: str, positive: bool = False) -> None:
+    """Validates an array option, if it is given, and stores it in a form that can be hashed."""
     if (value := getattr(plugin, name)) is None:
         return
     try:
@@ -29,12 +31,14 @@ def fix_numbers(plugin: object, name: str, positive: bool = False) -> None:
         raise ValueError(f"{name} must be finite, with two axes at most; got {value!r}")
     if positive and not _is_positive(array):
         raise ValueError(f"{name} must be positive, or as a matrix symmetric and positive definite")
-    listed = array.tolist()
-    object.__setattr__(
-        plugin,
-        name,
-        tuple(map(tuple, listed)) if array.ndim == 2 else tuple(listed) if array.ndim else listed,
-    )
+    object.__setattr__(plugin, name, _as_tuples(array))
+
+
+def _as_tuples(array: np.ndarray) -> Any:
+    """A float, a tuple of floats, or a tuple of such tuples."""
+    if array.ndim == 0:
+        return array.item()
+    return tuple(_as_tuples(entry) for entry in array)
 
 
 def _is_positive(array: np.ndarray) -> bool:
@@ -44,8 +48,8 @@ def _is_positive(array: np.ndarray) -> bool:
     return symmetric and bool(np.isfinite(backend.cholesky(array)).all())
 
 
-def for_columns(plugin: object, name: str, default: Any) -> Any:
-    """The option as an array like ``default``; that itself, if the option is None."""
+def array_option(plugin: object, name: str, default: Any) -> Any:
+    """The option as an array with the shape and dtype of ``default``, which stands in for None."""
     if (value := getattr(plugin, name)) is None:
         return default
     if np.shape(value) not in ((), default.shape):

@@ -1,4 +1,4 @@
-"""Yuo and Wang, "Gaussian mixture models with common principal axes"."""
+"""EM with common principal axes: one rotation shared by diagonal components."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,27 @@ import jaxgmm
 
 @dataclass(frozen=True)
 class CommonAxes(jaxgmm.Trainer):
-    """EM along shared axes that turn, at each step, to the eigenvectors of the within-class scatter.
+    r"""EM along shared orthogonal axes: the eigenvectors of the within-class scatter matrix.
 
-    The scatter is taken about the new means (the paper's equation 15, not 20), and of the turned covariance
-    (equation 18) only the diagonal is kept. The turn is not an ascent step, so the likelihood may fall; the
-    loop returns the best model seen. The result depends on the columns' units: for mixed units, use
-    ``semi-tied``.
+    Each step makes an M-step, and then rotates the model to the eigenvectors :math:`A` of
+
+    .. math:: S_w = \frac{1}{N} \sum_{n, k} r_{nk} (x_n - \mu_k)(x_n - \mu_k)^T,
+
+    where :math:`r_{nk}` are the responsibilities and :math:`\mu_k` the updated means (the paper's equation
+    15, not 20). Of each rotated covariance :math:`A^T \Sigma_k A` (equation 18), only the diagonal is kept.
+
+    The rotation is not an ascent step, so the likelihood may fall; the fit returns the best model seen. The
+    result depends on the columns' units: for mixed units, use ``semi-tied``. There are no options.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> x = rng.normal(size=(200, 1)) * [3.0, 4.0] + rng.normal(0, 0.1, (200, 2))
+        >>> model = jaxgmm.fit(x, 1, trainer="common-axes").model
+        >>> print(model.axes[:, 0].round(1))
+        [0.6 0.8]
+
+    References:
+        Yuo and Wang, "Gaussian mixture models with common principal axes".
     """
 
     eager = True

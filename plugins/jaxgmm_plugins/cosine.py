@@ -1,4 +1,4 @@
-"""Scoring by the direction in which the background's means move (after Dehak and others, 2011)."""
+"""Cosine scoring of mean supervectors."""
 
 from dataclasses import dataclass
 
@@ -6,35 +6,60 @@ from jax import Array
 
 import jaxgmm
 from jaxgmm import GMM, Stats, backend
+from jaxgmm_plugins._axes import as_stack
 
-DAMPING = 0.75  # a component's sum is divided by this power of its count, so that no one long sound decides
+DAMPING = 0.75  # first-order statistics are divided by this power of the count, so no one long sound decides
 FEW_FRAMES = 2  # added to each count, since the mean of fewer is mostly noise
 
 
 @dataclass(frozen=True)
 class Cosine(jaxgmm.LinearScorer):
-    """The cosine between a model's offsets from the background's means and those of the frames.
+    r"""The cosine similarity between each model's mean supervector and that of the frames.
 
-    Noise and echo shorten the frames' offsets more than they turn them, so it suffers less than a ratio.
+    Both supervectors are offsets from the universal background model (UBM), which has means :math:`m_k` and
+    standard deviations :math:`\sigma_k`. For a model with weights :math:`\pi_k` and means :math:`\mu_k`, and
+    frames with counts :math:`N_k` and centred first-order statistics :math:`F_k` under the UBM, they stack
+
+    .. math:: \pi_k^{1/4} \frac{\mu_k - m_k}{\sigma_k} \quad \text{and} \quad
+        \frac{F_k}{(N_k + 2)^{3/4} \sigma_k}
+
+    over the components, along the UBM's axes. Noise and reverberation shorten the frames' supervector more
+    than they rotate it, so the cosine suffers less than a likelihood ratio. Dehak and others take the cosine
+    of i-vectors; here there is no such projection. There are no options.
+
+    Example:
+        >>> ubm = jaxgmm.GMM([0.5, 0.5], [[-5.0], [5.0]], [[1.0], [1.0]])
+        >>> models = [ubm.replace(means=ubm.means + shift) for shift in (-1.0, 1.0)]
+        >>> print(jaxgmm.score(models, [[-4.0], [6.0]], "cosine", background=ubm).round(2))
+        [-1.  1.]
+
+    References:
+        Dehak, Kenny, Dehak, Dumouchel and Ouellet, "Front-end factor analysis for speaker verification",
+        2011.
     """
 
     eager = True
 
     def model_vectors(self, models: GMM, background: GMM) -> Array:
         offsets = models.means - background.means[None]
-        if background.axes is not None:  # shared by the components, or one each
-            axes = background.axes.reshape(1, -1, *background.axes.shape[-2:])
+        if background.axes is not None:
+            axes = as_stack(background.axes)[None]
             offsets = backend.matmul(offsets[:, :, None], axes)[:, :, 0]
-        weighted = offsets * background.variances[None] ** -0.5 * models.weights[..., None] ** (1 - DAMPING)
-        return _unit(weighted.reshape(len(weighted), -1))
+        whitened = offsets * background.variances[None] ** -0.5
+        weighted = whitened * models.weights[..., None] ** (1 - DAMPING)
+        supervectors = weighted.reshape(len(weighted), -1)
+        return _unit_length(supervectors)
 
     def stats_vector(self, stats: Stats) -> Array:
-        scales = (stats.counts[:, None] + FEW_FRAMES) ** -DAMPING * stats.model.variances**-0.5
-        return _unit((stats.first * scales).reshape(-1))
+        count_factors = (stats.counts[:, None] + FEW_FRAMES) ** -DAMPING
+        scales = count_factors * stats.model.variances**-0.5
+        supervector = (stats.first * scales).reshape(-1)
+        return _unit_length(supervector)
 
 
-def _unit(vectors: Array) -> Array:
-    return vectors * ((vectors**2).sum(-1, keepdims=True) + 1e-20) ** -0.5
+def _unit_length(vectors: Array) -> Array:
+    squared_norms = (vectors**2).sum(-1, keepdims=True)
+    return vectors * (squared_norms + 1e-20) ** -0.5  # a zero vector stays zero
 
 
 @jaxgmm.hookimpl

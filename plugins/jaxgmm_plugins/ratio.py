@@ -1,4 +1,4 @@
-"""Scoring against a background model (Reynolds, Quatieri and Dunn, 2000)."""
+"""Likelihood-ratio scoring against a universal background model (UBM)."""
 
 from dataclasses import dataclass
 
@@ -12,12 +12,25 @@ from jaxgmm_plugins._options import at_least
 
 @dataclass(frozen=True)
 class Ratio(jaxgmm.Scorer):
-    """The mean log-likelihood ratio of each model to the background that it was adapted from.
+    r"""The mean log-likelihood ratio of each model to the background model that it was adapted from.
+
+    With frame weights :math:`w_n` and a universal background model (UBM), model :math:`s` scores
+
+    .. math:: \Lambda_s = \frac{\sum_n w_n (\log p_s(x_n) - \log p_\text{UBM}(x_n))}{\sum_n w_n}.
 
     Attributes:
-        top: both likelihoods sum only each frame's best few background components, so a model's cost does
-            not grow with its size; with 1, nor with the number of frames. Models that were not adapted from
-            the background need all components.
+        top: both densities sum over only this many components: the UBM's likeliest for each frame. A model's
+            cost then does not grow with its size; nor, with 1 and diagonal covariances, with the number of
+            frames. Models that were not adapted from the UBM need all their components.
+
+    Example:
+        >>> ubm = jaxgmm.GMM([0.5, 0.5], [[-5.0], [5.0]], [[1.0], [1.0]])
+        >>> models = [ubm.replace(means=ubm.means + shift) for shift in (-1.0, 1.0)]
+        >>> print(jaxgmm.score(models, [[-4.0], [6.0]], "ratio", background=ubm).round(2))
+        [-1.5  0.5]
+
+    References:
+        Reynolds, Quatieri and Dunn, "Speaker verification using adapted Gaussian mixture models", 2000.
     """
 
     top: int = 5
@@ -30,60 +43,82 @@ class Ratio(jaxgmm.Scorer):
     def score(self, models: GMM, x: Array, weights: Array, background: GMM | None) -> Array:
         if background is None:
             raise ValueError(f"the {type(self).__name__.lower()} scorer needs a background model")
-        shares = weights / weights.sum()
+        proportions = weights / weights.sum()
         if self.top >= max(background.num_components, models.num_components):
-            return _mean(jaxgmm.log_prob(models, x) - jaxgmm.log_prob(background, x)[None], shares)
+            log_ratios = jaxgmm.log_prob(models, x) - jaxgmm.log_prob(background, x)[None]
+            return _mean_over_frames(log_ratios, proportions)
         if models.num_components != background.num_components:
             raise ValueError(
                 f"the models have {models.num_components} components and the background has "
                 f"{background.num_components}: adapt them from it, or set top to the larger number"
             )
-        best = _best(jaxgmm.component_log_probs(background, x), self.top)
+        top_components = _top_components(background, x, self.top)
         if self.top == 1 and models.axes is None and background.axes is None:
-            return _pooled_ratios(models, x, shares, background, best[:, 0])
-        own = backend.vmap(lambda model: _log_prob_among(model, x, best), models)
-        return _mean(own - _log_prob_among(background, x, best)[None], shares)
+            return _ratios_from_statistics(models, x, proportions, background, top_components[:, 0])
+        under_models = backend.vmap(lambda model: _log_prob_among(model, x, top_components), models)
+        under_background = _log_prob_among(background, x, top_components)
+        return _mean_over_frames(under_models - under_background[None], proportions)
 
 
-def _mean(ratios: Array, shares: Array) -> Array:
-    return backend.namespace(ratios).where(shares[None] != 0, ratios * shares[None], 0).sum(1)
+def _mean_over_frames(log_ratios: Array, proportions: Array) -> Array:
+    """(S,) the weighted mean of (S, N). Padding is masked, since its values may not be finite."""
+    xp = backend.namespace(log_ratios)
+    return xp.where(proportions[None] != 0, log_ratios * proportions[None], 0).sum(1)
 
 
-def _pooled_ratios(models: GMM, x: Array, shares: Array, background: GMM, best: Array) -> Array:
-    """With one component a frame, the ratio depends only on sums, which all the models share."""
+def _ratios_from_statistics(
+    models: GMM, x: Array, proportions: Array, background: GMM, assignments: Array
+) -> Array:
+    """(S,) the scores of diagonal models when each frame is assigned to one component.
+
+    They then depend on the frames only through sufficient statistics, which all the models share.
+    """
     xp = models.xp
-    offsets = xp.where(shares[:, None] != 0, x - background.means[best], 0)
-    counts, first, second = (
-        backend.segment_sum(values * shares[:, None], best, background.num_components)[None]
-        for values in (xp.ones_like(x[:, :1]), offsets, offsets**2)
-    )
-    shifts, narrowing = models.means - background.means[None], background.variances[None] / models.variances
-    moved = shifts * (first - 0.5 * counts * shifts) / models.variances
-    narrowed = 0.5 * counts * xp.log(narrowing) - (0.5 * second / background.variances[None]) * (
-        narrowing - 1
-    )
-    odds = xp.where(counts[..., 0] != 0, models.weights / background.weights[None], 1)
-    return (moved + narrowed).sum((1, 2)) + (counts[..., 0] * xp.log(odds)).sum(1)
+
+    def sum_by_component(values: Array) -> Array:
+        weighted = values * proportions[:, None]
+        return backend.segment_sum(weighted, assignments, background.num_components)[None]
+
+    residuals = xp.where(proportions[:, None] != 0, x - background.means[assignments], 0)
+    counts = sum_by_component(xp.ones_like(x[:, :1]))
+    first = sum_by_component(residuals)
+    second = sum_by_component(residuals**2)
+
+    offsets = models.means - background.means[None]
+    mean_terms = offsets * (first - 0.5 * counts * offsets) / models.variances
+
+    precision_ratios = background.variances[None] / models.variances
+    half_distances = 0.5 * second / background.variances[None]
+    variance_terms = 0.5 * counts * xp.log(precision_ratios) - half_distances * (precision_ratios - 1)
+
+    weight_ratios = xp.where(counts[..., 0] != 0, models.weights / background.weights[None], 1)
+    weight_terms = counts[..., 0] * xp.log(weight_ratios)
+    return (mean_terms + variance_terms).sum((1, 2)) + weight_terms.sum(1)
 
 
-def _best(log_probs: Array, top: int) -> Array:
+def _top_components(background: GMM, x: Array, top: int) -> Array:
+    """(N, top) the indices of each frame's likeliest components."""
+    log_joint = jaxgmm.component_log_probs(background, x)
     # Ranking needs no more than float32, the only type for which a CPU's top_k does not sort every row.
-    return backend.top_k(log_probs.astype(np.float32), top)
+    return backend.top_k(log_joint.astype(np.float32), top)
 
 
-def _log_prob_among(model: GMM, x: Array, chosen: Array) -> Array:
-    """(N,) each row's log-density under its own ``chosen`` (N, top) components."""
-    xp, offsets = model.xp, x[:, None] - model.means[chosen]
-    constants = xp.log(model.weights) - 0.5 * xp.log(2 * np.pi * model.variances).sum(-1)
+def _log_prob_among(model: GMM, x: Array, components: Array) -> Array:
+    """(N,) each frame's log-density, summed over only its own (N, top) ``components``."""
+    xp = model.xp
+    residuals = x[:, None] - model.means[components]
+    log_normalisers = xp.log(model.weights) - 0.5 * xp.log(2 * np.pi * model.variances).sum(-1)
     if model.axes is not None:
-        constants += xp.linalg.slogdet(model.axes)[1]
+        log_normalisers += xp.linalg.slogdet(model.axes)[1]
         if model.family.own_axes:
-            offsets = backend.matmul(offsets[:, :, None], model.axes[chosen])[:, :, 0]
+            residuals = backend.matmul(residuals[:, :, None], model.axes[components])[:, :, 0]
         else:
-            offsets = backend.matmul(offsets, model.axes[None])
-    terms = constants[chosen] - 0.5 * (offsets**2 * (1 / model.variances)[chosen]).sum(-1)
-    top = terms.max(1)
-    return top + xp.log(xp.exp(terms - top[:, None]).sum(1))
+            residuals = backend.matmul(residuals, model.axes[None])
+    precisions = 1 / model.variances
+    squared_distances = (residuals**2 * precisions[components]).sum(-1)
+    log_joint = log_normalisers[components] - 0.5 * squared_distances
+    largest = log_joint.max(1)
+    return largest + xp.log(xp.exp(log_joint - largest[:, None]).sum(1))
 
 
 @jaxgmm.hookimpl

@@ -38,27 +38,31 @@ def test_ratio_agrees_with_scipy(top, axes_shape):
     np.testing.assert_allclose(scores, np.average(own - base, 1, WEIGHTS), atol=1e-4)
 
 
-@pytest.mark.parametrize(("count", "trust"), [(3, 0), (4, 0.5), (9, 1)])
-def test_cohort_normalises_by_the_others(count, trust):
+@pytest.mark.parametrize(("count", "strength"), [(3, 0), (4, 0.5), (9, 1)])
+def test_cohort_normalises_by_the_others(count, strength):
     background, models = make_models(count)
     ratios = np.asarray(jaxgmm.score(models, FRAMES, "ratio", background))
     others = np.array([np.delete(ratios, index) for index in range(count)])
     scores = jaxgmm.score(models, FRAMES, jaxgmm.scorer("cohort", many=7), background)
-    np.testing.assert_allclose(scores, (ratios - trust * others.mean(1)) / others.std(1) ** trust, atol=1e-4)
+    np.testing.assert_allclose(
+        scores, (ratios - strength * others.mean(1)) / others.std(1) ** strength, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("axes_shape", [None, (D, D), (K, D, D)])
 def test_cosine_agrees_with_numpy(axes_shape):
     background, models = make_models(2, axes_shape)
-    shares = WEIGHTS[:, None] * np.exp(joint(background) - logsumexp(joint(background), 1, keepdims=True))
+    responsibilities = WEIGHTS[:, None] * np.exp(
+        joint(background) - logsumexp(joint(background), 1, keepdims=True)
+    )
     axes = np.broadcast_to(np.eye(D) if axes_shape is None else background.axes, (K, D, D))
 
     def direction(offsets):
         whitened = np.einsum("kd,kde->ke", offsets, axes) / np.sqrt(np.asarray(background.variances))
         return whitened.ravel() / np.linalg.norm(whitened)
 
-    counts, centres = shares.sum(0)[:, None], np.asarray(background.means)
-    clip = direction((shares.T @ FRAMES - counts * centres) / (counts + 2) ** 0.75)
+    counts, centres = responsibilities.sum(0)[:, None], np.asarray(background.means)
+    clip = direction((responsibilities.T @ FRAMES - counts * centres) / (counts + 2) ** 0.75)
     own = [
         direction((np.asarray(m.means) - centres) * np.asarray(m.weights)[:, None] ** 0.25) for m in models
     ]

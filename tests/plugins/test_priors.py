@@ -21,8 +21,8 @@ def test_a_map_step_is_the_posterior_s_mode(family):
     trainer = jaxgmm.trainer("map", rows=5, scale=scale, mean_rows=2, mean=centre)
     model = jaxgmm.fit(x, 3, trainer, start=start, max_steps=1, tolerance=0).model
     weights, means, matrices = reference.em_step(start, x)
-    n, gaps = len(x) * weights[:, None, None], (means - centre)[:, None]
-    expected = (n * matrices + 5 * np.diag(scale) + 2 * n / (n + 2) * gaps.mT @ gaps) / (n + 5)
+    n, offsets = len(x) * weights[:, None, None], (means - centre)[:, None]
+    expected = (n * matrices + 5 * np.diag(scale) + 2 * n / (n + 2) * offsets.mT @ offsets) / (n + 5)
     np.testing.assert_allclose(
         reference.covariances(model), expected * (np.eye(3) if family == "diag" else 1), atol=1e-4
     )
@@ -37,14 +37,14 @@ def test_each_step_raises_the_objective(name, family):
     trainer = jaxgmm.trainer(
         name, mean_rows=1.5, rows=4, **({"prune": False} if name == "variational" else {})
     )
-    x, key, heights = clusters(rows=40, dtype=np.float64), np.zeros(2, np.uint32), []
+    x, key, objectives = clusters(rows=40, dtype=np.float64), np.zeros(2, np.uint32), []
     start = jax.tree.map(lambda a: np.asarray(a, float), jaxgmm.start(0, x, 3, covariance=family))
     state = trainer.init(key, start[None])
     for _ in range(12):
         stats = jaxgmm.e_step(trainer.models(state), x)
-        heights.append(trainer.objective(state, stats)[0])
+        objectives.append(trainer.objective(state, stats)[0])
         state = trainer.step(key, state, stats, None)
-    assert np.diff(heights).min() > -1e-6 and heights[-1] > heights[1]
+    assert np.diff(objectives).min() > -1e-6 and objectives[-1] > objectives[1]
 
 
 @pytest.mark.parametrize("apart", [0.5, 5])
