@@ -16,7 +16,7 @@ from jaxgmm.data.tables import read_table
 from jaxgmm.runtime.dispatch import to_host
 
 MOST_POINTS = 20_000
-DEVIATIONS = (1, 2)
+CONTOUR_DISTANCES = (1, 2)
 MOST_PAIRED = 6
 UNCERTAIN_AREA = 120  # in square points, for a row that is certainly not its likeliest component's
 MARKERS = "osD^vP*X"
@@ -160,7 +160,7 @@ def pairs(
     shown = column_positions(
         range(len(names))[:MOST_PAIRED] if columns is None else columns, names, len(names)
     )
-    size, shares = len(shown), jaxgmm.responsibilities(model, rows, missing=missing)
+    size, responsibilities = len(shown), jaxgmm.responsibilities(model, rows, missing=missing)
     if axes is None:
         from matplotlib import pyplot
 
@@ -176,18 +176,25 @@ def pairs(
             _draw_densities(ax, jaxgmm.marginal(model, across), rows[:, across])
             ax.set_yticks([])
         else:
-            _draw_rows(ax, rows[:, [across, up]], shares, uncertainty=True)
+            _draw_rows(ax, rows[:, [across, up]], responsibilities, uncertainty=True)
             _draw_ellipses(ax, jaxgmm.marginal(model, [across, up]))
         ax.set_xlabel(names[across] if row == size - 1 else "", parse_math=False)
         ax.set_ylabel(names[up] if column == 0 else "", parse_math=False)
     return np.asarray(axes)
 
 
-def _draw_rows(ax: Axes, points: np.ndarray, shares: Any, uncertainty: bool) -> None:
+def _draw_rows(ax: Axes, points: np.ndarray, responsibilities: Any, uncertainty: bool) -> None:
     if len(points):
-        shares = np.asarray(shares)
-        sizes = 6 + UNCERTAIN_AREA * (1 - shares.max(1)) if uncertainty else 6
-        ax.scatter(points[:, 0], points[:, 1], c=_colours(shares.argmax(1)), s=sizes, alpha=0.5, linewidths=0)
+        responsibilities = np.asarray(responsibilities)
+        sizes = 6 + UNCERTAIN_AREA * (1 - responsibilities.max(1)) if uncertainty else 6
+        ax.scatter(
+            points[:, 0],
+            points[:, 1],
+            c=_colours(responsibilities.argmax(1)),
+            s=sizes,
+            alpha=0.5,
+            linewidths=0,
+        )
 
 
 def _draw_ellipses(ax: Axes, model: jaxgmm.GMM) -> None:
@@ -199,13 +206,15 @@ def _draw_ellipses(ax: Axes, model: jaxgmm.GMM) -> None:
         variances, directions = np.linalg.eigh(covariances[index])
         width, height = 2 * np.sqrt(np.maximum(variances, 0))
         angle = np.degrees(np.arctan2(directions[1, 0], directions[0, 0]))
-        for reach in DEVIATIONS:
+        for distance in CONTOUR_DISTANCES:
             style = {
                 "fill": False,
                 "edgecolor": _colours(index) * [0.7, 0.7, 0.7, 1],
-                "linewidth": 1.8 / reach,
+                "linewidth": 1.8 / distance,
             }
-            ax.add_patch(Ellipse(tuple(means[index]), reach * width, reach * height, angle=angle, **style))
+            ax.add_patch(
+                Ellipse(tuple(means[index]), distance * width, distance * height, angle=angle, **style)
+            )
     ax.autoscale_view()
 
 
@@ -219,8 +228,8 @@ def _bins(values: np.ndarray) -> Any:
 
 
 def _draw_densities(ax: Axes, model: jaxgmm.GMM, values: np.ndarray) -> None:
-    deviations = np.sqrt(np.asarray(jaxgmm.covariances(model), np.float64))[:, 0]
-    grid = np.sort((np.asarray(model.means) + deviations * np.linspace(-4, 4, 129))[_in_use(model)].ravel())
+    stds = np.sqrt(np.asarray(jaxgmm.covariances(model), np.float64))[:, 0]
+    grid = np.sort((np.asarray(model.means) + stds * np.linspace(-4, 4, 129))[_in_use(model)].ravel())
     if len(values := values[~np.isnan(values)].astype(np.float64)):
         ax.hist(values, bins=_bins(values), density=True, color="0.85")
     densities = np.exp(np.asarray(jaxgmm.component_log_probs(model, grid)))

@@ -160,8 +160,8 @@ class Trainer:
             stats: the sufficient statistics of ``models(state)``, with a leading axis of S.
 
         Returns:
-            (S,) on the scale of a mean log-likelihood. With None, the default for one model, the fit runs until
-            the model settles, and returns the last.
+            (S,) on the scale of a mean log-likelihood. With None, the default for one model, the fit runs
+            until the model settles, and returns the last.
         """
         return fitness(stats) if len(stats.counts) > 1 else None
 
@@ -180,8 +180,8 @@ class Trainer:
     def unfinished(self, state: Any) -> Any:
         """Whether it has more to try, so that only ``max_steps`` may end the fit.
 
-        The loop sees only models and objectives. A schedule, such as an annealing temperature, says here that it
-        is still running.
+        The loop sees only models and objectives. A schedule, such as an annealing temperature, says here that
+        it is still running.
 
         Args:
             state: as ``init`` or ``step`` gave it.
@@ -214,8 +214,8 @@ class Trainer:
             stats: the sufficient statistics of the loop's best model.
 
         Returns:
-            The model to return, or None to keep that one. By default a trainer that sets ``accelerate``, and has
-            no ``measure``, takes one more ``step``.
+            The model to return, or None to keep that one. By default a trainer that sets ``accelerate``, and
+            has no ``measure``, takes one more ``step``.
         """
         if not self.accelerate or type(self).measure is not Trainer.measure:
             return None

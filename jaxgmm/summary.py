@@ -1,4 +1,4 @@
-"""Models as people read them: sizes, means and deviations in the data's own columns, as text and HTML."""
+"""Models as people read them: sizes, means and standard deviations by column, as text and HTML."""
 
 from __future__ import annotations
 
@@ -77,8 +77,8 @@ def family_in_words(family: Family) -> str:
     if family.code is None:
         return family.name
     shape = "round" if family.shape == "I" else f"{WORDS[family.shape]} shape"
-    turn = "along the columns" if family.axes is None else f"{WORDS[family.code[2]]} orientation"
-    words = [f"{WORDS[family.volume]} volume", shape, *([] if family.shape == "I" else [turn])]
+    orientation = "along the columns" if family.axes is None else f"{WORDS[family.code[2]]} orientation"
+    words = [f"{WORDS[family.volume]} volume", shape, *([] if family.shape == "I" else [orientation])]
     return f"{family.name} ({'' if family.name == family.code else f'{family.code}: '}{', '.join(words)})"
 
 
@@ -100,15 +100,15 @@ def heading(model: GMM) -> str:
 
 @np.errstate(all="ignore")
 def components(model: GMM, rows: float | None = None, most: int | None = None) -> list[str | Grid]:
-    """Each one's weight, its share of the ``rows``, and its mean and deviation in each column."""
+    """Each one's weight, its part of the ``rows``, and its mean and standard deviation in each column."""
     model, (k, dims) = to_host(model).astype(np.float64), model.means.shape
     names = model.columns or [f"column {index}" for index in range(dims)]
-    weights, deviations = model.weights[:most], np.sqrt(column_variances(model))[:most]
+    weights, stds = model.weights[:most], np.sqrt(column_variances(model))[:most]
     columns = [["component", *map(str, range(len(weights)))], ["weight", *(f"{w:.3f}" for w in weights)]]
     if rows is not None:
         columns.append(["size", *(f"{rows * weight:,.1f}" for weight in weights)])
     for index, name in enumerate(names[:most]):
-        columns.append([name, *_with_deviations(model.means[:most, index], deviations[:, index])])
+        columns.append([name, *_with_stds(model.means[:most, index], stds[:, index])])
     parts: list[str | Grid] = [[list(row) for row in zip(*columns, strict=True)]]
     note = "Each column shows the mean ± the standard deviation."
     if most is not None and max(k, dims) > most:
@@ -116,11 +116,11 @@ def components(model: GMM, rows: float | None = None, most: int | None = None) -
     return [*parts, note]
 
 
-def _with_deviations(means: Any, deviations: Any) -> list[str]:
-    """To the decimal place that gives the least deviation three digits, unless it is far below the rest."""
-    usable = deviations[np.isfinite(deviations) & (deviations > 0)]
+def _with_stds(means: Any, stds: Any) -> list[str]:
+    """To the decimal place that gives the least of ``stds`` three digits, unless it is far below the rest."""
+    usable = stds[np.isfinite(stds) & (stds > 0)]
     place = math.floor(math.log10(max(usable.min(), usable.max() / 1000))) - 2 if len(usable) else -3
     style = f".{max(0, -place)}f" if -7 <= place <= 7 else ".4g"
-    spreads = [format(deviation, style) for deviation in deviations]
-    width = max(map(len, spreads))
-    return [f"{mean:{style}} ± {spread:>{width}}" for mean, spread in zip(means, spreads, strict=True)]
+    texts = [format(std, style) for std in stds]
+    width = max(map(len, texts))
+    return [f"{mean:{style}} ± {spread:>{width}}" for mean, spread in zip(means, texts, strict=True)]

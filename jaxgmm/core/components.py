@@ -10,7 +10,7 @@ from jaxgmm.runtime.arrays import any_in_batch, cond, vmap, while_loop
 from jaxgmm.runtime.dispatch import jitted
 
 EMPTY_WEIGHT = 1e-10
-# In deviations. Small, so that the density, and with it the likelihood, hardly changes.
+# In standard deviations. Small, so that the density, and with it the likelihood, hardly changes.
 RESEED_OFFSET = 0.5
 
 

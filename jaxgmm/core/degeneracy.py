@@ -82,9 +82,9 @@ def degeneracy_penalty(model: GMM, resolvable: Array, statistics: Callable[[], S
     some component may be too narrow.
     """
     xp = model.xp
-    shares = diagonal_along_axes(model, resolvable) / model.variances
-    # With axes, their sum bounds the share in any direction.
-    may_be_narrow = (shares.max(-1) if model.axes is None else shares.sum(-1)) > 1
+    ratios = diagonal_along_axes(model, resolvable) / model.variances
+    # With axes, their sum bounds the fraction in any direction.
+    may_be_narrow = (ratios.max(-1) if model.axes is None else ratios.sum(-1)) > 1
 
     def loss() -> Array:
         stats, free = statistics(), _unconstrained(model)

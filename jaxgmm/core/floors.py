@@ -14,8 +14,8 @@ from jaxgmm.runtime.arrays import namespace, stop_gradient
 from jaxgmm.runtime.dispatch import jitted
 
 # Of a column's variance. Low, because columns that are nearly dependent leave real directions this thin.
-FLOOR_SHARE = 1e-9
-AT_THE_FLOOR = 0.98  # the floor's share of a variance that it holds up
+RELATIVE_FLOOR = 1e-9
+AT_THE_FLOOR = 0.98  # the floor's fraction of a variance that it holds up
 
 
 class Floors(NamedTuple):
@@ -47,11 +47,11 @@ def constant_variances(variances: Any) -> Any:
 
 
 def negligible_variances(variances: Any, spacing: Spacing) -> Any:
-    """(D,) a share of each column's variance, and less than that of any few neighbouring values.
+    """(D,) a fraction of each column's variance, and less than that of any few neighbouring values.
 
     The second limit keeps it from swamping tight clusters that lie far apart.
     """
-    return namespace(variances).minimum(FLOOR_SHARE * variances, spacing.windows**2 / 48)
+    return namespace(variances).minimum(RELATIVE_FLOOR * variances, spacing.windows**2 / 48)
 
 
 def default_floors(family: Family, k: int, variances: Any, constant: Any, spacing: Spacing) -> Floors:
@@ -82,8 +82,8 @@ def resolved_floor(model: GMM, floor: Array | float | None) -> Array:
 def clamp(model: GMM, floor: Array | float | None = None) -> GMM:
     """Hold a model's variances above a floor, within its family.
 
-    ``tied``, ``VEE``, ``EVV`` and ``full`` covariances are held above it in every direction, and the others along
-    their axes. No variance is left below what the dtype resolves at its mean.
+    ``tied``, ``VEE``, ``EVV`` and ``full`` covariances are held above it in every direction, and the others
+    along their axes. No variance is left below what the dtype resolves at its mean.
 
     Args:
         model: one model, or a stack.
@@ -120,5 +120,5 @@ def floored_directions(model: GMM, floors: Floors) -> Array:
     lowest = resolved_floor(model, floors.directions)
     if model.axes is None:
         lowest = model.xp.maximum(lowest, floors.columns)
-    directions = (model.family.floor_shares(model, lowest) >= AT_THE_FLOOR).sum(-1)
+    directions = (model.family.floor_ratios(model, lowest) >= AT_THE_FLOOR).sum(-1)
     return model.xp.maximum(directions, at_column_floor(model, floors).sum(-1))

@@ -52,8 +52,8 @@ def inverse_axes(model: GMM) -> Array:
 
 def axes_of_root(root: Any) -> tuple[Array, Array]:
     """The variances and the axes of covariances ``U.T @ U``, from upper-triangular U."""
-    deviations = diagonals(root)
-    return deviations**2, inverse_upper(root / deviations[..., None])
+    stds = diagonals(root)
+    return stds**2, inverse_upper(root / stds[..., None])
 
 
 def log_normalisers(model: GMM) -> Array:

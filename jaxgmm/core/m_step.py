@@ -26,8 +26,8 @@ PARAMETERS = ("means", "variances", "weights")
 def m_step(stats: Stats, floor: Array | float | None = None) -> GMM:
     r"""The likeliest model for these statistics, in the same family.
 
-    With the statistics :math:`N_k, F_k, S_k` of ``e_step``, which lie along the axes :math:`A_k` about the old
-    means, and the shift :math:`d_k = F_k / N_k`, it is
+    With the statistics :math:`N_k, F_k, S_k` of ``e_step``, which lie along the axes :math:`A_k` about the
+    old means, and the shift :math:`d_k = F_k / N_k`, it is
 
     .. math:: \pi_k = \frac{N_k}{\sum_j N_j}, \quad \mu_k \leftarrow \mu_k + d_k A_k^{-1}, \quad
         A_k^T \Sigma_k A_k = \frac{S_k}{N_k} - d_k d_k^T.
@@ -37,7 +37,8 @@ def m_step(stats: Stats, floor: Array | float | None = None) -> GMM:
 
     Args:
         stats: the sufficient statistics of a model or a stack.
-        floor: the least variance: a number, or (D,). By default, the floors of the fit that gave the statistics.
+        floor: the least variance: a number, or (D,). By default, the floors of the fit that gave the
+            statistics.
 
     Returns:
         The updated model or stack.

@@ -61,9 +61,9 @@ def _diagonal_posterior(model: GMM, rows: Array) -> Posterior:
 def _square_roots(model: GMM) -> Array:
     """(K, 2 D, D) the rows of W, and then the columns of A. K is 1 if the components share a covariance."""
     variances = model.variances[:1] if model.family.one_covariance else model.variances
-    deviations = model.xp.sqrt(variances)[:, None, :]
-    whitening = for_each_component(model, model.axes) / deviations  # type: ignore[arg-type]
-    colouring = for_each_component(model, inverse_axes(model)).mT * deviations
+    stds = model.xp.sqrt(variances)[:, None, :]
+    whitening = for_each_component(model, model.axes) / stds  # type: ignore[arg-type]
+    colouring = for_each_component(model, inverse_axes(model)).mT * stds
     return model.xp.concatenate([whitening, colouring], axis=1)
 
 
@@ -218,13 +218,13 @@ def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weig
         return sums
     responsibilities, z = unnormalised * (weights / totals)[None], posterior.expected
     weighted, conditional = responsibilities[:, None] * z, posterior.covariance_sums(responsibilities)
-    deviations = xp.sqrt(model.variances)
-    sums = sums._replace(counts=responsibilities.sum(1), first=weighted.sum(2) * deviations)
+    stds = xp.sqrt(model.variances)
+    sums = sums._replace(counts=responsibilities.sum(1), first=weighted.sum(2) * stds)
     if moments == "diagonal":
         squares = (weighted * z).sum(2) + (conditional if model.axes is None else diagonals(conditional))
         return sums._replace(second=squares * model.variances)
     conditional = diagonal_matrices(conditional) if model.axes is None else conditional
-    full = (matmul(weighted, z.mT) + conditional) * outer(deviations, deviations)
+    full = (matmul(weighted, z.mT) + conditional) * outer(stds, stds)
     products = {"full": full} if moments == "full" else {"scatter": full.sum(0)}
     return sums._replace(second=diagonals(full), **products)
 
@@ -255,12 +255,12 @@ def for_each_row(reduce: Callable[[Posterior], Array], model: GMM, x: Array, cop
 
 def expectations(model: GMM, x: Array) -> Array:
     """(N, D) each row's expectation, given its observed cells."""
-    deviations = model.xp.sqrt(model.variances)[:, :, None]
+    stds = model.xp.sqrt(model.variances)[:, :, None]
     to_columns = None if model.axes is None else for_each_component(model, inverse_axes(model)).mT
 
     def mix(posterior: Posterior) -> Array:
         unnormalised, totals, _ = normalise(posterior.log_joint)
-        offsets = deviations * posterior.expected
+        offsets = stds * posterior.expected
         offsets = offsets if to_columns is None else matmul(to_columns, offsets)
         return ((unnormalised / totals[None])[:, None] * (model.means[:, :, None] + offsets)).sum(0).T
 

@@ -24,7 +24,7 @@ from jaxgmm.runtime.platforms import is_forked
 FIELDS = ("weights", "means", "variances", "axes")
 ALL_FIELDS = {*FIELDS, "covariance", "columns"}
 
-# float32 serves a component whose deviation spans at least this many float32 steps at its mean.
+# float32 serves a component whose standard deviation spans at least this many float32 steps at its mean.
 RESOLVED_STEPS = 1000
 
 
@@ -289,10 +289,10 @@ def _as_names(columns: Iterable[str] | None) -> tuple[str, ...] | None:
 
 def _checked_cholesky(matrices: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        deviations, root = np.sqrt(np.abs(diagonals(matrices))), cholesky(matrices)
+        stds, root = np.sqrt(np.abs(diagonals(matrices))), cholesky(matrices)
     for fault, faulty in (
         ("finite", ~np.isfinite(matrices)),
-        ("symmetric", np.abs(matrices - matrices.mT) > 1e-4 * outer(deviations, deviations)),
+        ("symmetric", np.abs(matrices - matrices.mT) > 1e-4 * outer(stds, stds)),
         ("positive definite", ~np.isfinite(root)),
     ):
         if faulty.any():

@@ -16,15 +16,15 @@ from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, eigenvalues, out
 # truth (the Marchenko-Pastur law). With fewer the smallest fall towards 0, and new rows score far too low.
 ROWS_PER_COLUMN = 5
 TYPICAL_ROWS = 10
-NO_SPREAD = 1e-4  # a variance that is this share of its target is only rounding
+NO_VARIANCE = 1e-4  # a variance that is this fraction of its target is only rounding
 SINGULAR = 1e-5  # an eigenvalue of a correlation matrix
 INTENSITIES = np.logspace(0, -6, 61)
 
 
 def _rows_per_matrix(model: GMM, weights: Array, rows: Any) -> Array:
     """(K,) how many rows each component's matrix is estimated from."""
-    shares = weights if model.family.own_axes else model.xp.ones_like(weights)
-    return shares * model.xp.asarray(rows, model.dtype)[..., None]
+    fractions = weights if model.family.own_axes else model.xp.ones_like(weights)
+    return fractions * model.xp.asarray(rows, model.dtype)[..., None]
 
 
 def undetermined(model: GMM, rows: Any) -> Array | None:
@@ -150,7 +150,7 @@ def shrink(stats: Stats) -> Stats:
         targets = _targets(model.replace(weights=weights), variances, rows)
         # A column in which a component's rows hardly differ is left to the floor, and says nothing of rho.
         floor = 0 * variances if stats.column_floor is None else stats.column_floor
-        varies = variances > xp.maximum(floor, NO_SPREAD * targets)
+        varies = variances > xp.maximum(floor, NO_VARIANCE * targets)
         scales = xp.where(varies, xp.where(varies, targets, 1) ** -0.5, 0)
         relative = covariances * outer(scales, scales) + diagonal_matrices((~varies).astype(model.dtype))
         # Each further mean that a shared matrix is measured about takes a row's degrees of freedom.
@@ -161,15 +161,15 @@ def shrink(stats: Stats) -> Stats:
     return cond(any_in_batch(flags.any()), shrunk, lambda: stats)
 
 
-def _narrowed(stats: Stats, shares: Array) -> Stats:
-    """As if the scatter about each component's new mean were less by these (K,) shares."""
-    shift, shares = stats.first / safe_counts(stats), shares[..., None]
+def _narrowed(stats: Stats, fractions: Array) -> Stats:
+    """As if the scatter about each component's new mean were less by these (K,) fractions."""
+    shift, fractions = stats.first / safe_counts(stats), fractions[..., None]
 
-    def blend(moments: Array, of_means: Array, share: Array) -> Array:
-        return (1 - share) * moments + share * of_means
+    def blend(moments: Array, of_means: Array, fraction: Array) -> Array:
+        return (1 - fraction) * moments + fraction * of_means
 
-    stats = stats.replace(second=blend(stats.second, stats.first * shift, shares))
+    stats = stats.replace(second=blend(stats.second, stats.first * shift, fractions))
     if stats.full is not None:
-        return stats.replace(full=blend(stats.full, outer(stats.first, shift), shares[..., None]))
+        return stats.replace(full=blend(stats.full, outer(stats.first, shift), fractions[..., None]))
     assert stats.scatter is not None
-    return stats.replace(scatter=blend(stats.scatter, matmul(stats.first.mT, shift), shares[..., :1, :]))
+    return stats.replace(scatter=blend(stats.scatter, matmul(stats.first.mT, shift), fractions[..., :1, :]))

@@ -7,13 +7,13 @@ from jax import Array
 
 from jaxgmm.runtime.arrays import matmul, namespace
 
-WINDOW = 8  # gaps
-# Arithmetic on rounded numbers leaves differences as small as this share of the column's wide gaps.
+WINDOW = 8  # spacings between sorted values
+# Arithmetic on rounded numbers leaves differences as small as this fraction of the column's wide spacings.
 SAME_VALUE, SAME_FLOAT32 = 1e-10, 2.0**-7
-COMMON_SHARE = 0.8  # of the rows: if the common values hold this many, the others are strays
+COMMON_FRACTION = 0.8  # of the rows: if the common values hold this many, the others are strays
 TRACED_ROWS = 4096
-# A column is dead if its standard deviation is this share of those of at least so many like columns.
-DEAD_SHARE, LIKE_COLUMNS = 1e-6, 16
+# A column is dead if its standard deviation is this fraction of those of at least so many like columns.
+DEAD_RATIO, LIKE_COLUMNS = 1e-6, 16
 
 
 class Spacing(NamedTuple):
@@ -39,11 +39,11 @@ def rounding_variances(steps: Any, variances: Any) -> Any:
 
 def column_moments(x: Any, weights: Any) -> tuple[Any, Any]:
     """(D,) the means and the variances. A constant column's variance is exactly zero."""
-    shares, anchor = weights / weights.sum(), x[weights.argmax()]
+    proportions, anchor = weights / weights.sum(), x[weights.argmax()]
     centred = x - anchor[None]
-    shift = matmul(shares, centred)
+    shift = matmul(proportions, centred)
     centred -= shift[None]
-    return anchor + shift, matmul(shares, centred * centred)
+    return anchor + shift, matmul(proportions, centred * centred)
 
 
 def observed_moments(x: Any, weights: Any) -> tuple[Any, Any, Any]:
@@ -51,9 +51,9 @@ def observed_moments(x: Any, weights: Any) -> tuple[Any, Any, Any]:
     xp = namespace(x)
     each = xp.where(xp.isnan(x), 0, weights[:, None])
     totals, anchors = each.sum(0), xp.nan_to_num(xp.take_along_axis(x, each.argmax(0)[None], 0))
-    shares, centred = each / xp.where(totals > 0, totals, 1)[None], xp.where(each != 0, x - anchors, 0)
-    shift = (shares * centred).sum(0)
-    return totals, anchors[0] + shift, (shares * (centred - shift[None]) ** 2).sum(0)
+    proportions, centred = each / xp.where(totals > 0, totals, 1)[None], xp.where(each != 0, x - anchors, 0)
+    shift = (proportions * centred).sum(0)
+    return totals, anchors[0] + shift, (proportions * (centred - shift[None]) ** 2).sum(0)
 
 
 def dead_columns(means: Any, variances: Any) -> Any:
@@ -67,8 +67,8 @@ def dead_columns(means: Any, variances: Any) -> Any:
         return xp.zeros(len(variances), bool)
     reference = xp.sort(variances)[-LIKE_COLUMNS // 2]
     like = (variances > reference / 100) & (variances < reference * 100)
-    tiny = DEAD_SHARE**2 * reference
-    dead = (variances < tiny) & ((means**2 < tiny) | (variances < (10 * DEAD_SHARE * means) ** 2))
+    tiny = DEAD_RATIO**2 * reference
+    dead = (variances < tiny) & ((means**2 < tiny) | (variances < (10 * DEAD_RATIO * means) ** 2))
     one_unit = (like.sum() >= LIKE_COLUMNS) & (4 * like.sum() >= 3 * (variances >= tiny).sum())
     return dead & one_unit
 
@@ -119,19 +119,19 @@ def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     # Stray values, such as a few with more digits, lie between the common ones.
     common = counts >= xp.maximum(2, xp.sort(counts, axis=1)[:, -3:-2] // 10)
     held = xp.where(common, counts, 0).sum(1).astype(values.dtype)
-    has_strays = (held >= COMMON_SHARE * counts.sum(1).astype(values.dtype)) & (common.sum(1) > 3)
-    steps = _finest_gaps(xp.where(has_strays[:, None], _only(values, common), different))
+    has_strays = (held >= COMMON_FRACTION * counts.sum(1).astype(values.dtype)) & (common.sum(1) > 3)
+    steps = _finest_spacings(xp.where(has_strays[:, None], _only(values, common), different))
     rounded = (counts.max(1) > 1) & ~two_points
     return Spacing(xp.where(rounded, steps, 0), windows.min(1), values, counts)
 
 
-def _separates_values(gaps: Any, rows: Any) -> Any:
-    """Whether each gap between sorted numbers is real, and not the error of arithmetic on rounded ones."""
-    xp = namespace(gaps)
-    wide = xp.sort(gaps, axis=1)[:, -3:-2]  # the third widest, which no sentinel makes
-    real, real_in_float32 = gaps > SAME_VALUE * wide, gaps > SAME_FLOAT32 * wide
+def _separates_values(spacings: Any, rows: Any) -> Any:
+    """Whether each spacing of sorted numbers is real, and not an error of arithmetic on rounded ones."""
+    xp = namespace(spacings)
+    wide = xp.sort(spacings, axis=1)[:, -3:-2]  # the third widest, which no sentinel makes
+    real, real_in_float32 = spacings > SAME_VALUE * wide, spacings > SAME_FLOAT32 * wide
     # Subtracting float32 columns splits each much repeated value into a few, some last places apart.
-    mantissas, exponents = xp.frexp(xp.where(real, gaps, 1).min(1))
+    mantissas, exponents = xp.frexp(xp.where(real, spacings, 1).min(1))
     last_places = (16 * mantissas % 1 == 0) & (exponents <= -10)
     parts, values = real.sum(1), real_in_float32.sum(1)
     split = last_places & (parts <= 16 * values) & (4 * parts <= rows)
@@ -152,12 +152,12 @@ def _run_totals(begins: Any, counts: Any) -> Any:
     return xp.minimum.accumulate(later[:, ::-1], axis=1)[:, ::-1] - before
 
 
-def _finest_gaps(values: Any) -> Any:
-    """Among many gaps it is the third finest, since a filled-in mean makes two however many rows it has."""
+def _finest_spacings(values: Any) -> Any:
+    """Among many spacings it is the third finest, since an imputed mean makes two."""
     xp = namespace(values)
     real = xp.isfinite(values[:, 1:])
-    gaps = _only(xp.where(real, values[:, 1:], 0) - xp.where(real, values[:, :-1], 0), real)
-    return xp.where(real.sum(1) >= 6, gaps[:, 2], xp.where(real[:, 0], gaps[:, 0], 0))
+    spacings = _only(xp.where(real, values[:, 1:], 0) - xp.where(real, values[:, :-1], 0), real)
+    return xp.where(real.sum(1) >= 6, spacings[:, 2], xp.where(real[:, 0], spacings[:, 0], 0))
 
 
 def steps_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
@@ -168,9 +168,9 @@ def steps_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
         values, repeats = spacing.values[column, seen], spacing.counts[column, seen] > WINDOW // 2
         if len(values) < 2:
             continue
-        gaps = np.concatenate([[np.inf], np.diff(values), [np.inf]])
-        # Beside a value that has only a few rows, a wide gap may be chance.
-        widths = np.where(repeats, np.minimum(gaps[:-1], gaps[1:]), 0)
+        spacings = np.concatenate([[np.inf], np.diff(values), [np.inf]])
+        # Beside a value that has only a few rows, a wide spacing may be chance.
+        widths = np.where(repeats, np.minimum(spacings[:-1], spacings[1:]), 0)
         nearest = np.searchsorted((values[1:] + values[:-1]) / 2, means[:, column])
         steps[:, column] = np.maximum(steps[:, column], widths[nearest])
     return steps

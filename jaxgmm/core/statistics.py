@@ -136,7 +136,8 @@ class Stats:
             variances: (D,) or (K, D), of the noise.
 
         Returns:
-            Statistics from which ``m_step`` gives the same means, and covariances with these added to the diagonal.
+            Statistics from which ``m_step`` gives the same means, and covariances with these added to the
+            diagonal.
 
         Example:
             >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])

@@ -100,11 +100,11 @@ class Frame:
         """The caller's kind of table, with ``expected`` in those columns wherever ``rows`` is NaN."""
         nw, changed = _narwhals(), []
         for at in np.flatnonzero(np.isnan(rows).any(0)):
-            series, gaps = self.data[:, columns[at]], np.isnan(rows[:, at])
+            series, missing = self.data[:, columns[at]], np.isnan(rows[:, at])
             if series.dtype.is_integer():
-                values = filled_cells(series.fill_null(0).to_numpy(), gaps, expected[:, at])
+                values = filled_cells(series.fill_null(0).to_numpy(), missing, expected[:, at])
             else:
-                values = np.where(gaps, expected[:, at], rows[:, at])
+                values = np.where(missing, expected[:, at], rows[:, at])
                 values = values.astype(np.float32) if series.dtype == nw.Float32 else values
             changed.append(nw.new_series(series.name, values, backend=self.data.implementation))
         return self._relabelled(self.data.with_columns(changed))
@@ -118,11 +118,11 @@ def _column_to_numpy(series: Any, name: str, cell: Callable[[int, int], str]) ->
     return as_numbers(values, name, cell)
 
 
-def filled_cells(observed: Any, gaps: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Integers become floats, unless that would alter one, as it would nanoseconds: then gaps are rounded."""
-    if observed.dtype.kind in "iu" and (np.abs(observed[~gaps]) > EXACT_INTEGERS).any():
-        return np.where(gaps, np.rint(np.where(gaps, expected, 0)).astype(observed.dtype), observed)
-    return np.where(gaps, expected, observed)
+def filled_cells(observed: Any, missing: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Integers become floats, unless that would alter one, such as nanoseconds: then imputations are rounded."""
+    if observed.dtype.kind in "iu" and (np.abs(observed[~missing]) > EXACT_INTEGERS).any():
+        return np.where(missing, np.rint(np.where(missing, expected, 0)).astype(observed.dtype), observed)
+    return np.where(missing, expected, observed)
 
 
 def collected(x: Any) -> Any:

@@ -32,7 +32,7 @@ class Redundancy:
         intercepts: (M,).
         variances: (M,) what the model gives their residuals.
         magnitudes: (M,) the size of the numbers that a residual is computed from; 0 if it is exact.
-        observed: (M,) the share of the weight in which each is not missing.
+        observed: (M,) the fraction of the weight in which each is not missing.
     """
 
     columns: np.ndarray
@@ -115,9 +115,9 @@ def linear_relations(
     if not len(columns):
         return None
     holds: Any = np.ones(len(columns), bool)
-    slack = _slack(sample[0], columns, slopes, summary.epsilon)
+    tolerances = _tolerances(sample[0], columns, slopes, summary.epsilon)
     for x, weights in rows():
-        holds &= _within_rounding(x[weights > 0], columns, slopes, intercepts, summary.epsilon, slack)
+        holds &= _within_rounding(x[weights > 0], columns, slopes, intercepts, summary.epsilon, tolerances)
     holds = devices.gather(holds).all(0)
     if not holds.any():
         return None
@@ -129,10 +129,10 @@ def linear_relations(
 
 def _suggested(x: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The columns that are linear in earlier ones in these rows, with (D, M) slopes and their intercepts."""
-    means, deviations = x.mean(0), x.std(0)
-    usable = deviations > 0
+    means, stds = x.mean(0), x.std(0)
+    usable = stds > 0
     # R has the geometry of the standardised columns, and its diagonal is their residuals on earlier ones.
-    scales = np.where(usable, deviations, 1)
+    scales = np.where(usable, stds, 1)
     triangle = np.linalg.qr((x - means) / scales, mode="r") / np.sqrt(len(x))
     columns, slopes = [], np.zeros((x.shape[1], x.shape[1]))
     for column in np.flatnonzero(usable & (np.abs(triangle.diagonal()) < THIN)):
@@ -141,7 +141,7 @@ def _suggested(x: np.ndarray, epsilon: float) -> tuple[np.ndarray, np.ndarray, n
         slopes[earlier, column] = fitted * scales[column] / scales[earlier]
         relation = np.array([column]), slopes[:, [column]]
         intercept = means[[column]] - means @ relation[1]
-        if _within_rounding(x, *relation, intercept, epsilon, _slack(x, *relation, epsilon))[0]:
+        if _within_rounding(x, *relation, intercept, epsilon, _tolerances(x, *relation, epsilon))[0]:
             columns.append(column)
             usable[column] = False
     return np.array(columns, int), slopes[:, columns], means[columns] - means @ slopes[:, columns]
@@ -152,7 +152,7 @@ def _terms(x: np.ndarray, columns: np.ndarray, slopes: np.ndarray) -> np.ndarray
     return np.abs(x[:, columns]) + np.abs(x) @ np.abs(slopes)
 
 
-def _slack(x: np.ndarray, columns: np.ndarray, slopes: np.ndarray, epsilon: float) -> np.ndarray:
+def _tolerances(x: np.ndarray, columns: np.ndarray, slopes: np.ndarray, epsilon: float) -> np.ndarray:
     """(M,) for the error of fitted slopes. A low quantile, since a far cluster would excuse any residual."""
     terms = _terms(x, columns, slopes)
     return ULPS * epsilon * np.quantile(terms, 0.1, axis=0) + SOLVER_ERROR * terms.mean(0)
@@ -164,7 +164,7 @@ def _within_rounding(
     slopes: np.ndarray,
     intercepts: np.ndarray,
     epsilon: float,
-    slack: np.ndarray,
+    tolerances: np.ndarray,
 ) -> np.ndarray:
     residuals = x[:, columns] - intercepts - x @ slopes
-    return (np.abs(residuals) <= ULPS * epsilon * _terms(x, columns, slopes) + slack).all(0)
+    return (np.abs(residuals) <= ULPS * epsilon * _terms(x, columns, slopes) + tolerances).all(0)

@@ -16,11 +16,11 @@ from jaxgmm.runtime.random import host_generator
 Sample = tuple[np.ndarray, np.ndarray]  # rows in float64, and weights that make them stand for all
 Interest = Callable[[np.ndarray], np.ndarray]  # of rows: how much likelier each is to be drawn
 
-LIGHT = 0.1  # of an even share
+LIGHT = 0.1  # of an even weight
 
 
 class Sampler:
-    """Priority sampling. A row's luck depends only on its position, not on chunks or on its process.
+    """Priority sampling. A row's priority depends only on its position, not on chunks or on its process.
 
     ``size_for`` gives the most rows to keep, from the number of columns.
     """
@@ -77,13 +77,18 @@ def interest_beyond(pilot: GMM, sample: Sample) -> Interest:
         np.float32
     )
     heavy = assemble(np.ones(len(centres), np.float32), centres, np.ones_like(centres))
-    peak = log_normalisers(heavy)[0]
+    log_normaliser = log_normalisers(heavy)[0]
 
     @np.errstate(all="ignore")
     def surprise(x: np.ndarray) -> np.ndarray:
         z: Any = ((x - origin) * scales).astype(np.float32)
         z[np.isnan(z)] = 0  # a missing cell
-        return np.clip(np.nan_to_num(peak - log_prob(heavy, z), nan=np.inf), 0, 1e30).astype(np.float64) ** 2
+        return (
+            np.clip(np.nan_to_num(log_normaliser - log_prob(heavy, z), nan=np.inf), 0, 1e30).astype(
+                np.float64
+            )
+            ** 2
+        )
 
     usual = np.average(surprise(sample[0]), weights=sample[1]) + 1
     return lambda x: 1 + surprise(x) / usual

@@ -27,7 +27,7 @@ class Summary:
     weight: float
     means: np.ndarray
     variances: np.ndarray
-    observed: np.ndarray  # the share of the weight that is not missing
+    observed: np.ndarray  # the fraction of the weight that is not missing
     constant: np.ndarray  # whether it has one value, to within rounding, or is numerically dead
     levels: Levels | None  # left uncounted where the sample is all the rows
     wide: bool  # whether the source's dtype holds more than float32 does
@@ -65,14 +65,15 @@ def _moments(x: np.ndarray, weights: np.ndarray, missing: bool) -> np.ndarray:
 
 
 def _merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    (held_a, means_a, variances_a), (held_b, means_b, variances_b) = (
-        a[3:].reshape(3, -1),
-        b[3:].reshape(3, -1),
-    )
-    held = held_a + held_b
-    share, gap = held_b / np.where(held > 0, held, 1), means_b - means_a
-    variances = (1 - share) * variances_a + share * variances_b + share * (1 - share) * gap * gap
-    return np.concatenate([a[:3] + b[:3], held, means_a + share * gap, variances])
+    """Two results of ``_moments`` as one, by the pairwise update of Chan, Golub and LeVeque."""
+    weights_a, means_a, variances_a = a[3:].reshape(3, -1)
+    weights_b, means_b, variances_b = b[3:].reshape(3, -1)
+    weights = weights_a + weights_b
+    fraction = weights_b / np.where(weights > 0, weights, 1)
+    difference = means_b - means_a
+    within = (1 - fraction) * variances_a + fraction * variances_b
+    between = fraction * (1 - fraction) * difference * difference
+    return np.concatenate([a[:3] + b[:3], weights, means_a + fraction * difference, within + between])
 
 
 def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing: bool) -> Summary:

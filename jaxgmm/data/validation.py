@@ -105,9 +105,9 @@ def as_labels(labels: Any, name: str) -> tuple[np.ndarray, int]:
     if array.ndim != 1:
         found = f"shape {array.shape}" if array.ndim else f"a {type(labels).__name__}"
         raise ValueError(f"{name} must be a method's name, a GMM, or a label for each row; got {found}")
-    gaps = np.asarray(labels.isna()) if hasattr(labels, "isna") else (array != array) | (array == None)  # noqa: E711 (cell by cell)
-    if gaps.any():
-        raise ValueError(f"{name} has no label for row {gaps.argmax()}; every row needs one")
+    unlabelled = np.asarray(labels.isna()) if hasattr(labels, "isna") else (array != array) | (array == None)  # noqa: E711 (cell by cell)
+    if unlabelled.any():
+        raise ValueError(f"{name} has no label for row {unlabelled.argmax()}; every row needs one")
     try:
         different, places = np.unique(array, return_inverse=True)
     except TypeError:

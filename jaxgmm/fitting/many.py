@@ -50,8 +50,8 @@ def fit_many(
     All the arrays are checked before any is fitted.
 
     Args:
-        arrays: a list of (rows, D) tables of any lengths, a mapping of them, or the groups of pandas or Polars.
-            The columns that were grouped by are left out.
+        arrays: a list of (rows, D) tables of any lengths, a mapping of them, or the groups of pandas or
+            Polars. The columns that were grouped by are left out.
         k: the number of components.
         weights: an entry for each array, in a list or by the same keys.
         progress: True for a bar, or a function that receives each result as it finishes.
@@ -159,8 +159,8 @@ def _as_fitted(
     pool = ThreadPoolExecutor(max(workers, len(places)))
     try:
         pending = {
-            pool.submit(run_batch, members, places[turn % len(places)]): members
-            for turn, members in enumerate(_batches(problems, len(places)))
+            pool.submit(run_batch, members, places[index % len(places)]): members
+            for index, members in enumerate(_batches(problems, len(places)))
         }
         for member, problem in enumerate(problems):
             if not problem.compiled_loop:

@@ -27,7 +27,7 @@ from jaxgmm.runtime.dispatch import to_host
 Batch = tuple[np.ndarray, np.ndarray]  # rows and their weights
 
 RESERVOIR_ROWS = 4096
-# A component's estimate stands for this share of its rows so far: a worse model assigned the older ones.
+# A component's estimate stands for this fraction of its rows so far: a worse model assigned the older ones.
 MEMORY = 1 / 3
 # The reservoir is fitted again once unlikely batches have cost this much mean log-likelihood over all rows.
 SURPRISE = 0.05
@@ -115,9 +115,9 @@ class Learner:
             learner = replace(learner, exact_weight=self.weight if holds_all else 0.0)
             return replace(learner, expected=expected, regularised=fresh.regularised), to_host(fresh.model)
         # Rows that an early model assigned wrongly stay in the mixing weights, until the reservoir shows it.
-        shares = stats.counts / stats.total_weight
-        if len(x) * ((shares - model.weights) ** 2 / model.weights).sum() > 3 * model.num_components:
-            model = reseed(model.replace(weights=shares / shares.sum()))
+        occupancies = stats.counts / stats.total_weight
+        if len(x) * ((occupancies - model.weights) ** 2 / model.weights).sum() > 3 * model.num_components:
+            model = reseed(model.replace(weights=occupancies / occupancies.sum()))
         optimism = model.num_parameters / self.reservoir.position
         return replace(learner, expected=float(stats.log_likelihood) - optimism), model
 

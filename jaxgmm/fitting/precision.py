@@ -26,9 +26,9 @@ REMEDY = "a mesh of TPUs has no float64; centre and scale the columns, and bring
 def dtype_for(summary: Summary, options: Options, devices: Devices) -> np.dtype:
     """float64 if it is asked for, or if squares, their weighted sums or floors would not fit float32."""
     asked = (summary.wide and jax.enable_x64.value) or any(model.dtype == FLOAT64 for model in options.given)
-    spreads, each = summary.variances[~summary.constant], summary.weight / summary.counted
+    variances, each = summary.variances[~summary.constant], summary.weight / summary.counted
     needed = not 1e-8 < each < 1e8 or np.abs(summary.means).max() > 1e14
-    needed = needed or np.any((spreads < 1e-20) | (spreads > 1e24 / max(each, 1)))
+    needed = needed or np.any((variances < 1e-20) | (variances > 1e24 / max(each, 1)))
     if needed and not devices.can_use_float64:
         raise ValueError(f"the rows or their weights are beyond float32's range, and {REMEDY}")
     return FLOAT64 if (asked or needed) and devices.can_use_float64 else FLOAT32

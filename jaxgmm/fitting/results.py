@@ -79,7 +79,8 @@ class FitResult:
         """The family, likelihood and BIC, and each component's size, means and standard deviations.
 
         Returns:
-            A string, which shows as tables in a notebook. The repr is the same, up to 12 components and columns.
+            A string, which shows as tables in a notebook. The repr is the same, up to 12 components and
+            columns.
 
         Example:
             >>> print(jaxgmm.fit(np.array([[-1.0], [1.0]]), 1).summary().splitlines()[0])
@@ -126,8 +127,8 @@ class FitInterrupted(KeyboardInterrupt):
     """Ctrl-C during a fit. Pass ``start=error.result.model`` to go on from where it was.
 
     Attributes:
-        result: the best ``FitResult`` so far. From ``fit_many`` or ``select``, the finished results, with None
-            for the others.
+        result: the best ``FitResult`` so far. From ``fit_many`` or ``select``, the finished results, with
+            None for the others.
     """
 
     def __init__(self, result: Any) -> None:

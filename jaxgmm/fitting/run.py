@@ -44,7 +44,7 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
 
 
 def _filled(x: Array, weights: Array) -> Array:
-    """For a start or a floor: each gap has its column's mean."""
+    """For an initial model or a floor: each missing value has its column's mean."""
     return jnp.where(jnp.isnan(x), observed_moments(x, weights)[1][None], x)
 
 
@@ -77,7 +77,8 @@ def run(
         missing: whether NaN cells are unobserved. It is static.
 
     Returns:
-        A ``FitResult`` of arrays. Its history has ``max_steps`` entries, and is NaN after the last step taken.
+        A ``FitResult`` of arrays. Its history has ``max_steps`` entries, and is NaN after the last step
+        taken.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)

@@ -115,10 +115,11 @@ def select(
     Args:
         x: (N, D) rows, as an array or a DataFrame.
         components: the numbers of components to try.
-        criterion: "bic", "aic", "icl" or "held-out". ICL is BIC less twice the summed logs of each row's highest
-            responsibility. The last scores on a random fifth of the rows, and fits the winner again on all.
-        covariance: one family, a list of them, or "all" for the fourteen codes. By default it is those fourteen
-            on a small table, and spherical, diagonal, tied and full on a larger one.
+        criterion: "bic", "aic", "icl" or "held-out". ICL is BIC less twice the summed logs of each row's
+            highest responsibility. The last scores on a random fifth of the rows, and fits the winner again
+            on all.
+        covariance: one family, a list of them, or "all" for the fourteen codes. By default it is those
+            fourteen on a small table, and spherical, diagonal, tied and full on a larger one.
         weights: (N,) how many rows each counts as.
         progress: True for a bar, or a function that receives each candidate's result.
         mesh: devices to share the candidates among.

@@ -65,7 +65,7 @@ class Ridge(Wrapper):
 class Momentum(NamedTuple):
     trial: GMM  # what the next pass measures
     plain: GMM  # the update's own result, to go on from if the trial disappoints
-    height: Array  # the objective, or else the likelihood, of the last trial that was kept
+    objective: Array  # the objective, or else the likelihood, of the last trial that was kept
     streak: Array  # trials kept in a row. From -1, since the move away from the start shows no trend.
 
 
@@ -96,12 +96,12 @@ class Accelerated(Wrapper):
     def finish(self, key: Array, state: Momentum, stats: Stats) -> GMM | None:
         return last_update(self.trainer, key, state.trial, stats)
 
-    def _height(self, state: Momentum, stats: Stats) -> Array:
+    def _objective(self, state: Momentum, stats: Stats) -> Array:
         stated = self.objective(state, stats)
         return (stats.log_likelihood if stated is None else stated).max()
 
     def rejects(self, state: Momentum, stats: Stats) -> Any:
-        return (state.streak > 1) & ~(self._height(state, stats) >= state.height)
+        return (state.streak > 1) & ~(self._objective(state, stats) >= state.objective)
 
     def step(self, key: Array, state: Momentum, stats: Stats, measured: Any) -> Momentum:
         assert stats.tolerance is not None
@@ -109,12 +109,12 @@ class Accelerated(Wrapper):
         streak = state.streak.astype(plain.dtype)
 
         def extrapolated() -> GMM:
-            trial = _beyond(state.plain, plain, streak / (streak + 3))
+            trial = _extrapolated(state.plain, plain, streak / (streak + 3))
             return _above_column_floor(trial, plain, stats.column_floor)
 
         trial = cond(streak > 0, extrapolated, lambda: plain)
         longer = choose(stats.tolerance[0] > 0, state.streak + 1, state.streak)
-        kept = Momentum(trial, plain, self._height(state, stats), longer)
+        kept = Momentum(trial, plain, self._objective(state, stats), longer)
         return choose(
             self.rejects(state, stats), state._replace(trial=state.plain, streak=0 * state.streak), kept
         )
@@ -134,7 +134,7 @@ def as_run(trainer: Trainer) -> Trainer:
     return Accelerated(trainer) if trainer.accelerate else trainer
 
 
-def _beyond(old: GMM, new: GMM, rate: Array) -> GMM:
+def _extrapolated(old: GMM, new: GMM, rate: Array) -> GMM:
     """Weights and variances move in logarithms, which keeps them positive and the path free of units."""
     xp = new.xp
 

@@ -28,7 +28,7 @@ def compiles_scoring(
         return False
     seconds = pass_seconds(rows, models.weights.size, models.num_dimensions, models.family.own_axes, fused)
     python = PYTHON_A_SCORE * calls * (models.weights.size // models.num_components)
-    if missing and models.axes is not None:  # NumPy can size each matrix by its row's gaps
+    if missing and models.axes is not None:  # NumPy can size each matrix by its row's missing values
         return compiles(False)
     return compiles(python + PASS_SHARE * seconds > COMPILING_A_PASS)
 

@@ -61,7 +61,22 @@ class Mixture(DensityMixin, BaseEstimator):
     lower_bounds_: list[float]
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Fit the mixture. Whole-number weights act as repeats of their rows."""
+        """Fit the mixture.
+
+        Args:
+            X: (N, D) rows.
+            y: ignored.
+            sample_weight: (N,) how much each row counts. Whole numbers act as repeats.
+
+        Returns:
+            The estimator.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixture(2, random_state=0).fit(X).weights_.round(2).tolist()
+            [0.5, 0.5]
+        """
         resumed = self.warm_start and hasattr(self, "converged_")
         X, weights = self._checked(X, sample_weight, ensure_min_samples=2, reset=not resumed)
         with jax.enable_x64(X.dtype == np.float64):
@@ -147,15 +162,15 @@ class Mixture(DensityMixin, BaseEstimator):
 
     def _start(self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState) -> GMM:
         family, k, dims = self._layout, self.n_components, X.shape[1]
-        shares, means, precisions = self._given_parts()
+        mixing_weights, means, precisions = self._given_parts()
         if means is None and self.init_params.startswith("random"):
             chances = None if weights is None else weights / weights.sum()
             means = X[random.choice(len(X), k, replace=False, p=chances)]
             means = np.where(np.isnan(means), np.nanmean(X, axis=0), means) if self._missing else means
         if means is not None and np.shape(means) != (k, dims):
             raise ValueError(f"means_init must have shape {(k, dims)}; got {np.shape(means)}")
-        if shares is not None and np.shape(shares) != (k,):
-            raise ValueError(f"weights_init must have shape {(k,)}; got {np.shape(shares)}")
+        if mixing_weights is not None and np.shape(mixing_weights) != (k,):
+            raise ValueError(f"weights_init must have shape {(k,)}; got {np.shape(mixing_weights)}")
         if precisions is None or means is None:
             key = int(random.randint(2**31 - 1))
             found = to_host(
@@ -165,12 +180,14 @@ class Mixture(DensityMixin, BaseEstimator):
             factors = layout.factors_of(precisions, family, k, dims)
         elif means is None:
             factors = layout.to_arrays(found)[2]
-        else:  # the cells that were found are not those of these means, so only their pooled spread is used
+        else:  # the clusters that were found are not those of these means, so they are pooled
             variances = np.broadcast_to(_pooled(found), (k, dims))
             factors = layout.to_arrays(in_family(assemble(found.weights, found.means, variances), family))[2]
-        if shares is None:
-            shares = found.weights if means is None else np.full(k, 1 / k)
-        model = layout.from_arrays(family, shares, found.means if means is None else means, factors, X.dtype)
+        if mixing_weights is None:
+            mixing_weights = found.weights if means is None else np.full(k, 1 / k)
+        model = layout.from_arrays(
+            family, mixing_weights, found.means if means is None else means, factors, X.dtype
+        )
         validation.check_model(model, "the start (weights_init, means_init, precisions_init)")
         return layout.nearest_in_family(model, self.covariance_type)
 
@@ -249,26 +266,112 @@ class Mixture(DensityMixin, BaseEstimator):
         raise fault
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """Fit the mixture, and label the rows.
+
+        Args:
+            X: (N, D) rows.
+            y: ignored.
+            sample_weight: (N,) how much each row counts. Whole numbers act as repeats.
+
+        Returns:
+            (N,) each row's likeliest component.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> np.bincount(GaussianMixture(2, random_state=0).fit_predict(X)).tolist()
+            [3, 3]
+        """
         return self.fit(X, sample_weight=sample_weight).predict(X)
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's likeliest component.
+
+        Args:
+            X: (N, D) rows.
+
+        Returns:
+            (N,) integer labels.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixture(2, random_state=0).fit(X).predict([[0.0], [100.0]]).shape
+            (2,)
+        """
         return self._apply(jaxgmm.predict, X).astype(np.intp)
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """The responsibilities: each component's posterior probability for each row.
+
+        Args:
+            X: (N, D) rows.
+
+        Returns:
+            (N, K) probabilities.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixture(2, random_state=0).fit(X).predict_proba([[0.0]]).max().round(3).item()
+            1.0
+        """
         return self._apply(jaxgmm.responsibilities, X)
 
     def score_samples(self, X: Any) -> np.ndarray:
+        """Each row's log-density.
+
+        Args:
+            X: (N, D) rows.
+
+        Returns:
+            (N,) log-densities.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixture(2, random_state=0).fit(X).score_samples([[0.0]]).round(2).tolist()
+            [-1.41]
+        """
         return self._apply(jaxgmm.log_prob, X) + self._log_total()
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """The mean log-likelihood."""
+        """The mean log-likelihood.
+
+        Args:
+            X: (N, D) rows.
+            y: ignored.
+            sample_weight: (N,) how much each row counts. Whole numbers act as repeats.
+
+        Returns:
+            A number; higher is likelier.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> round(GaussianMixture(2, random_state=0).fit(X).score(X), 2)
+            -1.91
+        """
         return (
             float(self._apply(partial(jaxgmm.evaluate_population, weights=sample_weight), X))
             + self._log_total()
         )
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Rows drawn from the mixture, grouped by component, and each one's component."""
+        """Draw rows from the mixture, by ``random_state``.
+
+        Args:
+            n_samples: how many.
+
+        Returns:
+            The (n_samples, D) rows, grouped by component, and each one's component.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixture(2, random_state=0).fit(X).sample(4)[0].shape
+            (4, 1)
+        """
         key = int(check_random_state(self.random_state).randint(2**31 - 1))
         drawn = jaxgmm.sample(
             key, self._model(to_sample=True), validation.as_count(n_samples, "n_samples"), labels=True

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxgmm
 from jaxgmm.core.families.base import REDUNDANT_VARIANCE
-from jaxgmm.core.floors import FLOOR_SHARE, Floors
+from jaxgmm.core.floors import RELATIVE_FLOOR, Floors
 from jaxgmm.core.model import GMM
 from jaxgmm.data.sources import pieces
 from jaxgmm.data.validation import vouched_for
@@ -30,14 +30,49 @@ class BayesianGaussianMixture(Mixture):
     """scikit-learn's variational mixture, with its parameters, attributes and methods, fitted by jaxgmm.
 
     Args:
-        tol, max_iter: None leaves stopping to the trainer.
-        reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
-            The default priors then take their scale from within the clusters; with a number, from the whole
-            table, as scikit-learn's do.
-        prune: whether to try removing components, which the plain updates empty only slowly. A removal is
-            kept only if it raises the lower bound. With False, or ``tol=0``, the steps are scikit-learn's.
+        n_components: K, the most components. Those that the data does not need are emptied.
+        covariance_type: "full", "tied", "diag" or "spherical".
+        reg_covar: a number to add to every variance; the default priors then come from the whole table, as
+            scikit-learn's do. "auto" adds nothing, and takes their scale from within the clusters.
+        tol: the least gain a step. None leaves it to the trainer, which does not take a slow stretch for the
+            end.
+        max_iter: the most steps. None leaves it to the trainer.
+        n_init: the number of restarts.
+        init_params: "kmeans" or "k-means++", which are the same here; "lbg"; "random" or "random_from_data".
+        random_state: an integer, a NumPy ``RandomState`` or None.
+        warm_start: whether ``fit`` goes on from the fitted attributes.
+        verbose: whether to show a progress bar.
+        verbose_interval: accepted, and unused.
+        weight_concentration_prior_type: "dirichlet_process" or "dirichlet_distribution".
+        weight_concentration_prior: lower favours fewer components. By default 1 / K.
+        mean_precision_prior: the strength of the prior on the means, in rows.
+        mean_prior: (D,) where the means are expected.
+        degrees_of_freedom_prior: those of the Wishart prior, more than D - 1.
+        covariance_prior: its scale matrix: (D, D); or (D,) for "diag", and a number for "spherical".
+        prune: whether to try merging components, which the plain updates empty only slowly. A merge is kept
+            only if it raises the ELBO. With False, or ``tol=0``, the steps are scikit-learn's.
 
-    ``lower_bound_`` bounds the log of the evidence: it has the constants that scikit-learn drops.
+    Attributes:
+        weights_: (K,) the mixing weights.
+        means_: (K, D).
+        covariances_: (K, D, D); or (D, D), (K, D) or (K,) for a tied, diagonal or spherical family.
+        precisions_: their inverses.
+        precisions_cholesky_: the Cholesky factors of those.
+        converged_: whether the fit converged.
+        n_iter_: its steps.
+        lower_bound_: the evidence lower bound (ELBO), with the constants that scikit-learn drops.
+        weight_concentration_: the parameters of the posterior on the weights.
+        mean_precision_: (K,) of the posterior on each mean.
+        degrees_of_freedom_: (K,) of the posterior on each precision.
+
+    Example:
+        >>> from jaxgmm.sklearn import BayesianGaussianMixture
+        >>> X = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
+        >>> len(set(BayesianGaussianMixture(n_components=5, random_state=0).fit_predict(X)))
+        2
+
+    References:
+        Blei and Jordan, "Variational inference for Dirichlet process mixtures", 2006.
     """
 
     def __init__(
@@ -171,11 +206,13 @@ class BayesianGaussianMixture(Mixture):
 
     def _set_posterior(self, trainer: Any, posterior: Any) -> None:
         concentrations, degrees = trainer.concentrations(posterior.counts)[0], trainer.degrees(posterior)
-        shares = concentrations / concentrations.sum(1, keepdims=True)
+        proportions = concentrations / concentrations.sum(1, keepdims=True)
         if trainer.process:
-            weights = shares[:, 0] * np.cumprod(np.append(1, shares[:-1, 1])).astype(shares.dtype)
+            weights = proportions[:, 0] * np.cumprod(np.append(1, proportions[:-1, 1])).astype(
+                proportions.dtype
+            )
         else:
-            weights = shares[0]
+            weights = proportions[0]
         self.weights_ = weights / weights.sum()
         self.weight_concentration_ = tuple(concentrations.T) if trainer.process else concentrations[0]
         self.mean_precision_ = posterior.mean_rows + posterior.counts
@@ -206,9 +243,13 @@ def _moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.
     origin = X[0 if weights is None else weights.argmax()].astype(np.float64)
     total, first, products = 0.0, 0.0, 0.0
     for x, own in pieces([(X, weights)]):
-        gaps = x - origin
-        total, first, products = total + own.sum(), first + own @ gaps, products + matmul(gaps.T * own, gaps)
+        residuals = x - origin
+        total, first, products = (
+            total + own.sum(),
+            first + own @ residuals,
+            products + matmul(residuals.T * own, residuals),
+        )
     covariance = (products - np.outer(first, first) / total) / (total - 1 if total >= 2 else total)
-    spreads = covariance.diagonal()
-    margins = np.where(spreads > 0, FLOOR_SHARE * spreads, REDUNDANT_VARIANCE)
+    variances = covariance.diagonal()
+    margins = np.where(variances > 0, RELATIVE_FLOOR * variances, REDUNDANT_VARIANCE)
     return origin + first / total, (covariance + covariance.T) / 2 + np.diag(margins)

@@ -13,7 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 import jaxgmm
-from jaxgmm.core.floors import FLOOR_SHARE
+from jaxgmm.core.floors import RELATIVE_FLOOR
 from jaxgmm.core.spacing import observed_moments, rounding_variances, spacing_of
 from jaxgmm.data import validation
 from jaxgmm.data.redundancy import Redundancy
@@ -47,6 +47,16 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         class_prior_: their probabilities.
         models_: a ``jaxgmm.GMM`` for each.
         converged_, n_iter_: for each, whether its fit converged, and after how many steps.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from jaxgmm.sklearn import GaussianMixtureClassifier
+        >>> X, y = load_iris(return_X_y=True)
+        >>> GaussianMixtureClassifier().fit(X, y).score(X, y) > 0.95
+        True
+
+    References:
+        Hastie and Tibshirani, "Discriminant analysis by Gaussian mixtures", 1996.
     """
 
     def __init__(
@@ -78,7 +88,22 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Whole-number weights act as repeats. A class whose rows have no weight is left out."""
+        """Fit a mixture to each class. A class whose rows have no weight is left out.
+
+        Args:
+            X: (N, D) rows.
+            y: (N,) their classes.
+            sample_weight: (N,) how much each row counts. Whole numbers act as repeats.
+
+        Returns:
+            The estimator.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixtureClassifier
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixtureClassifier().fit(X, list("aaabbb")).classes_.tolist()
+            ['a', 'b']
+        """
         X, y = checked_rows(self, X, self.missing, y)
         self._check_cells(X)
         check_classification_targets(y)
@@ -134,7 +159,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
             return None
         has_one_component = not isinstance(self.n_components, Iterable) and self.n_components == 1
         own = 0 if has_one_component else _rounding_variances(x, weights)
-        return np.maximum(FLOOR_SHARE * scale, np.where(variances > 0, own, rounding()))
+        return np.maximum(RELATIVE_FLOOR * scale, np.where(variances > 0, own, rounding()))
 
     def _fit_class(self, label: Any, group: tuple[np.ndarray, np.ndarray], options: dict[str, Any]) -> Any:
         sizes: Any
@@ -170,7 +195,20 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         table._replace(columns=None if names is None else tuple(names)).check_finite()
 
     def predict_joint_log_proba(self, X: Any) -> np.ndarray:
-        """(N, classes) the log of each class's prior times its density."""
+        """The log of each class's prior times its density.
+
+        Args:
+            X: (N, D) rows.
+
+        Returns:
+            (N, classes) log joint densities.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixtureClassifier
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixtureClassifier().fit(X, list("aaabbb")).predict_joint_log_proba(X).shape
+            (6, 2)
+        """
         check_is_fitted(self)
         X = checked_rows(self, X, self.missing, reset=False)
         self._check_cells(X)
@@ -179,13 +217,55 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
             return np.array(densities, np.float64).T + np.log(self.class_prior_)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The log of each class's posterior probability.
+
+        Args:
+            X: (N, D) rows.
+
+        Returns:
+            (N, classes) log-probabilities.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixtureClassifier
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixtureClassifier().fit(X, list("aaabbb")).predict_log_proba([[0.0]]).argmax().item()
+            0
+        """
         joint = self.predict_joint_log_proba(X)
         return joint - np.logaddexp.reduce(joint, axis=1, keepdims=True)
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's posterior probability.
+
+        Args:
+            X: (N, D) rows.
+
+        Returns:
+            (N, classes) probabilities.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixtureClassifier
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixtureClassifier().fit(X, list("aaabbb")).predict_proba([[0.0]]).round(3).tolist()
+            [[1.0, 0.0]]
+        """
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's likeliest class.
+
+        Args:
+            X: (N, D) rows.
+
+        Returns:
+            (N,) labels from ``classes_``.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixtureClassifier
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixtureClassifier().fit(X, list("aaabbb")).predict([[98.0]]).tolist()
+            ['b']
+        """
         likeliest = self.predict_joint_log_proba(X).argmax(1)
         return self.classes_[likeliest]
 

@@ -32,18 +32,46 @@ def _learns_online(estimator: "GaussianMixture") -> bool:
 class GaussianMixture(Mixture):
     """scikit-learn's Gaussian mixture, with its parameters, attributes and methods, fitted by jaxgmm.
 
+    The methods compute in float64 unless both the fitted data and their input are float32.
+
     Args:
-        covariance_type: also any of Celeux and Govaert's fourteen codes, such as "VEV".
-        tol, max_iter: None leaves stopping to the trainer, which does not take a slow stretch for the end.
-        reg_covar: "auto" adds nothing, and holds variances above a floor that follows the data's resolution.
+        n_components: K.
+        covariance_type: "full", "tied", "diag", "spherical", or any of the fourteen codes, such as "VEV".
+        reg_covar: a number to add to every variance. "auto" adds nothing, and holds variances above a floor
+            that follows the data's resolution.
+        tol: the least gain a step. None leaves it to the trainer, which does not take a slow stretch for the
+            end.
+        max_iter: the most steps. None leaves it to the trainer.
+        n_init: the number of restarts.
+        init_params: "kmeans" or "k-means++", which are the same here; "lbg"; "random" or "random_from_data".
+        random_state: an integer, a NumPy ``RandomState`` or None.
+        warm_start: whether ``fit`` goes on from the fitted attributes.
+        verbose: whether to show a progress bar.
+        verbose_interval: accepted, and unused.
+        weights_init: (K,) the initial weights.
+        means_init: (K, D) the initial means.
+        precisions_init: the initial precisions, shaped like ``precisions_``.
         trainer: any jaxgmm trainer, by name or as an instance. "auto" is EM, and unless ``reg_covar`` is a
             number it shrinks a covariance matrix that has too few rows.
         missing: whether NaN cells are unobserved, in fitting and in predicting.
 
-    ``floored_`` says which components that floor keeps from being narrower, and ``regularised_`` which were
-    shrunk.
+    Attributes:
+        weights_: (K,) the mixing weights.
+        means_: (K, D).
+        covariances_: (K, D, D); or (D, D), (K, D) or (K,) for a tied, diagonal or spherical family.
+        precisions_: their inverses.
+        precisions_cholesky_: the Cholesky factors of those.
+        converged_: whether the fit converged.
+        n_iter_: its steps.
+        lower_bound_: the mean log-likelihood before the last step.
+        floored_: (K,) which components the floor keeps from being narrower.
+        regularised_: (K,) which were shrunk.
 
-    The methods compute in float64 unless both the fitted data and their input are float32.
+    Example:
+        >>> from jaxgmm.sklearn import GaussianMixture
+        >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+        >>> np.sort(GaussianMixture(2, random_state=0).fit(X).means_[:, 0]).round().astype(int).tolist()
+        [0, 100]
     """
 
     _covariance_types = (*CLASSIC_TYPES, *CODES)
@@ -129,10 +157,27 @@ class GaussianMixture(Mixture):
 
     @available_if(_learns_online)
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from one more batch, after ``fit`` or instead of it. Batches may come in any order.
+        """Learn from one more batch by stepwise EM, after ``fit`` or instead of it.
 
-        The first needs at least ``n_components`` rows. A random sample of 4,096 rows is kept, to find
-        clusters that arrive late; components may change places when one does.
+        Batches may come in any order. The first needs at least ``n_components`` rows. A random sample of
+        4,096 rows is kept, to find clusters that arrive late; components may change places when one does.
+
+        Args:
+            X: (N, D) rows.
+            y: ignored.
+            sample_weight: (N,) how much each row counts. Whole numbers act as repeats.
+
+        Returns:
+            The estimator.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> GaussianMixture(2, random_state=0).partial_fit(X).partial_fit(X).weights_.round(2).tolist()
+            [0.5, 0.5]
+
+        References:
+            Cappé and Moulines, "On-line expectation-maximization algorithm for latent data models", 2009.
         """
         learner = getattr(self, "_learner", None)
         X, weights = self._checked(X, sample_weight, reset=learner is None)
@@ -155,9 +200,39 @@ class GaussianMixture(Mixture):
         return self
 
     def bic(self, X: Any, sample_weight: Any = None) -> float:
+        """The Bayesian information criterion.
+
+        Args:
+            X: (N, D) rows.
+            sample_weight: (N,) how much each row counts. Whole numbers act as repeats.
+
+        Returns:
+            A number; lower is better.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> round(GaussianMixture(2, random_state=0).fit(X).bic(X), 1)
+            31.9
+        """
         return self._penalised("bic", X, sample_weight)
 
     def aic(self, X: Any, sample_weight: Any = None) -> float:
+        """Akaike's information criterion.
+
+        Args:
+            X: (N, D) rows.
+            sample_weight: (N,) how much each row counts. Whole numbers act as repeats.
+
+        Returns:
+            A number; lower is better.
+
+        Example:
+            >>> from jaxgmm.sklearn import GaussianMixture
+            >>> X = np.array([[-1.0], [0.0], [1.0], [99.0], [100.0], [101.0]])
+            >>> round(GaussianMixture(2, random_state=0).fit(X).aic(X), 1)
+            32.9
+        """
         return self._penalised("aic", X, sample_weight)
 
     def _penalised(self, criterion: str, X: Any, weights: Any) -> float:

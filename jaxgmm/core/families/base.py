@@ -29,13 +29,22 @@ def redundant_axes(model: GMM) -> Array:
 
 @dataclass(frozen=True)
 class Family:
-    """What a covariance family constrains, counts, measures and clamps. Its methods take stacks too.
+    """A covariance family: what it constrains, how its M-step goes, and how many parameters it has.
+
+    Celeux and Govaert write a covariance as a volume, times a shape of determinant 1, in some orientation.
+    Each of the three is Equal across components, Variable, or the Identity. This class serves the families
+    whose M-step leaves the axes as they are. Its methods take stacks too.
+
+    A family with another kind of constraint is a subclass. It overrides ``maximise`` and ``clamp``, which
+    impose the constraint; ``covariance_parameters``, which BIC counts; and ``broken_rule``, which checks it.
 
     Attributes:
+        name: its key in ``FAMILIES``.
         volume: whether the covariances' determinants are equal or variable.
         shape: whether the proportions of the variances are equal, variable, or the identity's.
         within: the narrowest other family that holds all of this one's models.
-        axes: whether there are any, and whose.
+        axes: whether there are any, and whether the components share them.
+        orthogonal: whether the axes are.
     """
 
     name: str
@@ -84,7 +93,7 @@ class Family:
     def axes_shape(self, means: tuple[int, ...]) -> tuple[int, ...] | None:
         return None if self.axes is None else (*means[: -1 if self.own_axes else -2], means[-1], means[-1])
 
-    def spreads(self, k: Any, dims: int) -> Any:
+    def covariance_parameters(self, k: Any, dims: int) -> Any:
         """The number of parameters in the covariances."""
         copies: dict[Any, Any] = {"I": 0, None: 0, "E": 1, "shared": 1, "V": k, "own": k}
         angles = dims * (dims - 1) // (1 if self.learnt_axes and not self.orthogonal else 2)
@@ -92,45 +101,46 @@ class Family:
 
     def free_parameters(self, k: Any, dims: int) -> Any:
         """How many numbers a fit chooses. Shared axes cannot add more than full covariances would."""
-        excess = self.spreads(k, dims) - k * (dims * (dims + 1) // 2)
-        return k - 1 + k * dims + self.spreads(k, dims) - (excess + abs(excess)) // 2
+        excess = self.covariance_parameters(k, dims) - k * (dims * (dims + 1) // 2)
+        return k - 1 + k * dims + self.covariance_parameters(k, dims) - (excess + abs(excess)) // 2
 
     def component_parameters(self, dims: int) -> int:
         """How many more each component brings."""
-        return 1 + dims + self.spreads(2, dims) - self.spreads(1, dims)
+        return 1 + dims + self.covariance_parameters(2, dims) - self.covariance_parameters(1, dims)
 
     def rows_to_span(self, dims: int) -> int:
         """The fewest rows that give a component a covariance of its own; none, if it has none."""
         if self.one_covariance:
             return 0
-        # A fitted shared axis can turn square to any D rows, leaving their component no variance along it.
+        # A fitted shared axis can be orthogonal to any D rows, leaving their component no variance along it.
         can_flatten = self.own_axes or (self.fits_axes and self.shape == "V")
         return dims + 1 if can_flatten else 2
 
-    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
-        """The model with its likeliest covariances above ``lowest``, (K, D) in the data's coordinates.
+    def maximise(self, model: GMM, stats: Stats, shift: Array, mean_squares: Array, floor: Array) -> GMM:
+        """The model with its likeliest covariances above ``floor``, (K, D) in the data's coordinates.
 
-        ``shift`` and ``squares`` are the rows' means and mean squares about the old means, along the axes.
+        ``shift`` and ``mean_squares`` are the rows' means and mean squares about the old means, along the
+        axes.
         """
         # After a long move the difference is only rounding; the next step measures it from close by.
-        rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(squares)
-        return self._pooled(model, model.xp.maximum(squares - shift**2, rounding), lowest)
+        rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(mean_squares)
+        return self._pooled(model, model.xp.maximum(mean_squares - shift**2, rounding), floor)
 
-    def clamp(self, model: GMM, lowest: Array) -> GMM:
+    def clamp(self, model: GMM, floor: Array) -> GMM:
         """The nearest model that keeps both to the family and to the floor."""
-        return self._pooled(model, model.variances, lowest)
+        return self._pooled(model, model.variances, floor)
 
-    def _pooled(self, model: GMM, found: Array, lowest: Array) -> GMM:
-        lowest = diagonal_along_axes(model, lowest)
-        variances = pooled(self.volume, self.shape, found, lowest, model.weights, model.variances)
+    def _pooled(self, model: GMM, sample_variances: Array, floor: Array) -> GMM:
+        floor = diagonal_along_axes(model, floor)
+        variances = pooled(self.volume, self.shape, sample_variances, floor, model.weights, model.variances)
         return model.replace(variances=variances)
 
-    def floor_shares(self, model: GMM, lowest: Array) -> Array:
-        """(K, D) the floor as a share of the variance, in each direction in which ``clamp`` compares them."""
-        lowest = diagonal_along_axes(model, lowest)
+    def floor_ratios(self, model: GMM, floor: Array) -> Array:
+        """(K, D) the floor over the variance, in each direction in which ``clamp`` compares them."""
+        floor = diagonal_along_axes(model, floor)
         if self.equal_axis:
-            lowest = lowest.max(self.equal_axis, keepdims=True)
-        return lowest / model.variances
+            floor = floor.max(self.equal_axis, keepdims=True)
+        return floor / model.variances
 
     @np.errstate(all="ignore")
     def broken_rule(self, model: GMM) -> str | None:

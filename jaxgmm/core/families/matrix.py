@@ -37,7 +37,9 @@ if TYPE_CHECKING:
 
 # A matrix that was raised to the floor lies within rounding of it, and need not be raised again.
 NEARLY = 1 - 2.0**-10
-FAR_BELOW = 0.9  # a floor with less than this share holds nothing up, so its exact share does not matter
+FAR_BELOW = (
+    0.9  # a floor with less than this fraction holds nothing up, so its exact fraction does not matter
+)
 
 
 class MatrixFamily(Family):
@@ -49,39 +51,43 @@ class MatrixFamily(Family):
     def moments(self) -> str:
         return "full" if self.own_axes else "scatter"
 
-    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
+    def maximise(self, model: GMM, stats: Stats, shift: Array, mean_squares: Array, floor: Array) -> GMM:
         if not self.own_axes:
-            return self._with(model, within_scatter(stats), weighted_mean(model, squares)[..., 0, :], lowest)
-        return self._with(model, component_covariances(stats, shift, squares), squares, lowest)
+            return self._with_covariance(
+                model, within_scatter(stats), weighted_mean(model, mean_squares)[..., 0, :], floor
+            )
+        return self._with_covariance(
+            model, component_covariances(stats, shift, mean_squares), mean_squares, floor
+        )
 
-    def clamp(self, model: GMM, lowest: Array) -> GMM:
+    def clamp(self, model: GMM, floor: Array) -> GMM:
         variances = model.variances if self.own_axes else model.variances[..., 0, :]
-        clear = model.xp.all(self._axis_shares(model, lowest).sum(-1) < 1)
+        clear = model.xp.all(self._axis_ratios(model, floor).sum(-1) < 1)
         return cond(
             any_in_batch(~clear),
-            lambda: self._with(model, diagonal_matrices(variances), variances, lowest),
+            lambda: self._with_covariance(model, diagonal_matrices(variances), variances, floor),
             lambda: model,
         )
 
-    def floor_shares(self, model: GMM, lowest: Array) -> Array:
+    def floor_ratios(self, model: GMM, floor: Array) -> Array:
         assert model.axes is not None
         axes = for_each_component(model, model.axes) / model.xp.sqrt(model.variances)[..., None, :]
-        shares = self._axis_shares(model, lowest)
+        ratios = self._axis_ratios(model, floor)
         return cond(
-            any_in_batch(~model.xp.all(shares.sum(-1) < FAR_BELOW)),
-            lambda: eigenvalues(matrix_along_axes(axes, self._bounds(lowest))),
-            lambda: shares,
+            any_in_batch(~model.xp.all(ratios.sum(-1) < FAR_BELOW)),
+            lambda: eigenvalues(matrix_along_axes(axes, self._bounds(floor))),
+            lambda: ratios,
         )
 
-    def _axis_shares(self, model: GMM, lowest: Array) -> Array:
-        """Their sum bounds the floor's share in any direction, and usually spares a factorisation."""
-        return diagonal_along_axes(model, self._bounds(lowest)) / model.variances
+    def _axis_ratios(self, model: GMM, floor: Array) -> Array:
+        """Their sum bounds the floor's fraction in any direction, and usually spares a factorisation."""
+        return diagonal_along_axes(model, self._bounds(floor)) / model.variances
 
-    def _bounds(self, lowest: Array) -> Array:
+    def _bounds(self, floor: Array) -> Array:
         """Components that share a matrix share the highest of their floors."""
-        return lowest if self.own_axes else 0 * lowest + lowest.max(-2, keepdims=True)
+        return floor if self.own_axes else 0 * floor + floor.max(-2, keepdims=True)
 
-    def _with(self, model: GMM, matrix: Array, rounding: Array, lowest: Array) -> GMM:
+    def _with_covariance(self, model: GMM, matrix: Array, rounding: Array, floor: Array) -> GMM:
         """The model given this covariance along its present axes, held above the floor.
 
         The new axes are the old ones times the inverse of a unit Cholesky factor. The matrix is close to
@@ -89,16 +95,22 @@ class MatrixFamily(Family):
         ``rounding`` is the size of the numbers that the matrix's diagonal was computed from.
         """
         assert model.axes is not None
-        xp, jitter = model.xp, 4 * model.num_dimensions * np.finfo(model.dtype).eps
-        bound = matrix_along_axes(model.axes, lowest if self.own_axes else lowest.max(-2))
+        xp = model.xp
+        bound = matrix_along_axes(model.axes, floor if self.own_axes else floor.max(-2))
+        jitter = 4 * model.num_dimensions * np.finfo(model.dtype).eps
         noise = jitter * stop_gradient(rounding)
-        scale = stop_gradient(xp.sqrt(xp.maximum(diagonals(matrix), 0) + diagonals(bound) + noise))
-        area = outer(scale, scale)
-        bound = bound / area + diagonal_matrices(xp.maximum(noise / scale**2, jitter))
-        factor = cholesky(_above(matrix / area, stop_gradient(bound))) * scale[..., :, None]
-        deviations = diagonals(factor)
-        axes = solve_lower(factor / deviations[..., None, :], model.axes.mT).mT
-        variances = deviations**2 if self.own_axes else deviations[..., None, :] ** 2 + xp.zeros_like(lowest)
+
+        # Scaled to a unit diagonal, so that the columns' units do not matter.
+        scales = stop_gradient(xp.sqrt(xp.maximum(diagonals(matrix), 0) + diagonals(bound) + noise))
+        scaling = outer(scales, scales)
+        bound = bound / scaling + diagonal_matrices(xp.maximum(noise / scales**2, jitter))
+        floored = _above(matrix / scaling, stop_gradient(bound))
+
+        # With the covariance as L diag(stds**2) L', for a unit lower-triangular L, the new axes are A L'^-1.
+        factor = cholesky(floored) * scales[..., :, None]
+        stds = diagonals(factor)
+        axes = solve_lower(factor / stds[..., None, :], model.axes.mT).mT
+        variances = stds**2 if self.own_axes else stds[..., None, :] ** 2 + xp.zeros_like(floor)
         return model.replace(axes=axes, variances=variances)
 
 
@@ -109,42 +121,43 @@ class Proportional(MatrixFamily):
     def moments(self) -> str:
         return "full"
 
-    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
-        matrices = component_covariances(stats, shift, squares)
-        volumes = volumes_for(diagonals(matrices), diagonal_along_axes(model, lowest), model.variances)
-        shares = model.weights[..., None] / volumes
-        matrix, rounding = (shares[..., None] * matrices).sum(-3), (shares * squares).sum(-2)
-        return _scaled(self._with(model, matrix, rounding, lowest / volumes), volumes)
+    def maximise(self, model: GMM, stats: Stats, shift: Array, mean_squares: Array, floor: Array) -> GMM:
+        covariances = component_covariances(stats, shift, mean_squares)
+        volumes = volumes_for(diagonals(covariances), diagonal_along_axes(model, floor), model.variances)
+        weights = model.weights[..., None] / volumes
+        matrix = (weights[..., None] * covariances).sum(-3)
+        rounding = (weights * mean_squares).sum(-2)
+        return _scaled(self._with_covariance(model, matrix, rounding, floor / volumes), volumes)
 
-    def clamp(self, model: GMM, lowest: Array) -> GMM:
-        volumes = volumes_for(model.variances, diagonal_along_axes(model, lowest), model.variances)
+    def clamp(self, model: GMM, floor: Array) -> GMM:
+        volumes = volumes_for(model.variances, diagonal_along_axes(model, floor), model.variances)
         shape = weighted_mean(model, model.variances / volumes) + 0 * volumes
-        return _scaled(super().clamp(model.replace(variances=shape), lowest / volumes), volumes)
+        return _scaled(super().clamp(model.replace(variances=shape), floor / volumes), volumes)
 
-    def _bounds(self, lowest: Array) -> Array:
-        return lowest
+    def _bounds(self, floor: Array) -> Array:
+        return floor
 
 
 class EqualVolumes(MatrixFamily):
     """A matrix for each component, scaled to one determinant."""
 
-    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
-        return self.clamp(super().maximise(model, stats, shift, squares, lowest), lowest)
+    def maximise(self, model: GMM, stats: Stats, shift: Array, mean_squares: Array, floor: Array) -> GMM:
+        return self.clamp(super().maximise(model, stats, shift, mean_squares, floor), floor)
 
-    def clamp(self, model: GMM, lowest: Array) -> GMM:
+    def clamp(self, model: GMM, floor: Array) -> GMM:
         def own(model: GMM) -> Array:
             return 2 / model.num_dimensions * log_volumes(model)[..., None]
 
-        xp, model = model.xp, super().clamp(model, lowest)
+        xp, model = model.xp, super().clamp(model, floor)
         volumes = own(model)
         model = _scaled(model, xp.exp(common_log_volume(volumes, model.weights) - volumes))
 
         def floored_again() -> GMM:
-            raised = MatrixFamily.clamp(self, model, lowest)
+            raised = MatrixFamily.clamp(self, model, floor)
             volumes = own(raised)
             return _scaled(raised, xp.exp(volumes.max(-2, keepdims=True) - volumes))
 
-        clear = xp.all(self._axis_shares(model, lowest).sum(-1) < 1)
+        clear = xp.all(self._axis_ratios(model, floor).sum(-1) < 1)
         return cond(any_in_batch(~clear), floored_again, lambda: model)
 
 
@@ -170,23 +183,25 @@ def _raise_to(matrix: Array, bound: Array) -> Array:
 
     root = cond(any_in_batch(xp.isnan(root).any()), without_negative_part, lambda: root)
     whitening = inverse_upper(root.mT)
-    larger = _larger_share(symmetric_product(whitening, product(bound, whitening)))
+    larger = _larger_of_complements(symmetric_product(whitening, product(bound, whitening)))
     return symmetric_product(root.mT, product(larger, root.mT))
 
 
-def _larger_share(shares: Array) -> Array:
+def _larger_of_complements(ratios: Array) -> Array:
     """The symmetric matrices with each eigenvalue s, which lies between 0 and 1, made max(s, 1 - s)."""
-    xp = namespace(shares)
+    xp = namespace(ratios)
 
-    def by_eigenvalues(_: Array, shares: Array) -> Array:
-        values, directions = eigh(shares)
+    def by_eigenvalues(_: Array, ratios: Array) -> Array:
+        values, directions = eigh(ratios)
         return matrix_along_axes(directions.mT, xp.maximum(values, 1 - values))
 
-    if shares.shape[-1] <= SMALL:
-        return by_eigenvalues(shares, shares)
+    if ratios.shape[-1] <= SMALL:
+        return by_eigenvalues(ratios, ratios)
     # With fewer rows than columns, each direction is usually far above the floor or has no spread at all.
-    # Then e = s (1 - s) is tiny, and the larger share is 1 - e - e**2 - 2 e**3 ..., with no eigenvalues.
-    doubt = shares - symmetric_product(shares, shares)
-    series = diagonal_matrices(xp.ones_like(diagonals(shares))) - doubt - symmetric_product(doubt, doubt)
-    exact = (doubt**2).sum((-2, -1)) ** 1.5 < shares.shape[-1] * np.finfo(shares.dtype).eps
-    return map_where(~exact, by_eigenvalues, series, shares)
+    # Then e = s (1 - s) is tiny, and the larger fraction is 1 - e - e**2 - 2 e**3 ..., with no eigenvalues.
+    products = ratios - symmetric_product(ratios, ratios)
+    series = (
+        diagonal_matrices(xp.ones_like(diagonals(ratios))) - products - symmetric_product(products, products)
+    )
+    exact = (products**2).sum((-2, -1)) ** 1.5 < ratios.shape[-1] * np.finfo(ratios.dtype).eps
+    return map_where(~exact, by_eigenvalues, series, ratios)

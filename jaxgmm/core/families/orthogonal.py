@@ -1,4 +1,12 @@
-"""Families whose M-step turns orthogonal axes, and then pools the variances along them."""
+r"""Families whose M-step rotates orthogonal axes, and then pools the variances along them.
+
+With axes of its own (EEV, VEV), a component takes the eigenvectors of its sample covariance :math:`S_k`.
+Shared axes A (EVE, VVE) have no closed form. A step lowers
+
+.. math:: \sum_k \pi_k \sum_d \left( \log v_{kd} + (A^T S_k A)_{dd} / v_{kd} \right)
+
+by the best of a few rotations, and the next step goes on from there.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +25,11 @@ from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, eigh, inverse
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
 
-STRIDES = (0, 1, 0.4, 0.1)  # shares of the turn that each pair of axes asks for
+STEP_SIZES = (0, 1, 0.4, 0.1)  # fractions of the Jacobi angle of each pair of axes
 
 
 class OrthogonalFamily(Family):
-    """The matrices are measured along the present axes, where they are nearly diagonal and so accurate."""
+    """The covariances are taken along the present axes, where they are nearly diagonal and so accurate."""
 
     fits_axes = True
 
@@ -29,51 +37,65 @@ class OrthogonalFamily(Family):
     def moments(self) -> str:
         return "full"
 
-    def maximise(self, model: GMM, stats: Stats, shift: Array, squares: Array, lowest: Array) -> GMM:
+    def maximise(self, model: GMM, stats: Stats, shift: Array, mean_squares: Array, floor: Array) -> GMM:
         assert model.axes is not None
-        xp, matrices = model.xp, component_covariances(stats, shift, squares)
-        before = model.variances
+        xp = model.xp
+        covariances = component_covariances(stats, shift, mean_squares)
         if self.own_axes:
             # Directions at the floor must be ranked by it, or each would raise another's shared variance.
-            bound = matrix_along_axes(model.axes, stop_gradient(lowest))
-            binds = (diagonals(matrices) < diagonals(bound)).any(-1)[..., None, None]
-            turn = _principal(xp.where(binds, matrices + bound, matrices))
-            before = xp.sort(before, axis=-1)[..., ::-1]
+            bound = matrix_along_axes(model.axes, stop_gradient(floor))
+            binds = (diagonals(covariances) < diagonals(bound)).any(-1)[..., None, None]
+            rotation = _eigenvectors(xp.where(binds, covariances + bound, covariances))
+            previous = xp.sort(model.variances, axis=-1)[..., ::-1]
         else:
-            turn = self._common_turn(model, matrices, diagonal_along_axes(model, lowest))
-        each, axes = for_each_component(model, turn), matmul(model.axes, turn)
-        axes = 1.5 * axes - 0.5 * matmul(axes, matmul(axes.mT, axes))  # or rounding would add up over steps
-        rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(squares)
-        found = _along(matrices, each) + matmul(rounding[..., None, :], each**2)[..., 0, :]
-        return self._pooled(model.replace(axes=axes, variances=before), found, lowest)
+            rotation = self._shared_rotation(model, covariances, diagonal_along_axes(model, floor))
+            previous = model.variances
 
-    def _common_turn(self, model: GMM, matrices: Array, lowest: Array) -> Array:
-        """The best of a few: Jacobi's rotations of all pairs, at some strides, and the pooled axes."""
-        xp, weights, spreads = model.xp, model.weights, diagonals(matrices)
-        precisions = weights[..., None] / pooled(self.volume, self.shape, spreads, lowest, weights, spreads)
-        contrasts = precisions[..., None, :] - precisions[..., :, None]
-        cosines = (contrasts * (spreads[..., :, None] - spreads[..., None, :])).sum(-3)
-        sines = 2 * (contrasts * matrices).sum(-3)
-        # At (0, 0), as on the diagonal, the angle has no derivative.
-        angles = xp.triu(xp.arctan2(sines, xp.where((sines == 0) & (cosines == 0), 1, cosines)), 1) / 2
-        halves = xp.tan(xp.stack([stride / 2 * (angles.mT - angles) for stride in STRIDES]))
-        identity = diagonal_matrices(xp.ones_like(halves[..., 0]))
-        principal = _principal((weights[..., None, None] * matrices).sum(-3))
-        turns = xp.concatenate([2 * inverse(identity - halves) - identity, principal[None]])  # by Cayley
-        each = turns[..., None, :, :]
-        found = _along(matrices[None], each)
-        floors = matmul(lowest[None], turns**2)
-        fitted = pooled(self.volume, self.shape, found, floors, weights[None], found)
-        costs = (weights[None] * (xp.log(fitted) + found / fitted).sum(-1)).sum(-1)
+        axes = matmul(model.axes, rotation)
+        # A Newton-Schulz step restores orthogonality, or rounding errors would add up.
+        axes = 1.5 * axes - 0.5 * matmul(axes, matmul(axes.mT, axes))
+        rotations = for_each_component(model, rotation)
+        rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(mean_squares)
+        rotated_rounding = matmul(rounding[..., None, :], rotations**2)[..., 0, :]
+        sample_variances = _variances_along(covariances, rotations) + rotated_rounding
+        return self._pooled(model.replace(axes=axes, variances=previous), sample_variances, floor)
+
+    def _shared_rotation(self, model: GMM, covariances: Array, floor: Array) -> Array:
+        """The best of Jacobi's rotations, at some step sizes, and of the pooled covariance's eigenvectors."""
+        xp, weights = model.xp, model.weights
+        pooled_axes = _eigenvectors((weights[..., None, None] * covariances).sum(-3))
+        rotations = xp.concatenate([self._jacobi_rotations(weights, covariances, floor), pooled_axes[None]])
+
+        sample_variances = _variances_along(covariances[None], rotations[..., None, :, :])
+        floors = matmul(floor[None], rotations**2)
+        variances = pooled(self.volume, self.shape, sample_variances, floors, weights[None], sample_variances)
+        costs = (weights[None] * (xp.log(variances) + sample_variances / variances).sum(-1)).sum(-1)
         best = xp.where(xp.isnan(costs), np.inf, costs).argmin(0)
-        return turns[best] if best.ndim == 0 else turns[best, xp.arange(len(best))]
+        return rotations[best] if best.ndim == 0 else rotations[best, xp.arange(len(best))]
+
+    def _jacobi_rotations(self, weights: Array, covariances: Array, floor: Array) -> Array:
+        """For each step size, all pairs of axes at once, each by the angle that is best for it alone."""
+        xp, sample_variances = namespace(covariances), diagonals(covariances)
+        variances = pooled(self.volume, self.shape, sample_variances, floor, weights, sample_variances)
+        precisions = weights[..., None] / variances
+        contrasts = precisions[..., None, :] - precisions[..., :, None]
+        cosines = (contrasts * (sample_variances[..., :, None] - sample_variances[..., None, :])).sum(-3)
+        sines = 2 * (contrasts * covariances).sum(-3)
+        # At (0, 0), as on the diagonal, the angle has no derivative.
+        cosines = xp.where((sines == 0) & (cosines == 0), 1, cosines)
+        angles = xp.triu(xp.arctan2(sines, cosines), 1) / 2
+
+        # The Cayley transform of a skew-symmetric matrix is orthogonal.
+        skew = xp.tan(xp.stack([size / 2 * (angles.mT - angles) for size in STEP_SIZES]))
+        identity = diagonal_matrices(xp.ones_like(skew[..., 0]))
+        return 2 * inverse(identity - skew) - identity
 
 
-def _along(matrices: Array, axes: Array) -> Array:
-    return namespace(matrices).maximum((matmul(matrices, axes) * axes).sum(-2), 0)
+def _variances_along(covariances: Array, axes: Array) -> Array:
+    return namespace(covariances).maximum((matmul(covariances, axes) * axes).sum(-2), 0)
 
 
-def _principal(matrices: Array) -> Array:
-    """Eigenvectors, widest first, each pointing as nearly as it can the way of the axis that it replaces."""
-    vectors = eigh(matrices)[1][..., ::-1]
+def _eigenvectors(covariances: Array) -> Array:
+    """By falling eigenvalue, each pointing as nearly as it can the way of the axis that it replaces."""
+    vectors = eigh(covariances)[1][..., ::-1]
     return namespace(vectors).where(diagonals(vectors)[..., None, :] < 0, -vectors, vectors)

@@ -1,6 +1,7 @@
 """Sharing a volume or a shape among components, given their variances along axes that are already chosen.
 
-``found`` are those (K, D) variances, ``lowest`` the floor along the same axes, and ``weights`` (K,).
+``sample_variances`` are those (K, D) variances, ``floor`` the floor along the same axes, and ``weights``
+(K,).
 """
 
 from typing import Any
@@ -10,28 +11,36 @@ from jax import Array
 from jaxgmm.runtime.arrays import matmul, namespace
 
 
-def pooled(volume: str, shape: str, found: Array, lowest: Array, weights: Array, before: Array) -> Array:
-    """The likeliest of that volume and shape. If that takes iterating, a step from ``before``."""
-    xp = namespace(found)
+def pooled(
+    volume: str, shape: str, sample_variances: Array, floor: Array, weights: Array, previous: Array
+) -> Array:
+    """The likeliest of that volume and shape. If that takes iterating, a step from ``previous``."""
+    xp = namespace(sample_variances)
     if shape == "V":
-        return xp.maximum(found, lowest) if volume == "V" else _one_volume(found, lowest, weights)
+        return (
+            xp.maximum(sample_variances, floor)
+            if volume == "V"
+            else _one_volume(sample_variances, floor, weights)
+        )
     if shape == "E" and volume == "V":
-        volumes = volumes_for(found, lowest, before)
-        shared = xp.maximum(_mean(weights, found / volumes), (lowest / volumes).max(-2, keepdims=True))
+        volumes = volumes_for(sample_variances, floor, previous)
+        shared = xp.maximum(
+            _mean(weights, sample_variances / volumes), (floor / volumes).max(-2, keepdims=True)
+        )
         return volumes * shared
-    least = lowest
+    least = floor
     if shape == "I":
-        found, least = found.mean(-1, keepdims=True), least.max(-1, keepdims=True)
+        sample_variances, least = sample_variances.mean(-1, keepdims=True), least.max(-1, keepdims=True)
     if volume == "E":
-        found, least = _mean(weights, found), least.max(-2, keepdims=True)
-    return xp.maximum(found, least) + xp.zeros_like(lowest)
+        sample_variances, least = _mean(weights, sample_variances), least.max(-2, keepdims=True)
+    return xp.maximum(sample_variances, least) + xp.zeros_like(floor)
 
 
-def volumes_for(found: Array, lowest: Array, before: Array) -> Array:
-    """(K, 1) the likeliest multiples of the shape that the variances ``before`` share."""
-    xp = namespace(found)
-    shape = xp.maximum(before, lowest).sum(-2, keepdims=True)
-    return xp.maximum(_across(found / shape), (lowest / shape).max(-1, keepdims=True))
+def volumes_for(sample_variances: Array, floor: Array, previous: Array) -> Array:
+    """(K, 1) the likeliest multiples of the shape that the variances ``previous`` share."""
+    xp = namespace(sample_variances)
+    shape = xp.maximum(previous, floor).sum(-2, keepdims=True)
+    return xp.maximum(_across(sample_variances / shape), (floor / shape).max(-1, keepdims=True))
 
 
 def common_log_volume(log_volumes: Array, weights: Array) -> Array:
@@ -40,9 +49,9 @@ def common_log_volume(log_volumes: Array, weights: Array) -> Array:
     return top + xp.log(_mean(weights, xp.exp(log_volumes - top)))
 
 
-def _one_volume(found: Array, lowest: Array, weights: Array) -> Array:
-    xp = namespace(found)
-    logs, least = xp.log(xp.maximum(found, lowest)), xp.log(lowest)
+def _one_volume(sample_variances: Array, floor: Array, weights: Array) -> Array:
+    xp = namespace(sample_variances)
+    logs, least = xp.log(xp.maximum(sample_variances, floor)), xp.log(floor)
     own = _across(logs)
     logs = xp.maximum(logs + (common_log_volume(own, weights) - own), least)
     # Where the floor holds a variance up, the component's others give way, each by its distance from it.

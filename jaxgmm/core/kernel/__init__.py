@@ -15,7 +15,7 @@ from jaxgmm.runtime.native import Job, run
 
 LN2 = math.log(2)
 # A responsibility below this times the component's weight is dropped. All such rows together hold less
-# than this share of the count that the weight implies, and in practice about the dtype's rounding.
+# than this fraction of the count that the weight implies, and in practice about the dtype's rounding.
 NEGLIGIBLE = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-48}
 MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2}  # as in request.h
 

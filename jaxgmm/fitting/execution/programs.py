@@ -39,7 +39,7 @@ class Layout:
         axis, devices = (None, 1) if mesh is None else (AXIS, mesh.size)
         return Loop(self.trainer, self.members * self.restarts, axis, devices, self.missing)
 
-    def spread(
+    def map_fits(
         self, function: Callable[[Any, Any, Any], Any], own: Any, rows: Any = (), shared: Any = ()
     ) -> Any:
         """``function(own, rows, shared)`` for each fit, on each device."""
@@ -69,7 +69,7 @@ def _map(function: Callable[..., Any], size: int) -> Callable[..., Any]:
 @compiled("layout", effort="usual")
 def begin(keys: Array, starts: GMM, settings: Settings, *, layout: Layout) -> LoopState:
     settings = jax.tree.map(lambda leaf: leaf[:, None].repeat(layout.restarts, 1), settings)
-    return layout.spread(lambda own, *_: layout.loop.init(*own), (keys, starts, settings))
+    return layout.map_fits(lambda own, *_: layout.loop.init(*own), (keys, starts, settings))
 
 
 @compiled("layout", effort="usual")
@@ -81,7 +81,7 @@ def advance(
     def for_fit(fit: LoopState, rows: tuple[Array, Array], passes: Array) -> tuple[LoopState, Array]:
         return layout.loop.run(fit, *rows, passes, MOST_PASSES)
 
-    return layout.spread(for_fit, fits, (x, weights), passes)
+    return layout.map_fits(for_fit, fits, (x, weights), passes)
 
 
 @compiled("layout", effort="usual")
@@ -95,7 +95,7 @@ def open_pass(fits: LoopState, *, layout: Layout) -> tuple[GMM, Any]:
         zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
         return models, (zeros, zeros)
 
-    return layout.spread(for_fit, fits)
+    return layout.map_fits(for_fit, fits)
 
 
 @compiled("layout", effort="usual")
@@ -104,7 +104,7 @@ def add_block(fits: LoopState, tally: Any, x: Array, weights: Array, *, layout: 
         fit, (models, running) = own
         return models, compensated_add(running, layout.loop.accumulate(fit, models, *rows))
 
-    return layout.spread(for_fit, (fits, tally), (x, weights))
+    return layout.map_fits(for_fit, (fits, tally), (x, weights))
 
 
 @compiled("layout", effort="usual")
@@ -117,4 +117,4 @@ def close_pass(fits: LoopState, tally: Any, sample: Any, *, layout: Layout) -> t
         concluded, likelihood = layout.loop.update(fit, models, state, running[0])
         return choose(fit.status.running, concluded, fit), likelihood[None]
 
-    return layout.spread(for_fit, (fits, tally), sample)
+    return layout.map_fits(for_fit, (fits, tally), sample)

@@ -39,7 +39,7 @@ def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["
     batches = -(-problems[0].data.summary.length // trainer.batch_rows) if trainer.batch_rows else 1
     starting = PYTHON_A_START * len(problems) * (options.num_starts - len(options.given))
     looping = steps * (PYTHON_A_STEP * fits * batches + PASS_SHARE * sum(map(fit_pass_seconds, problems)))
-    # With missing cells, NumPy can size each matrix by its row's gaps, which compiled code cannot.
+    # NumPy can size each matrix by its row's missing values, which compiled code cannot.
     large = starting + looping > COMPILING_A_FIT and not options.missing
     # Each of `select`'s candidates needs programs of its own, so small ones stay off an accelerator too.
     worth_compiling = compiles(large) and (large or not options.compared)
