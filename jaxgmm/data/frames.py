@@ -119,7 +119,7 @@ def _column_to_numpy(series: Any, name: str, cell: Callable[[int, int], str]) ->
 
 
 def filled_cells(observed: Any, missing: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """Integers become floats, unless that would alter one, such as nanoseconds: then imputations are rounded."""
+    """Integers become floats. If that would alter one, as with nanoseconds, the imputations are rounded."""
     if observed.dtype.kind in "iu" and (np.abs(observed[~missing]) > EXACT_INTEGERS).any():
         return np.where(missing, np.rint(np.where(missing, expected, 0)).astype(observed.dtype), observed)
     return np.where(missing, expected, observed)

@@ -251,9 +251,18 @@ class Mixture(DensityMixin, BaseEstimator):
         """What scikit-learn's scores have beyond that mixture's, where its weights do not sum to 1."""
         return 0.0
 
+    def _takes_as_it_is(self, X: Any) -> bool:
+        """Whether scikit-learn's checks would return X unchanged. They take longer than scoring a row."""
+        if type(X) is not np.ndarray or X.dtype not in (np.float32, np.float64) or not X.size:
+            return False
+        fitted = vars(self)
+        has_width = X.ndim == 2 and X.shape[1] == fitted.get("n_features_in_")
+        return has_width and "means_" in fitted and "feature_names_in_" not in fitted
+
     def _apply(self, function: Callable[..., Any], X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        X = checked_rows(self, X, self._missing, reset=False)
+        if not self._takes_as_it_is(X):
+            check_is_fitted(self)
+            X = checked_rows(self, X, self._missing, reset=False)
         dtype = np.result_type(X, np.asarray(self.means_))
         model = self._for_scoring(dtype)
         try:

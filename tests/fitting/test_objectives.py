@@ -178,3 +178,19 @@ def test_run_refuses_missing_cells_where_fit_does():
         jaxgmm.fit(IRIS, 2, Annealing(), missing=True)
     with pytest.raises(ValueError, match="Annealing measures the rows itself"):
         jaxgmm.run(0, Annealing(), start, IRIS, missing=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_result_says_why_the_fit_ended(compiled):
+    class Failing(jaxgmm.Trainer):
+        eager = True
+
+        def update(self, key, stats):
+            return stats.model.replace(means=stats.model.means * np.float32(np.nan))
+
+    x = clusters()
+    assert jaxgmm.fit(x, 3, compiled=compiled).termination is jaxgmm.Termination.CONVERGED
+    assert jaxgmm.fit(x, 3, max_steps=1, compiled=compiled).termination is jaxgmm.Termination.MAX_STEPS
+    with pytest.warns(RuntimeWarning, match="non-finite"):
+        failed = jaxgmm.fit(x, 3, Failing(), compiled=compiled)
+    assert failed.termination is jaxgmm.Termination.NOT_FINITE and not failed.converged
