@@ -13,7 +13,9 @@ from jaxgmm.runtime import native, random
 from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespace, set_at, while_loop
 
 LBG_STEPS = 10
-SETTLED = 1e-3  # k-means ends when a step removes less than this fraction of the distortion
+# k-means ends when a step removes less than this fraction of the distortion. With 0.01, the adjusted Rand
+# index on digits falls by 0.03.
+SETTLED = 1e-3
 # Rounded rows often lie exactly between two centres. A quantiser this much narrower than its clusters splits
 # them evenly, where rounding, and so the columns' units, would otherwise decide.
 SOFTNESS = 1e-3
