@@ -38,7 +38,8 @@ def marginal(model: GMM, columns: Columns) -> GMM:
         columns: names or positions, in the order wanted. They are static under ``jit``.
 
     Returns:
-        A ``tied`` model for a ``tied`` one, and a ``full`` one for any other that has axes.
+        A ``tied`` model for a ``tied`` one, and a ``full`` one for any other that has axes. A model without
+        axes gives one without.
 
     Example:
         >>> model = jaxgmm.GMM([1.0], [[1.0, 2.0]], [[1.0, 4.0]], columns=["height", "weight"])

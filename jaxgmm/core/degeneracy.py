@@ -49,7 +49,7 @@ def unsupported(model: GMM, rows: Any) -> Any:
     return low_occupancy(model, rows) | crowded
 
 
-def resolvable_variances(model: GMM, steps: Any, too_few_rows: Array) -> Array:
+def resolvable_variances(model: GMM, resolutions: Any, too_few_rows: Array) -> Array:
     """(K, D) the least variance in each column that a component is given credit for.
 
     In a rounded column that is half a step, squared: a narrower Gaussian's densities, times the step, sum
@@ -58,12 +58,12 @@ def resolvable_variances(model: GMM, steps: Any, too_few_rows: Array) -> Array:
 
     Args:
         model: one model, or a stack.
-        steps: (K, D) what the values near each mean were rounded to; 0 if they were not.
+        resolutions: (K, D) what the values near each mean were rounded to; 0 if they were not.
         too_few_rows: (K,) whether each component has low occupancy.
     """
     offsets = model.means - weighted_mean(model, model.means)
     mixture = weighted_mean(model, column_variances(model) + offsets**2)
-    return model.xp.maximum((steps / 2) ** 2, model.xp.where(too_few_rows[..., None], mixture, 0))
+    return model.xp.maximum((resolutions / 2) ** 2, model.xp.where(too_few_rows[..., None], mixture, 0))
 
 
 def _unconstrained(model: GMM) -> GMM:
@@ -112,9 +112,9 @@ def fitness(stats: Stats) -> Array:
         >>> round(float(jaxgmm.fitness(jaxgmm.e_step(model, [[0.0]]))), 3)
         -0.919
     """
-    if stats.rows is None or stats.steps is None:
+    if stats.rows is None or stats.resolutions is None:
         return stats.log_likelihood
     model = stats.model
     too_few_rows = avoidably_low_occupancy(model, stats.rows)
-    resolvable = resolvable_variances(model, stats.steps[..., None, :], too_few_rows)
+    resolvable = resolvable_variances(model, stats.resolutions[..., None, :], too_few_rows)
     return stats.log_likelihood - degeneracy_penalty(model, resolvable, lambda: stats)

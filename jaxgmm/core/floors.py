@@ -58,7 +58,7 @@ def default_floors(family: Family, k: int, variances: Any, constant: Any, spacin
     """The variance of each column's rounding for its own variance, and a negligible floor otherwise."""
     xp = namespace(variances)
     directions = xp.where(constant, constant_variances(variances), negligible_variances(variances, spacing))
-    columns = xp.maximum(rounding_variances(spacing.steps, variances), directions)
+    columns = xp.maximum(rounding_variances(spacing.resolutions, variances), directions)
     if family.equal_over == "column":  # it can degenerate only in every column at once
         directions = xp.minimum(directions, xp.where(constant, np.inf, directions).min())
         columns = xp.minimum(columns, xp.where(constant, np.inf, columns).min())

@@ -48,7 +48,7 @@ def stack(models: Sequence[GMM]) -> GMM:
     """One pytree with a leading axis, for scoring many models at once.
 
     No density changes. Smaller models are padded with components of zero weight, different families become
-    the narrowest family that holds them all, and float64 wins over float32. Named columns are put in the
+    one family that holds them all, and float64 wins over float32. Named columns are put in the
     first model's order.
 
     Args:

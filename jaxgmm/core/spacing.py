@@ -20,21 +20,21 @@ class Spacing(NamedTuple):
     """How the values of each column are spaced.
 
     Attributes:
-        steps: (D,) what they were rounded to; 0 if no value repeats.
+        resolutions: (D,) what they were rounded to; 0 if no value repeats.
         windows: (D,) the least range of nine different values; infinite if there are fewer.
         values: (D, M) in order.
         counts: (D, M) how many rows have each value, at its first place.
     """
 
-    steps: Any
+    resolutions: Any
     windows: Any
     values: Any
     counts: Any
 
 
-def rounding_variances(steps: Any, variances: Any) -> Any:
+def rounding_variances(resolutions: Any, variances: Any) -> Any:
     """The variance of rounding, or the column's own where nearly all its rows pile up on one value."""
-    return namespace(steps).minimum(steps**2 / 12, variances)
+    return namespace(resolutions).minimum(resolutions**2 / 12, variances)
 
 
 def column_moments(x: Any, weights: Any) -> tuple[Any, Any]:
@@ -120,9 +120,9 @@ def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     common = counts >= xp.maximum(2, xp.sort(counts, axis=1)[:, -3:-2] // 10)
     held = xp.where(common, counts, 0).sum(1).astype(values.dtype)
     has_strays = (held >= COMMON_FRACTION * counts.sum(1).astype(values.dtype)) & (common.sum(1) > 3)
-    steps = _finest_spacings(xp.where(has_strays[:, None], _only(values, common), different))
+    resolutions = _finest_spacings(xp.where(has_strays[:, None], _only(values, common), different))
     rounded = (counts.max(1) > 1) & ~two_points
-    return Spacing(xp.where(rounded, steps, 0), windows.min(1), values, counts)
+    return Spacing(xp.where(rounded, resolutions, 0), windows.min(1), values, counts)
 
 
 def _separates_values(spacings: Any, rows: Any) -> Any:
@@ -160,10 +160,10 @@ def _finest_spacings(values: Any) -> Any:
     return xp.where(real.sum(1) >= 6, spacings[:, 2], xp.where(real[:, 0], spacings[:, 0], 0))
 
 
-def steps_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
+def resolutions_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
     """(K, D) the step at the value nearest each mean. It varies along a column of logarithms of counts."""
-    steps = np.tile(spacing.steps, (len(means), 1))
-    for column in np.flatnonzero(spacing.steps):
+    resolutions = np.tile(spacing.resolutions, (len(means), 1))
+    for column in np.flatnonzero(spacing.resolutions):
         seen = spacing.counts[column] > 0
         values, repeats = spacing.values[column, seen], spacing.counts[column, seen] > WINDOW // 2
         if len(values) < 2:
@@ -172,12 +172,12 @@ def steps_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
         # Beside a value that has only a few rows, a wide spacing may be chance.
         widths = np.where(repeats, np.minimum(spacings[:-1], spacings[1:]), 0)
         nearest = np.searchsorted((values[1:] + values[:-1]) / 2, means[:, column])
-        steps[:, column] = np.maximum(steps[:, column], widths[nearest])
-    return steps
+        resolutions[:, column] = np.maximum(resolutions[:, column], widths[nearest])
+    return resolutions
 
 
 def continuous_values(spacing: Spacing) -> np.ndarray:
     """(D,) how many different values each column has; 0 if they fill much of a grid, as counts do."""
     different = np.count_nonzero(spacing.counts, axis=1)
     ranges = spacing.values[:, -1] - spacing.values[:, 0]
-    return np.where(ranges > 4 * different * spacing.steps, different, 0)
+    return np.where(ranges > 4 * different * spacing.resolutions, different, 0)

@@ -60,7 +60,7 @@ class Stats:
         rows: that fit's total weight, or its number of rows with weight if that is more.
         tolerance: that fit's tolerance.
         column_floor: (K, D) that fit's floor on each marginal variance, which ``m_step`` applies too.
-        steps: (D,) what that fit's columns were rounded to.
+        resolutions: (D,) what that fit's columns were rounded to.
 
     Example:
         >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
@@ -81,7 +81,7 @@ class Stats:
     rows: Array | None = None
     tolerance: Array | None = None
     column_floor: Array | None = None
-    steps: Array | None = None
+    resolutions: Array | None = None
 
     @property
     def log_likelihood(self) -> Array:

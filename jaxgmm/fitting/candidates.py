@@ -46,7 +46,9 @@ class Search:
 
     def offer(self, key: Key, options: dict[str, Any]) -> None:
         try:
-            self.options[key] = replace(checked_options(key[1], covariance=key[0], **options), compared=True)
+            self.options[key] = replace(
+                checked_options(key[1], covariance=key[0], **options), is_candidate=True
+            )
         except ValueError as error:
             self.errors[key] = error
 

@@ -51,7 +51,7 @@ class Settings(NamedTuple):
     """A fit's limits. They are arrays, so that changing them compiles nothing."""
 
     floors: Floors
-    steps: Any  # (D,) what the columns were rounded to
+    resolutions: Any  # (D,) what the columns were rounded to
     rows: Any
     max_steps: Any
     tolerance: Any

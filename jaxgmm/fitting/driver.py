@@ -11,7 +11,7 @@ import numpy as np
 from jaxgmm.core import degeneracy
 from jaxgmm.core.floors import Floors, floored_directions
 from jaxgmm.core.model import GMM
-from jaxgmm.core.spacing import steps_near
+from jaxgmm.core.spacing import resolutions_near
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting import finishing
 from jaxgmm.fitting.convergence import Termination
@@ -106,7 +106,7 @@ def _concluded(fit: Initialised, runs: list[Run], callback: Callback | None) -> 
 
     estimate = _finished(fit, best)
     result = _result(problem, best, estimate)
-    if problem.options.compared:
+    if problem.options.is_candidate:
         return replace(result, penalty=_penalty(problem, estimate.model, degeneracy.unsupported))
     return result
 
@@ -130,8 +130,8 @@ def _penalty(problem: Problem, model: GMM, has_too_few_rows: Callable[[GMM, floa
     """What its degenerate components gain. Under a prior, few rows gain nothing."""
     has_prior = problem.options.trainer.regularised
     too_few_rows = has_too_few_rows(model, problem.data.summary.rows) & (not has_prior)
-    steps = steps_near(problem.subsample.spacing, np.asarray(model.means)).astype(model.dtype)
-    resolvable = degeneracy.resolvable_variances(model, steps, too_few_rows)
+    resolutions = resolutions_near(problem.subsample.spacing, np.asarray(model.means)).astype(model.dtype)
+    resolvable = degeneracy.resolvable_variances(model, resolutions, too_few_rows)
     return float(degeneracy.degeneracy_penalty(model, resolvable, lambda: problem.statistics(model)))
 
 

@@ -54,7 +54,9 @@ def finished(
         undetermined = xp.zeros(model.num_components, bool)
     undetermined = undetermined & (status.steps > 0)
 
-    def checked() -> Estimate:
+    floored = _floored_columns(model, floors) & status.converged
+
+    def after_a_pass() -> Estimate:
         stats = e_step(model, trainer.moments).replace(floor=floors.directions, rows=independent_rows)
         lifted = _with_sound_variances(floored, stats, settings, e_step)
         return cond(any_in_batch(undetermined.any() | lifted.any()), lambda: replaced(stats, lifted), kept)
@@ -73,8 +75,7 @@ def finished(
     def kept() -> Estimate:
         return estimate
 
-    floored = _floored_columns(model, floors) & status.converged
-    return cond(any_in_batch(undetermined.any() | floored.any()), checked, kept)
+    return cond(any_in_batch(undetermined.any() | floored.any()), after_a_pass, kept)
 
 
 def _floored_columns(model: GMM, floors: Floors) -> Array:
@@ -87,7 +88,7 @@ def _floored_columns(model: GMM, floors: Floors) -> Array:
 def _with_sound_variances(floored: Array, stats: Stats, settings: Settings, e_step: EStep) -> Array:
     """(K, D) those of the ``floored`` in which the component's own rows really differ."""
 
-    def checked() -> Array:
+    def confirmed() -> Array:
         plain = m_step(stats)
         sound = floored & at_column_floor(plain, settings.floors) & _rows_differ(plain, settings)
 
@@ -98,11 +99,11 @@ def _with_sound_variances(floored: Array, stats: Stats, settings: Settings, e_st
 
         return cond(any_in_batch(sound.any()), without_floor, lambda: sound)
 
-    return cond(any_in_batch(floored.any()), checked, lambda: floored)
+    return cond(any_in_batch(floored.any()), confirmed, lambda: floored)
 
 
 def _rows_differ(model: GMM, settings: Settings) -> Array:
     """(K, D) whether at least half a row of each component lies a step away from the others."""
     fractions = model.xp.ones_like(model.weights) if model.family.one_covariance else model.weights
     squares = settings.rows * fractions[:, None] * column_variances(model)
-    return squares >= settings.steps[None] ** 2 / 2
+    return squares >= settings.resolutions[None] ** 2 / 2

@@ -37,13 +37,14 @@ def initialise(problem: Problem) -> Initialised:
     for index in range(len(models), options.num_starts):
         models.append(_from_data(problem, settings, first_index + index))
 
+    # The loop's keys come from the complement of the fit's, and so differ from those that seed k-means.
+    keys = split(~options.key, options.restarts)
+
     def stacked(*leaves: Any) -> np.ndarray:
         array = np.array([np.asarray(leaf) for leaf in leaves], problem.dtype)
         return array.reshape(options.restarts, -1, *array.shape[1:])
 
-    return Initialised(
-        problem, settings, split(~options.key, options.restarts), jax.tree.map(stacked, *models)
-    )
+    return Initialised(problem, settings, keys, jax.tree.map(stacked, *models))
 
 
 def _cached(problem: Problem, name: Any, compute: Callable[[], Any]) -> Any:
@@ -54,7 +55,7 @@ def _cached(problem: Problem, name: Any, compute: Callable[[], Any]) -> Any:
 
 def _from_labels(problem: Problem, labels: np.ndarray) -> GMM:
     x, weights = map(np.concatenate, zip(*pieces(problem.data.source.parts()), strict=True))
-    rows: Any = labels, *problem.data.completed((x, weights)), problem.subsample.spacing.steps
+    rows: Any = labels, *problem.data.completed((x, weights)), problem.subsample.spacing.resolutions
     return init.from_labels(*rows, k=problem.options.k, covariance=problem.options.covariance)
 
 
@@ -69,10 +70,10 @@ def _from_data(problem: Problem, settings: Settings, index: int) -> GMM:
 
 
 def _arrays(problem: Problem, sample: Sample, length: int) -> tuple[Any, Any, Any]:
-    """The rows padded to ``length``, their weights and the columns' steps, in the problem's dtype."""
+    """The rows padded to ``length``, their weights and the columns' resolutions, in the problem's dtype."""
     x, weights = sample
-    steps = problem.subsample.spacing.steps.astype(problem.dtype)
-    return *pad(x, weights / weights.mean(), length, problem.dtype), steps
+    resolutions = problem.subsample.spacing.resolutions.astype(problem.dtype)
+    return *pad(x, weights / weights.mean(), length, problem.dtype), resolutions
 
 
 def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int, covariance: str) -> GMM:

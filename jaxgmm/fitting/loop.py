@@ -207,7 +207,7 @@ def _statistics(models: GMM, sums: Accumulator, settings: Settings) -> Stats:
         rows=for_each(settings.rows),
         tolerance=for_each(settings.tolerance),
         column_floor=for_each(settings.floors.columns),
-        steps=for_each(settings.steps),
+        resolutions=for_each(settings.resolutions),
     )
 
 

@@ -119,7 +119,7 @@ def fit_all(
         try:
             for member, result in fitted:
                 results[member] = result
-                if not problems[member].options.compared:  # no other fit will need its subsample
+                if not problems[member].options.is_candidate:  # no other fit will need its subsample
                     problems[member].data.cache.clear()
                 if report is not None and isinstance(result, FitResult):
                     report(result)

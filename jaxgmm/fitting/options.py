@@ -39,7 +39,7 @@ class Options:
     missing: bool = False
     labels: np.ndarray | None = None  # each row's component in the first start
     patience: int | None = None  # in place of the trainer's
-    compared: bool = False  # whether it is one of `select`'s candidates
+    is_candidate: bool = False  # whether it is one of `select`'s candidates
 
     @property
     def num_starts(self) -> int:
@@ -144,7 +144,12 @@ def _given_starts(start: GMM, k: int, most: int) -> tuple[GMM, ...]:
 def _start_family(trainer: Trainer, covariance: str | None, given: tuple[GMM, ...]) -> str:
     covariance = None if covariance is None else family_named(covariance).name
     learnt = covariance is not None and family_named(covariance).learnt_axes
-    family = given[0].covariance if given else "diag" if covariance is None or learnt else covariance
+    if given:
+        family = given[0].covariance
+    elif covariance is None or learnt:
+        family = "diag"
+    else:
+        family = covariance
     check_serves(trainer, family)
     if covariance in (None, family):
         return family

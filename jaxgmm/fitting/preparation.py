@@ -61,7 +61,7 @@ def _without_constants(problem: Problem) -> Problem:
     if summary.constant.all() or not summary.constant.any():
         return problem
     # A spherical fit stays spherical in all its columns, unless it is `select`'s or goes on from one.
-    set_aside = options.compared or any(redundant_axes(model).any() for model in options.given)
+    set_aside = options.is_candidate or any(redundant_axes(model).any() for model in options.given)
     if FAMILIES[options.covariance].shape == "I" and not set_aside:
         return problem
     return _without(problem, Redundancy.of_constants(summary)) or problem

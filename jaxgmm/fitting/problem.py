@@ -90,7 +90,7 @@ class Problem:
             tolerance = default_tolerance(options.trainer, options.k, self.data.dims)
         return Settings(
             floors=Floors(*(floor.astype(self.dtype) for floor in self._floors())),
-            steps=self.subsample.spacing.steps.astype(self.dtype),
+            resolutions=self.subsample.spacing.resolutions.astype(self.dtype),
             rows=self.dtype.type(self.data.summary.rows),
             max_steps=np.int32(options.max_steps),
             tolerance=self.dtype.type(tolerance),

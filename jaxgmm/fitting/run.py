@@ -38,7 +38,7 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
     x = _filled(x, weights) if missing else x
     means, variances = column_moments(weighted_rows(x, weights), weights)
     x = jnp.where(dead_columns(means, variances)[None], means[None], x)
-    rows = x, weights, traced_spacing(x, weights).steps
+    rows = x, weights, traced_spacing(x, weights).resolutions
     first = fold_in(as_key_words(key), 0)  # as for a fit's first start
     return _start(first, *rows, init.budget_for(k), k=k, method=method, covariance=covariance)
 
@@ -137,7 +137,7 @@ def _run(
         floors = Floors.given(jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:]), k)
     rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
     tolerance = jnp.asarray(tolerance, x.dtype)
-    settings = Settings(floors, spacing.steps, rows, max_steps, tolerance, jnp.int32(trainer.patience))
+    settings = Settings(floors, spacing.resolutions, rows, max_steps, tolerance, jnp.int32(trainer.patience))
     loop = Loop(trainer, missing=missing)
     fit, history = loop.run(loop.init(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
     status, history = fit.status, jnp.where(history > -jnp.inf, history, jnp.nan)

@@ -154,7 +154,7 @@ def select(
         families = _families(covariance) if lists_families else [covariance]
         keys = [(family, k) for family in families for k in sizes]
     for family, k in keys:
-        learnt = lists_families and family_named(family).learnt_axes
+        learnt = family is not None and family_named(family).learnt_axes
         search.offer((family, k), ({"trainer": family} if learnt else {}) | options)
 
     fits, scores = compare(search, whole, keys, criterion, roughly=lists_families or len(keys) > len(sizes))

@@ -276,7 +276,7 @@ def _is_search(sizes: Any, family: Any) -> bool:
 
 def _rounding_variances(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     _, means, variances = observed_moments(x.astype(np.float64), weights)
-    return rounding_variances(spacing_of(np.where(np.isnan(x), means, x)).steps, variances)
+    return rounding_variances(spacing_of(np.where(np.isnan(x), means, x)).resolutions, variances)
 
 
 def _median(values: np.ndarray, weights: np.ndarray) -> float:

@@ -475,3 +475,13 @@ def test_a_subclass_s_own_step_is_not_undone_by_the_last_update(name):
     trainer = EqualWeights()
     result = jaxgmm.fit(np.r_[rare, common], 2, trainer, start=jaxgmm.stack([start] * trainer.num_starts))
     np.testing.assert_allclose(result.model.weights, 0.5, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["EII", "spherical"])
+def test_updates_keep_a_constant_column_out_of_a_spherical_variance(family):
+    x = np.c_[blobs(np.random.default_rng(0), 600)[0], np.ones(600)]
+    chosen = jaxgmm.select(x, [3], covariance=family)
+    model = chosen.model
+    for updated in (jaxgmm.clamp(model), jaxgmm.adapt(model, x), jaxgmm.m_step(jaxgmm.e_step(model, x))):
+        assert jaxgmm.evaluate_population(updated, x) == pytest.approx(chosen.log_likelihood, abs=1e-3)
+        assert updated.num_parameters == model.num_parameters

@@ -27,6 +27,7 @@ FAMILIES = {
 }
 # Celeux and Govaert's fourteen, simplest first.
 CODES = {family.code: family for family in FAMILIES.values() if family.code}
+assert len(CODES) == sum(bool(family.code) for family in FAMILIES.values()), "a new family needs code = None"
 ONE_COLUMN_CODES = {"E": CODES["EII"], "V": CODES["VII"]}
 _BY_ANY_NAME = FAMILIES | CODES | ONE_COLUMN_CODES
 

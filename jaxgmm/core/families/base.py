@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxgmm.core.families.pooling import pooled
 from jaxgmm.core.geometry import diagonal_along_axes, log_volumes
-from jaxgmm.runtime.arrays import stop_gradient
+from jaxgmm.runtime.arrays import any_in_batch, cond, stop_gradient
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -35,14 +35,17 @@ class Family:
     Each of the three is Equal across components, Variable, or the Identity. This class serves the families
     whose M-step leaves the axes as they are. Its methods take stacks too.
 
-    A family with another kind of constraint is a subclass. It overrides ``maximise`` and ``clamp``, which
-    impose the constraint; ``covariance_parameters``, which BIC counts; and ``broken_rule``, which checks it.
+    A family with another kind of constraint is a subclass. It overrides ``_pooled``, which imposes a
+    constraint on the variances (or ``maximise`` and ``clamp``, to fit axes too); ``covariance_parameters``,
+    which BIC counts; and ``broken_rule``, which checks it. It sets ``code = None``, and takes the volume and
+    shape of the family that it lies within. The constraint must treat all columns alike, since a fit may
+    reorder them or leave some out.
 
     Attributes:
         name: its key in ``FAMILIES``.
         volume: whether the covariances' determinants are equal or variable.
         shape: whether the proportions of the variances are equal, variable, or the identity's.
-        within: the narrowest other family that holds all of this one's models.
+        within: another family that holds all of this one's models.
         axes: whether there are any, and whether the components share them.
         orthogonal: whether the axes are.
     """
@@ -62,6 +65,7 @@ class Family:
 
     @property
     def learnt_axes(self) -> bool:
+        """Whether it has axes that a trainer sets, and that the M-step leaves as they are."""
         return self.axes is not None and not self.fits_axes
 
     @property
@@ -96,13 +100,16 @@ class Family:
     def covariance_parameters(self, k: Any, dims: int) -> Any:
         """The number of parameters in the covariances."""
         copies: dict[Any, Any] = {"I": 0, None: 0, "E": 1, "shared": 1, "V": k, "own": k}
-        angles = dims * (dims - 1) // (1 if self.learnt_axes and not self.orthogonal else 2)
-        return copies[self.volume] + copies[self.shape] * (dims - 1) + copies[self.axes] * angles
+        is_any_transform = self.learnt_axes and not self.orthogonal
+        axis_parameters = dims * (dims - 1) if is_any_transform else dims * (dims - 1) // 2
+        return copies[self.volume] + copies[self.shape] * (dims - 1) + copies[self.axes] * axis_parameters
 
     def free_parameters(self, k: Any, dims: int) -> Any:
         """How many numbers a fit chooses. Shared axes cannot add more than full covariances would."""
-        excess = self.covariance_parameters(k, dims) - k * (dims * (dims + 1) // 2)
-        return k - 1 + k * dims + self.covariance_parameters(k, dims) - (excess + abs(excess)) // 2
+        of_covariances = self.covariance_parameters(k, dims)
+        excess = of_covariances - k * (dims * (dims + 1) // 2)
+        positive_excess = (excess + abs(excess)) // 2  # max(excess, 0), for Python integers and tracers alike
+        return k - 1 + k * dims + of_covariances - positive_excess
 
     def component_parameters(self, dims: int) -> int:
         """How many more each component brings."""
@@ -132,8 +139,29 @@ class Family:
 
     def _pooled(self, model: GMM, sample_variances: Array, floor: Array) -> GMM:
         floor = diagonal_along_axes(model, floor)
-        variances = pooled(self.volume, self.shape, sample_variances, floor, model.weights, model.variances)
-        return model.replace(variances=variances)
+        xp = model.xp
+
+        def pooled_from(sample_variances: Array) -> Array:
+            return pooled(self.volume, self.shape, sample_variances, floor, model.weights, model.variances)
+
+        if self.shape != "I":
+            return model.replace(variances=pooled_from(sample_variances))
+        # A column that was constant, and still is, has no part in a variance that all the others share.
+        is_constant = redundant_axes(model) & (xp.maximum(sample_variances, floor) <= REDUNDANT_VARIANCE).all(
+            -2
+        )
+        is_constant = (is_constant & ~is_constant.all(-1, keepdims=True))[..., None, :]
+
+        def beside_constants() -> Array:
+            varying = (~is_constant).astype(model.dtype)
+            means = (varying * sample_variances).sum(-1, keepdims=True) / varying.sum(-1, keepdims=True)
+            variances = pooled_from(xp.where(is_constant, means, sample_variances))
+            return xp.where(is_constant, REDUNDANT_VARIANCE, variances)
+
+        has_constants = any_in_batch(is_constant.any())
+        return model.replace(
+            variances=cond(has_constants, beside_constants, lambda: pooled_from(sample_variances))
+        )
 
     def floor_ratios(self, model: GMM, floor: Array) -> Array:
         """(K, D) the floor over the variance, in each direction in which ``clamp`` compares them."""

@@ -52,7 +52,7 @@ def initial_model(
     key: Any,
     x: Array,
     weights: Array,
-    steps: Array,
+    resolutions: Array,
     budget: Budget,
     k: int,
     method: str,
@@ -65,14 +65,14 @@ def initial_model(
         key: for the seeds.
         x: (N, D) rows.
         weights: (N,) their weights.
-        steps: (D,) what the columns were rounded to.
+        resolutions: (D,) what the columns were rounded to.
         budget: how hard k-means tries.
         k: the number of components.
         method: "k-means++" or "lbg".
         covariance: the model's family.
         cached: may keep intermediate results, which serve other families too.
     """
-    rows = cached("rows", lambda: Rows.of(x, weights, steps, k))
+    rows = cached("rows", lambda: Rows.of(x, weights, resolutions, k))
     family = _comparison_family(covariance)
 
     def clusters() -> Clusters:
@@ -80,22 +80,24 @@ def initial_model(
             return rows.clusters(namespace(x).zeros(len(x), np.int32))
         if method == "lbg":
             return rows.clusters(cached("lbg", lambda: _lbg_partition(key, rows)))
-        partitions = cached("partitions", lambda: _kmeans_partitions(key, rows, steps, budget))
+        partitions = cached("partitions", lambda: _kmeans_partitions(key, rows, resolutions, budget))
         return refinement.best_clusters(rows, partitions, family)
 
     return rows.mixture(cached(family.name, clusters), covariance)
 
 
-def from_labels(labels: Array, x: Array, weights: Array, steps: Array, *, k: int, covariance: str) -> GMM:
+def from_labels(
+    labels: Array, x: Array, weights: Array, resolutions: Array, *, k: int, covariance: str
+) -> GMM:
     """The mixture of the groups that (N,) labels give."""
-    rows = Rows.of(x, weights, steps, k)
+    rows = Rows.of(x, weights, resolutions, k)
     return rows.mixture(rows.clusters(labels), covariance)
 
 
-def pilot_model(key: Any, x: Array, weights: Array, steps: Array, k: int) -> GMM:
+def pilot_model(key: Any, x: Array, weights: Array, resolutions: Array, k: int) -> GMM:
     """A rough diagonal model, from k-means++ seeds alone."""
-    rows = Rows.of(x, weights, steps, k)
-    z = scalings.by_range(rows.x - rows.means[None], steps)
+    rows = Rows.of(x, weights, resolutions, k)
+    z = scalings.by_range(rows.x - rows.means[None], resolutions)
     seeds = kmeans.greedy_kmeans_pp(kmeans.seeding_draws(key, 1, k)[0], z, rows.weights)
     return rows.mixture(rows.clusters(kmeans.nearest(z[seeds], z)), "diag")
 
@@ -113,10 +115,10 @@ def _lbg_partition(key: Any, rows: Rows) -> Array:
     return kmeans.nearest(kmeans.lbg(key, z, rows.weights, rows.k), z)
 
 
-def _kmeans_partitions(key: Any, rows: Rows, steps: Array, budget: Budget) -> Array:
+def _kmeans_partitions(key: Any, rows: Rows, resolutions: Array, budget: Budget) -> Array:
     """(3, N) for each scaling, the labels from its run of k-means with the least distortion."""
     xp, k = namespace(rows.x), rows.k
-    scaled = scalings.all_three(rows.x, rows.weights, rows.means, rows.variances, steps)
+    scaled = scalings.all_three(rows.x, rows.weights, rows.means, rows.variances, resolutions)
     draws = kmeans.seeding_draws(key, len(SCALING_OF_RUN), k)
 
     def run(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:

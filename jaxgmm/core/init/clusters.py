@@ -57,11 +57,11 @@ class Rows:
     rounding: Array
 
     @classmethod
-    def of(cls, x: Array, weights: Array, steps: Array, k: int) -> "Rows":
+    def of(cls, x: Array, weights: Array, resolutions: Array, k: int) -> "Rows":
         weights = weights * ((weights != 0).sum().astype(x.dtype) / weights.sum())
         x = weighted_rows(x, weights)
         means, variances = column_moments(x, weights)
-        return cls(x, weights, k, means, variances, rounding_variances(steps, variances))
+        return cls(x, weights, k, means, variances, rounding_variances(resolutions, variances))
 
     def clusters(self, labels: Array) -> Clusters:
         xp, weights = namespace(self.x), self.weights[:, None]

@@ -16,7 +16,7 @@ MOST_EMPHASIS = 100
 MOST_CORRELATED_COLUMNS = 128
 
 
-def all_three(x: Array, weights: Array, means: Array, variances: Array, steps: Array) -> Array:
+def all_three(x: Array, weights: Array, means: Array, variances: Array, resolutions: Array) -> Array:
     """(3, N, D) the rows by range, by clumps, and by clumps in invariant coordinates.
 
     The first shows most clusters. The second finds those in a column that they stretch until other columns'
@@ -26,7 +26,7 @@ def all_three(x: Array, weights: Array, means: Array, variances: Array, steps: A
     rotated = standardised(centred, variances)
     if has_few_columns(x):
         rotated = by_clumps(invariant_coordinates(rotated, weights), weights)
-    return namespace(x).stack([by_range(centred, steps), by_clumps(x, weights), rotated])
+    return namespace(x).stack([by_range(centred, resolutions), by_clumps(x, weights), rotated])
 
 
 def standardised(centred: Array, variances: Array) -> Array:
@@ -34,10 +34,10 @@ def standardised(centred: Array, variances: Array) -> Array:
     return centred / xp.sqrt(xp.where(variances > 0, variances, np.inf))[None]
 
 
-def by_range(x: Array, steps: Array) -> Array:
+def by_range(x: Array, resolutions: Array) -> Array:
     """Unlike standardising, this leaves small a column in which little happens, such as a border pixel."""
     xp = namespace(x)
-    ranges = x.max(0) - x.min(0) + RANGE_STEPS * steps
+    ranges = x.max(0) - x.min(0) + RANGE_STEPS * resolutions
     return x / xp.where(ranges > 0, ranges, np.inf)[None]
 
 

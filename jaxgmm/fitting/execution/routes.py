@@ -34,23 +34,34 @@ def fit_pass_seconds(problem: "Problem", fused: bool = True) -> float:
 def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["Problem"]:
     """Problems that would share their programs, each with the route that suits them all."""
     options = problems[0].options
-    trainer, fits = options.trainer, len(problems) * options.restarts
+    must_compile = needs_devices or not runs_eagerly(options.trainer)
+    if options.compiled is None:
+        # NumPy can size each matrix by its row's missing values, which compiled code cannot.
+        is_large = _eager_overhead(problems) > COMPILING_A_FIT and not options.missing
+        # Each of `select`'s candidates needs programs of its own, so small ones stay off an accelerator too.
+        is_small_candidate = options.is_candidate and not is_large
+        compile_loop = must_compile or (compiles(is_large) and not is_small_candidate)
+        compile_start = compile_loop and compiles(is_large and len(problems) > 1)
+    elif must_compile and not options.compiled:
+        cause = (
+            "a mesh is given" if needs_devices else f"{name_of(options.trainer)} does not set eager = True"
+        )
+        raise ValueError(f"compiled=False is not possible here: {cause}")
+    else:
+        compile_loop = compile_start = options.compiled
+    return [
+        replace(problem, compiled_loop=compile_loop, compiled_start=compile_start) for problem in problems
+    ]
+
+
+def _eager_overhead(problems: Sequence["Problem"]) -> float:
+    """Roughly the seconds that compiled code would save."""
+    options, trainer = problems[0].options, problems[0].options.trainer
     steps = options.max_steps if options.tolerance == 0 else min(options.max_steps, 3 * trainer.patience)
     batches = -(-problems[0].data.summary.length // trainer.batch_rows) if trainer.batch_rows else 1
-    starting = PYTHON_A_START * len(problems) * (options.num_starts - len(options.given))
-    looping = steps * (PYTHON_A_STEP * fits * batches + PASS_SHARE * sum(map(fit_pass_seconds, problems)))
-    # NumPy can size each matrix by its row's missing values, which compiled code cannot.
-    large = starting + looping > COMPILING_A_FIT and not options.missing
-    # Each of `select`'s candidates needs programs of its own, so small ones stay off an accelerator too.
-    worth_compiling = compiles(large) and (large or not options.compared)
-    loop = needs_devices or not runs_eagerly(trainer) or worth_compiling
-    start = loop and compiles(len(problems) > 1 and large)
-    if options.compiled is not None:
-        if loop and not options.compiled and (needs_devices or not runs_eagerly(trainer)):
-            cause = "a mesh is given" if needs_devices else f"{name_of(trainer)} does not set eager = True"
-            raise ValueError(f"compiled=False is not possible here: {cause}")
-        loop = start = options.compiled
-    return [replace(problem, compiled_loop=loop, compiled_start=start) for problem in problems]
+    initialising = PYTHON_A_START * len(problems) * (options.num_starts - len(options.given))
+    python_a_step = PYTHON_A_STEP * len(problems) * options.restarts * batches
+    return initialising + steps * (python_a_step + PASS_SHARE * sum(map(fit_pass_seconds, problems)))
 
 
 def warn_once_if_slow(problems: Sequence["Problem"], devices: "Devices") -> None:
