@@ -49,7 +49,8 @@ class DenseTile {
       if (!rows_.Open(begin, std::min(room_, end - begin))) continue;
       Measure();
       if (m_.job == kSums) AddSums(summer);
-      else if (m_.job == kShares || m_.job == kLogJoint) WriteComponents(out + begin * m_.components);
+      else if (m_.job == kResponsibilities || m_.job == kLogJoint)
+        WriteComponents(out + begin * m_.components);
       else WriteRows(out + begin);
     }
   }
@@ -137,7 +138,8 @@ class DenseTile {
     const int64_t components = m_.components, count = rows_.count;
     for (int64_t row = 0; row < count; row += kLanes) {
       const Vec factor =
-          m_.job == kShares ? L::Load(normalisers_ + row) + 0 * L::Load(densities_ + row) : L::Splat(kLn2);
+          m_.job == kResponsibilities ? L::Load(normalisers_ + row) + 0 * L::Load(densities_ + row)
+                                      : L::Splat(kLn2);
       // Backwards: the last square spills into the next rows' first entries, which are written after it.
       for (int64_t k = RoundUp(components, kLanes) - kLanes; k >= 0; k -= kLanes) {
         Vec square[kLanes];

@@ -12,7 +12,7 @@ enum Job : int32_t {
   kSums,
   kDensities,
   kLabels,
-  kShares,
+  kResponsibilities,
   kLogJoint,  // of a Problem's arrays
   kSeeds,     // of rows, their weights and the draws
   kCholesky,
