@@ -83,7 +83,7 @@ def degeneracy_penalty(model: GMM, resolvable: Array, statistics: Callable[[], S
     """
     xp = model.xp
     ratios = diagonal_along_axes(model, resolvable) / model.variances
-    # With axes, their sum bounds the fraction in any direction.
+    # With axes, their sum bounds the ratio in any direction.
     may_be_narrow = (ratios.max(-1) if model.axes is None else ratios.sum(-1)) > 1
 
     def loss() -> Array:

@@ -11,6 +11,7 @@ WINDOW = 8  # spacings between sorted values
 # Arithmetic on rounded numbers leaves differences as small as this fraction of the column's wide spacings.
 SAME_VALUE, SAME_FLOAT32 = 1e-10, 2.0**-7
 COMMON_FRACTION = 0.8  # of the rows: if the common values hold this many, the others are strays
+PILE_UP_ROWS = 5  # beside a value that has fewer, a wide spacing may be chance
 TRACED_ROWS = 4096
 # A column is dead if its standard deviation is this fraction of those of at least so many like columns.
 DEAD_RATIO, LIKE_COLUMNS = 1e-6, 16
@@ -165,11 +166,10 @@ def resolutions_near(spacing: Spacing, means: np.ndarray) -> np.ndarray:
     resolutions = np.tile(spacing.resolutions, (len(means), 1))
     for column in np.flatnonzero(spacing.resolutions):
         seen = spacing.counts[column] > 0
-        values, repeats = spacing.values[column, seen], spacing.counts[column, seen] > WINDOW // 2
+        values, repeats = spacing.values[column, seen], spacing.counts[column, seen] >= PILE_UP_ROWS
         if len(values) < 2:
             continue
         spacings = np.concatenate([[np.inf], np.diff(values), [np.inf]])
-        # Beside a value that has only a few rows, a wide spacing may be chance.
         widths = np.where(repeats, np.minimum(spacings[:-1], spacings[1:]), 0)
         nearest = np.searchsorted((values[1:] + values[:-1]) / 2, means[:, column])
         resolutions[:, column] = np.maximum(resolutions[:, column], widths[nearest])

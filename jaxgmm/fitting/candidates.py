@@ -55,10 +55,9 @@ class Search:
     def data(self, source: ArraySource) -> Dataset:
         """Read once, for all the candidates."""
         if id(source) not in self.datasets:
-            summary = summarise(source, Devices(), None, bool(source.table.missing))
-            self.datasets[id(source)] = Dataset(
-                source, Devices(), summary, self.key, bool(source.table.missing)
-            )
+            missing = bool(source.table.missing)
+            summary = summarise(source, Devices(), None, missing)
+            self.datasets[id(source)] = Dataset(source, Devices(), summary, self.key, missing)
         return self.datasets[id(source)]
 
     def summary(self, source: ArraySource) -> Summary:

@@ -59,7 +59,7 @@ def _loop(batch: list[Initialised], callback: Callback | None) -> list[list[Run]
 
     def so_far() -> FitResult:
         best = max(runs[:restarts], key=lambda run: run.status.kept.objective)
-        estimate = finishing.unfinished(first.problem.options.trainer, best.status, first.settings)
+        estimate = finishing.without_last_update(first.problem.options.trainer, best.status, first.settings)
         return _result(first.problem, best, estimate)
 
     with devices.computing(dtype):

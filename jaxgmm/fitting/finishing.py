@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
     regularised: Any  # (K,)
 
 
-def unfinished(trainer: Trainer, status: ConvergenceState, settings: Settings) -> Estimate:
+def without_last_update(trainer: Trainer, status: ConvergenceState, settings: Settings) -> Estimate:
     """The loop's best model as it is."""
     model = status.kept.model
     regularised = model.xp.full(model.num_components, trainer.regularised)
@@ -47,7 +47,7 @@ def finished(
     last_update: Callable[[Stats], GMM | None],
 ) -> Estimate:
     """The loop's best model, after ``last_update`` if it needs one. That is the trainer's ``finish``."""
-    estimate = unfinished(trainer, status, settings)
+    estimate = without_last_update(trainer, status, settings)
     model, floors, xp = estimate.model, estimate.floors, estimate.model.xp
     undetermined = trainer.undetermined(model, independent_rows)
     if undetermined is None:

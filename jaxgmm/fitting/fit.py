@@ -150,7 +150,8 @@ def _fit(options: Options, source: Source, devices: Devices, progress: Progress)
     with reporter(progress) as report:
         problems = routed([prepare(options, read(options, source, devices))], devices.mesh is not None)
         warn_once_if_slow(problems, devices)
-        return drive(problems, report and (lambda so_far: report(so_far())))[0]
+        callback = None if report is None else lambda so_far: report(so_far())
+        return drive(problems, callback)[0]
 
 
 def start(

@@ -151,7 +151,7 @@ def _run(
             partial(last_update, trainer, as_key(key), fit.trainer_state),
         )
     else:  # there is no floor to lift, so the passes that would check for one need not be compiled
-        estimate = finishing.unfinished(trainer, status, settings)
+        estimate = finishing.without_last_update(trainer, status, settings)
     return FitResult(
         *(estimate.model, estimate.log_likelihood, history[1:], status.steps, status.converged),
         termination=status.termination,

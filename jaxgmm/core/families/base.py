@@ -144,24 +144,19 @@ class Family:
         def pooled_from(sample_variances: Array) -> Array:
             return pooled(self.volume, self.shape, sample_variances, floor, model.weights, model.variances)
 
-        if self.shape != "I":
-            return model.replace(variances=pooled_from(sample_variances))
-        # A column that was constant, and still is, has no part in a variance that all the others share.
-        is_constant = redundant_axes(model) & (xp.maximum(sample_variances, floor) <= REDUNDANT_VARIANCE).all(
-            -2
-        )
-        is_constant = (is_constant & ~is_constant.all(-1, keepdims=True))[..., None, :]
-
         def beside_constants() -> Array:
+            """A column that was constant, and still is, has no part in the variance that the others share."""
+            still_constant = (xp.maximum(sample_variances, floor) <= REDUNDANT_VARIANCE).all(-2)
+            is_constant = redundant_axes(model) & still_constant
+            is_constant = (is_constant & ~is_constant.all(-1, keepdims=True))[..., None, :]
             varying = (~is_constant).astype(model.dtype)
             means = (varying * sample_variances).sum(-1, keepdims=True) / varying.sum(-1, keepdims=True)
             variances = pooled_from(xp.where(is_constant, means, sample_variances))
             return xp.where(is_constant, REDUNDANT_VARIANCE, variances)
 
-        has_constants = any_in_batch(is_constant.any())
-        return model.replace(
-            variances=cond(has_constants, beside_constants, lambda: pooled_from(sample_variances))
-        )
+        has_constants = self.shape == "I" and any_in_batch(redundant_axes(model).any())
+        variances = cond(has_constants, beside_constants, lambda: pooled_from(sample_variances))
+        return model.replace(variances=variances)
 
     def floor_ratios(self, model: GMM, floor: Array) -> Array:
         """(K, D) the floor over the variance, in each direction in which ``clamp`` compares them."""

@@ -37,9 +37,7 @@ if TYPE_CHECKING:
 
 # A matrix that was raised to the floor lies within rounding of it, and need not be raised again.
 NEARLY = 1 - 2.0**-10
-FAR_BELOW = (
-    0.9  # a floor with less than this fraction holds nothing up, so its exact fraction does not matter
-)
+FAR_BELOW = 0.9  # a floor below this ratio to the variance holds nothing up, so a bound on it will do
 
 
 class MatrixFamily(Family):
@@ -80,7 +78,7 @@ class MatrixFamily(Family):
         )
 
     def _axis_ratios(self, model: GMM, floor: Array) -> Array:
-        """Their sum bounds the floor's fraction in any direction, and usually spares a factorisation."""
+        """Their sum bounds the floor's ratio in any direction, and usually spares a factorisation."""
         return diagonal_along_axes(model, self._bounds(floor)) / model.variances
 
     def _bounds(self, floor: Array) -> Array:

@@ -35,10 +35,8 @@ class Compiled:
         self.most_rows = int(np.max(-(-np.array(first.data.summary.rows_by_process) // counts)))
 
     def _runs(self, log_likelihoods: Any) -> list[Run]:
-        (statuses, log_likelihoods), states = (
-            to_host((self.fits.status, log_likelihoods)),
-            self.fits.trainer_state,
-        )
+        statuses, log_likelihoods = to_host((self.fits.status, log_likelihoods))
+        states = self.fits.trainer_state
 
         def state(index: tuple[int, ...]) -> Any:
             return _member(jax.device_get(states), index)
