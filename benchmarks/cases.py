@@ -12,12 +12,29 @@ import jax
 import numpy as np
 import peers
 from estimator import Shape, predictions, product_speed, steps
-from harness import GMMX, OURS, SKLEARN, Bench, Frames, Row, interleaved, label, timer
+from harness import (
+    ACCELERATOR_STEPS,
+    GMMX,
+    OURS,
+    SKLEARN,
+    TORCHGMM,
+    Bench,
+    Frames,
+    Row,
+    interleaved,
+    label,
+    timer,
+)
 
 import jaxgmm
 
 SHAPES = [(8192, 12, 32), (131072, 39, 64), (131072, 60, 512)]
-ACCELERATOR_SHAPE = (1_000_000, 128, 1024)
+ACCELERATOR_SHAPES = [
+    Shape("diag", 131072, 39, 64),
+    Shape("diag", 4_000_000, 16, 64),
+    Shape("diag", 1_000_000, 128, 1024),
+    Shape("full", 1_000_000, 32, 64),
+]
 
 
 def _stepper(x: np.ndarray, start: jaxgmm.GMM, **options: Any) -> Callable[[int], Any]:
@@ -27,17 +44,48 @@ def _stepper(x: np.ndarray, start: jaxgmm.GMM, **options: Any) -> Callable[[int]
 
 
 def compiled(bench: Bench) -> Iterator[Row]:
-    """One compiled EM step in float32, beside gmmx; on an accelerator, at a larger shape too."""
-    for rows, columns, k in SHAPES if bench.on_cpu else [*SHAPES, ACCELERATOR_SHAPE]:
-        x = (bench.frames if rows < 1e6 else Frames()).take(rows, columns)
+    """One compiled EM step in float32, beside gmmx."""
+    for rows, columns, k in SHAPES:
+        x = bench.frames.take(rows, columns)
         start = jaxgmm.start(0, x, k)
         fits = {OURS: _stepper(x, start)}
-        if peers.HAS_GMMX and (x.size * k < peers.GMMX_MOST_NUMBERS or not bench.on_cpu):
+        if peers.HAS_GMMX and x.size * k < peers.GMMX_MOST_NUMBERS:
             fits[GMMX] = peers.gmmx_steps(x, start)
         row = bench.steps(f"compiled diagonal step, {label(rows, columns, k)}", fits, x.size * k)
         speed = Shape("diag", rows, columns, k).operations() / row.seconds[OURS]
         row.facts["share of matrix-product speed"] = speed / product_speed("float32", bench.on_cpu)
         yield row
+
+
+def _runs(library: str, fit: Callable[[int], Any]) -> bool:
+    """A peer may run out of memory, or stop early, without ending the benchmark."""
+    try:
+        jax.block_until_ready(fit(1 + ACCELERATOR_STEPS))
+    except RuntimeError as error:
+        print(f"{library} is left out: {str(error)[:200]}")
+        return False
+    return True
+
+
+def accelerator(bench: Bench) -> Iterator[Row]:
+    """Large EM steps in float32, beside gmmx and torchgmm, and then the default fit of each shape."""
+    for shape in () if bench.on_cpu else ACCELERATOR_SHAPES:
+        x = Frames().take(shape.rows, shape.columns)
+        start = jaxgmm.start(0, x, shape.k, covariance=shape.covariance)
+        fits = {OURS: _stepper(x, start)}
+        if peers.HAS_GMMX:
+            fits[GMMX] = peers.gmmx_steps(x, start)
+        if peers.HAS_TORCHGMM and bench.platform == "gpu":
+            fits[TORCHGMM] = peers.torchgmm_steps(x, start)
+        name = f"{shape.covariance}, {label(*shape[1:])}"
+        fits = {library: fit for library, fit in fits.items() if library == OURS or _runs(library, fit)}
+        row = bench.steps(f"step, {name}", fits, x.size * shape.k)
+        speed = shape.operations() / row.seconds[OURS]
+        row.facts["share of matrix-product speed"] = speed / product_speed("float32", on_cpu=False)
+        yield row
+        yield bench.compare(
+            f"default fit, {name}", partial(jaxgmm.fit, x, shape.k, covariance=shape.covariance)
+        )
 
 
 def families(bench: Bench) -> Iterator[Row]:
@@ -213,6 +261,7 @@ GROUPS = {
         steps,
         predictions,
         compiled,
+        accelerator,
         families,
         trainers,
         core,

@@ -17,8 +17,9 @@ from rich.text import Text
 
 from jaxgmm.runtime.threads import cores
 
-OURS, SKLEARN, GMMX = "jaxgmm", "scikit-learn", "gmmx"
+OURS, SKLEARN, GMMX, TORCHGMM = "jaxgmm", "scikit-learn", "gmmx", "torchgmm"
 SETTLING_SECONDS = 0.1  # BLAS's threads spin after a call, which would take a core from the next library
+ACCELERATOR_STEPS = 50  # enough to outweigh the noise of preparing a fit on the host
 CEPSTRA = 12  # the first columns of speech frames
 
 
@@ -111,6 +112,8 @@ class Bench:
         """``work`` is rows x parameters: each side runs for roughly half a second."""
         first = seconds(lambda: fits[OURS](1)) - seconds(lambda: fits[OURS](1))
         counts = {name: max(2, int((2e8 if name in (SKLEARN, GMMX) else 3e9) / work)) for name in fits}
+        if not self.on_cpu:
+            counts = dict.fromkeys(fits, ACCELERATOR_STEPS)
         timers = {name: step_timer(fit, counts[name]) for name, fit in fits.items()}
         return Row(case, interleaved(timers, self.repeats), max(0.0, first))
 

@@ -10,7 +10,9 @@ import numpy as np
 
 import jaxgmm
 
-HAS_SKLEARN, HAS_GMMX = (find_spec(name) is not None for name in ("sklearn", "gmmx"))
+HAS_SKLEARN, HAS_GMMX, HAS_TORCHGMM = (
+    find_spec(name) is not None for name in ("sklearn", "gmmx", "torchgmm")
+)
 GMMX_MOST_NUMBERS = 5e8  # it holds rows x components x columns at once
 
 
@@ -43,8 +45,9 @@ def estimator_options(start: jaxgmm.GMM, dtype: Any) -> dict[str, Any]:
 def gmmx_steps(x: np.ndarray, start: jaxgmm.GMM) -> Callable[[int], Any]:
     from gmmx import EMFitter, GaussianMixtureModelJax
 
+    covariances = start.variances if start.covariance == "diag" else jaxgmm.covariances(start)
     model = GaussianMixtureModelJax.from_squeezed(
-        means=start.means, covariances=start.variances, weights=start.weights, covariance_type="diag"
+        means=start.means, covariances=covariances, weights=start.weights, covariance_type=start.covariance
     )
     rows = jax.device_put(x)
 
@@ -53,5 +56,29 @@ def gmmx_steps(x: np.ndarray, start: jaxgmm.GMM) -> Callable[[int], Any]:
         if int(result.n_iter) != steps:
             raise RuntimeError(f"gmmx stopped after {result.n_iter} of {steps} steps")
         return result
+
+    return run
+
+
+def torchgmm_steps(x: np.ndarray, start: jaxgmm.GMM) -> Callable[[int], Any]:
+    """On a CUDA device."""
+    import torch
+    from torchgmm.bayes import GaussianMixture
+
+    rows, means = torch.tensor(x, device="cuda"), torch.tensor(np.asarray(start.means))
+
+    def run(steps: int) -> Any:
+        mixture = GaussianMixture(
+            start.num_components,
+            covariance_type=start.covariance,
+            init_means=means,
+            convergence_tolerance=0,
+            covariance_regularization=1e-2,
+            batch_size=-(-len(x) // 2),  # with one batch, it makes two passes a step
+            trainer_params={"max_epochs": steps, "accelerator": "gpu", "enable_progress_bar": False},
+        ).fit(rows)
+        if mixture.num_iter_ != steps:
+            raise RuntimeError(f"torchgmm stopped after {mixture.num_iter_} of {steps} steps")
+        return mixture.nll_
 
     return run

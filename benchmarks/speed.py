@@ -27,6 +27,7 @@ app = typer.Typer(add_completion=False, help=__doc__)
 def run(
     only: Annotated[list[str] | None, typer.Option(help=f"Groups, of {', '.join(GROUPS)}.")] = None,
     frames: Annotated[Path | None, typer.Option(help="Real rows as .npy, at least 200,000 x 60.")] = None,
+    platform: Annotated[str | None, typer.Option(help="Only this one: cpu, gpu or tpu.")] = None,
     repeats: int = 3,
     json_path: Annotated[Path | None, typer.Option("--json")] = None,
     chart: Path | None = None,
@@ -35,6 +36,7 @@ def run(
     if unknown := set(only or ()) - set(GROUPS):
         raise typer.BadParameter(f"no group {min(unknown)!r}; there are {', '.join(GROUPS)}")
     packages = ["jaxgmm", "jax"] + ["scikit-learn"] * peers.HAS_SKLEARN + ["gmmx"] * peers.HAS_GMMX
+    packages += ["torchgmm"] * peers.HAS_TORCHGMM
     report: dict[str, Any] = {
         "machine": processor(),
         "frames": str(Frames(frames)),
@@ -48,7 +50,8 @@ def run(
         "rows": [],
     }
     typer.echo("; ".join(f"{name}: {value}" for name, value in report.items() if name != "rows"))
-    for device in {d.device_kind: d for d in [*jax.devices("cpu"), *jax.devices()][::-1]}.values():
+    devices = jax.devices(platform) if platform else [*jax.devices("cpu"), *jax.devices()]
+    for device in {d.device_kind: d for d in devices[::-1]}.values():
         bench = Bench(Frames(frames), repeats, device.platform)
         for name in only or GROUPS:
             before = len(report["rows"])

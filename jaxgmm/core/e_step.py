@@ -76,13 +76,16 @@ def block_statistics(parameterisation: Parameterisation, rows: Array, weights: A
     log_joint, features = parameterisation.log_joint(columns)
     exponentials, totals, log_densities = normalise(log_joint)
     log_likelihood = xp.where(counted, weights * log_densities, 0).sum()
+    total_weight = xp.where(
+        counted, weights, 0
+    ).sum()  # like the other sums, it varies as the rows are sharded
     if parameterisation.moments is None:
-        return Accumulator(log_likelihood, weights.sum())
+        return Accumulator(log_likelihood, total_weight)
 
     # The weighted responsibilities are `exponentials * weights / totals`. Their factors go apart, since it
     # is often cheaper to scale the features.
     moments = parameterisation.moment_sums(exponentials, weights / totals, features)
-    return Accumulator(log_likelihood, weights.sum(), **moments)
+    return Accumulator(log_likelihood, total_weight, **moments)
 
 
 def accumulate(

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgmm.runtime.arrays import ON_HOST, is_traced
 from jaxgmm.runtime.compilation import compiled
-from jaxgmm.runtime.platforms import is_forked, on_cpu
+from jaxgmm.runtime.platforms import is_forked, refuse_if_forked
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,7 +24,11 @@ NARROWED = (
 
 
 def _as_numpy(leaf: Any) -> Any:
-    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+    if not isinstance(leaf, jax.Array):
+        return leaf
+    if is_forked() and any(device.platform != "cpu" for device in leaf.devices()):
+        refuse_if_forked()  # the accelerator's driver does not survive a fork either
+    return np.asarray(leaf)
 
 
 def to_host(tree: Any) -> Any:
@@ -89,12 +93,12 @@ def jitted(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
 
 def runs_on_host(tree: Any) -> bool:
-    """Whether its JAX arrays are concrete, small and on a CPU, so that work on them is quickest in NumPy."""
+    """Whether its JAX arrays are concrete, small and unsharded, so that NumPy is quickest."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     if is_traced(arrays):
         return False
     near = all(array.is_fully_addressable and array.sharding.num_devices == 1 for array in arrays)
-    return is_forked() or (near and sum(array.size for array in arrays) <= MOST_EAGER_NUMBERS and on_cpu())
+    return is_forked() or (near and sum(array.size for array in arrays) <= MOST_EAGER_NUMBERS)
 
 
 def call(function: Callable[..., R], compiles: bool, *arrays: Any, **static: Any) -> R:

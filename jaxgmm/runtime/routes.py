@@ -28,10 +28,15 @@ def compiles_scoring(
         return False
     seconds = pass_seconds(rows, models.weights.size, models.num_dimensions, models.family.own_axes, fused)
     python = PYTHON_A_SCORE * calls * (models.weights.size // models.num_components)
-    if missing and models.axes is not None:  # NumPy can size each matrix by its row's missing values
-        return compiles(False)
+    if missing and models.axes is not None and prefers_numpy_for_missing():
+        return False
     return compiles(python + PASS_SHARE * seconds > COMPILING_A_PASS)
 
 
+def prefers_numpy_for_missing() -> bool:
+    """NumPy can size each matrix by its row's missing values. Only an accelerator makes up for that."""
+    return is_forked() or on_cpu()
+
+
 def compiles(large: bool) -> bool:
-    return not is_forked() and (large or not on_cpu())
+    return large and not is_forked()

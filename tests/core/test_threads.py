@@ -18,11 +18,11 @@ pytestmark = pytest.mark.skipif(
 PROGRAM = """
 import contextlib, os, numpy, threadpoolctl, jaxgmm
 x = numpy.ones((200_000, 16), "f4")
-model = jaxgmm.GMM(numpy.full(16, 1 / 16), x[:16], x[:16])
+model = jaxgmm.runtime.dispatch.to_host(jaxgmm.GMM(numpy.full(16, 1 / 16), x[:16], x[:16]))
 for limit in ({limit}, contextlib.nullcontext):
     with limit():
         before = set(os.listdir("/proc/self/task"))
-        jaxgmm.core.densities.log_prob(jaxgmm.runtime.dispatch.to_host(model), x)
+        jaxgmm.core.densities.log_prob(model, x)
         print(len(set(os.listdir("/proc/self/task")) - before))
 """
 

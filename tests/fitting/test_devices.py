@@ -53,8 +53,9 @@ def test_fit_many_shares_the_fits_among_devices(mesh):
     assert jaxgmm.score([result.model for result in results], arrays[2]).argmax() == 2
 
 
-def test_e_step_under_the_caller_s_own_shard_map(mesh):
-    model, x, rows = random_model("tied"), clusters(rows=40_000), jax.P(("a", "b"))
+@pytest.mark.parametrize("length", [400, 40_000], ids=["one block", "several"])
+def test_e_step_under_the_caller_s_own_shard_map(mesh, length):
+    model, x, rows = random_model("tied"), clusters(rows=length), jax.P(("a", "b"))
 
     def counts(x):
         return jax.lax.psum(jaxgmm.e_step(model, x).counts, ("a", "b"))

@@ -73,14 +73,15 @@ def test_float64_fits_leave_a_tpu_for_its_host(on_a_tpu, monkeypatch):
 
     monkeypatch.setattr(programs, "advance", noted)
     x, start = clusters(dtype=np.float64), random_model("diag")
-    jaxgmm.fit(x, 3, start=start)
-    assert jaxgmm.fit(x, 3, start=start, weights=np.full(900, 1e-20)).model.dtype == np.float64
+    jaxgmm.fit(x, 3, start=start, compiled=True)
+    light = np.full(900, 1e-20)
+    assert jaxgmm.fit(x, 3, start=start, weights=light, compiled=True).model.dtype == np.float64
     assert places == {"float32": {on_a_tpu}, "float64": {jax.devices("cpu")[0]}}
 
 
 def test_float64_models_are_not_scored_on_a_tpu(on_a_tpu):
     model = dispatch.to_host(random_model("diag"))
-    assert compiles_scoring(model, 100) and not compiles_scoring(model.astype(np.float64), 10**9)
+    assert compiles_scoring(model, 10**10) and not compiles_scoring(model.astype(np.float64), 10**10)
 
 
 def test_a_mesh_of_tpus_stays_in_float32(monkeypatch):
@@ -102,3 +103,12 @@ def test_an_accelerator_s_segment_sums_are_right_and_scatter_nothing(shape):
     assert (
         "stablehlo.scatter" not in jax.export.export(summed, platforms=["cuda"])(values, labels).mlir_module()
     )
+
+
+def test_small_jobs_compile_nothing_beside_an_accelerator(on_a_tpu, compilations):
+    x = clusters()
+    model = jaxgmm.select(x, [2, 3], covariance=["diag", "full"]).model
+    jaxgmm.m_step(jaxgmm.e_step(jaxgmm.fit(x, 3).model, x))
+    jaxgmm.predict(model, jaxgmm.sample(0, model, 10))
+    jaxgmm.covariances(model)
+    assert compilations == []

@@ -166,7 +166,8 @@ def in_a_worker(answers, stats):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_nothing_hangs_in_a_forked_worker():
     jax.block_until_ready(jnp.ones(3) + 1)
-    stats = jaxgmm.e_step(jaxgmm.stack([random_model("diag")] * 2), clusters())
+    with jax.default_device(jax.devices("cpu")[0]):
+        stats = jaxgmm.e_step(jaxgmm.stack([random_model("diag")] * 2), clusters())
     context = multiprocessing.get_context("fork")
     worker = context.Process(target=in_a_worker, args=(answers := context.Queue(), stats))
     worker.start()
@@ -175,3 +176,23 @@ def test_nothing_hangs_in_a_forked_worker():
     finally:
         worker.kill()
     assert found[:2] == [(360_000, 5), 903] and "spawn" in found[2]
+
+
+def scoring_in_a_worker(answers, model):
+    try:
+        jaxgmm.log_prob(model, clusters())
+    except RuntimeError as error:
+        answers.put(str(error))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_refuses_a_model_on_an_accelerator():
+    if jax.default_backend() == "cpu":
+        pytest.skip("there is no accelerator")
+    context, model = multiprocessing.get_context("fork"), jax.device_put(random_model("diag"))
+    worker = context.Process(target=scoring_in_a_worker, args=(answers := context.Queue(), model))
+    worker.start()
+    try:
+        assert "spawn" in answers.get(timeout=20)
+    finally:
+        worker.kill()

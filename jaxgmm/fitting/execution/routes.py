@@ -10,7 +10,7 @@ from jaxgmm.core.families import FAMILIES
 from jaxgmm.protocols import name_of, runs_eagerly
 from jaxgmm.runtime import native
 from jaxgmm.runtime.platforms import is_forked
-from jaxgmm.runtime.routes import PASS_SHARE, compiles, pass_seconds
+from jaxgmm.runtime.routes import PASS_SHARE, compiles, pass_seconds, prefers_numpy_for_missing
 
 if TYPE_CHECKING:
     from jaxgmm.fitting.problem import Problem
@@ -36,12 +36,9 @@ def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["
     options = problems[0].options
     must_compile = needs_devices or not runs_eagerly(options.trainer)
     if options.compiled is None:
-        # NumPy can size each matrix by its row's missing values, which compiled code cannot.
-        is_large = _eager_overhead(problems) > COMPILING_A_FIT and not options.missing
-        # Each of `select`'s candidates needs programs of its own, so small ones stay off an accelerator too.
-        is_small_candidate = options.is_candidate and not is_large
-        compile_loop = must_compile or (compiles(is_large) and not is_small_candidate)
-        compile_start = compile_loop and compiles(is_large and len(problems) > 1)
+        is_large = _eager_overhead(problems) > COMPILING_A_FIT
+        pays = compiles(is_large) and not (options.missing and prefers_numpy_for_missing())
+        compile_loop, compile_start = must_compile or pays, pays and len(problems) > 1
     elif must_compile and not options.compiled:
         cause = (
             "a mesh is given" if needs_devices else f"{name_of(options.trainer)} does not set eager = True"
@@ -68,9 +65,10 @@ def warn_once_if_slow(problems: Sequence["Problem"], devices: "Devices") -> None
     """At the first large fit on a CPU without the kernel: an installer does not say that it left it out."""
     if sum(fit_pass_seconds(problem, fused=False) for problem in problems) < LARGE_PASS:
         return
-    if not is_forked() and devices.platform != "cpu":
+    is_compiled = any(problem.compiled_loop for problem in problems)
+    if is_compiled and not is_forked() and devices.platform != "cpu":
         return
-    reason = native.why_missing(compiled=any(problem.compiled_loop for problem in problems))
+    reason = native.why_missing(is_compiled)
     if reason and not next(_slow_fits):
         message = f"jaxgmm is fitting without its CPU kernel, several times more slowly: {reason}"
         warnings.warn(
