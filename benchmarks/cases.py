@@ -13,7 +13,6 @@ import numpy as np
 import peers
 from estimator import Shape, predictions, product_speed, steps
 from harness import (
-    ACCELERATOR_STEPS,
     GMMX,
     OURS,
     SKLEARN,
@@ -55,16 +54,6 @@ def compiled(bench: Bench) -> Iterator[Row]:
         speed = Shape("diag", rows, columns, k).operations() / row.seconds[OURS]
         row.facts["share of matrix-product speed"] = speed / product_speed("float32", bench.on_cpu)
         yield row
-
-
-def _runs(library: str, fit: Callable[[int], Any]) -> bool:
-    """A peer may run out of memory, or stop early, without ending the benchmark."""
-    try:
-        jax.block_until_ready(fit(1 + ACCELERATOR_STEPS))
-    except RuntimeError as error:
-        print(f"{library} is left out: {str(error)[:200]}")
-        return False
-    return True
 
 
 def accelerator(bench: Bench) -> Iterator[Row]:
