@@ -62,12 +62,11 @@ def accelerator(bench: Bench) -> Iterator[Row]:
         x = Frames().take(shape.rows, shape.columns)
         start = jaxgmm.start(0, x, shape.k, covariance=shape.covariance)
         fits = {OURS: _stepper(x, start)}
-        if peers.HAS_GMMX:
+        if peers.HAS_GMMX and x.size * shape.k < peers.GMMX_MOST_ON_ACCELERATOR:
             fits[GMMX] = peers.gmmx_steps(x, start)
         if peers.HAS_TORCHGMM and bench.platform == "gpu":
             fits[TORCHGMM] = peers.torchgmm_steps(x, start)
         name = f"{shape.covariance}, {label(*shape[1:])}"
-        fits = {library: fit for library, fit in fits.items() if library == OURS or _runs(library, fit)}
         row = bench.steps(f"step, {name}", fits, x.size * shape.k)
         speed = shape.operations() / row.seconds[OURS]
         row.facts["share of matrix-product speed"] = speed / product_speed("float32", on_cpu=False)

@@ -13,7 +13,7 @@ import jaxgmm
 HAS_SKLEARN, HAS_GMMX, HAS_TORCHGMM = (
     find_spec(name) is not None for name in ("sklearn", "gmmx", "torchgmm")
 )
-GMMX_MOST_NUMBERS = 5e8  # it holds rows x components x columns at once
+GMMX_MOST_NUMBERS, GMMX_MOST_ON_ACCELERATOR = 5e8, 1e10  # it holds rows x components x columns at once
 
 
 def sklearn_mixture(n_components: int, covariance_type: str = "diag", **options: Any) -> Any:
