@@ -236,7 +236,7 @@ class Trainer:
 
         def renew(key: Array, stats: Stats) -> GMM:
             model = self.update(key, stats)
-            return reseed(to_host(model) if arrays.is_eager(key) else model)
+            return reseed(to_host(model) if model.xp is not stats.model.xp else model)
 
         count = len(stats.counts)
         if count == 1:

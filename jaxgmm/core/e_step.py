@@ -98,11 +98,15 @@ def accumulate(
     if missing:
         return _accumulate_with_missing(model, x, weights, moments, copies)
     in_kernel = partial(kernel.accumulate, moments=moments)
-    in_blocks = partial(_accumulate_blocks, moments=moments)
+    in_blocks = partial(accumulate_in_blocks, moments=moments)
     return kernel_or_portable(in_kernel, in_blocks, model, x, weights, copies=copies)
 
 
-def _accumulate_blocks(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Accumulator:
+def accumulate_in_blocks(
+    model: GMM, x: Array, weights: Array, moments: str | None, copies: int
+) -> Accumulator:
+    """The portable pass, for one model."""
+
     def run(parameterisation: Parameterisation) -> Accumulator:
         rows = block_rows(copies * parameterisation.width)
         sums = sum_blocks(partial(block_statistics, parameterisation), x, weights, rows)

@@ -74,8 +74,8 @@ def resolved_floor(model: GMM, floor: Array | float | None) -> Array:
         return resolution
     lowest = xp.asarray(floor, model.dtype)
     if lowest.ndim == resolution.ndim - 1:  # a stack's members may each have their own
-        return xp.maximum(resolution, lowest[..., None, :])
-    return xp.maximum(resolution, xp.broadcast_to(lowest, resolution.shape))
+        lowest = lowest[..., None, :]
+    return xp.maximum(resolution, lowest[(None,) * (resolution.ndim - lowest.ndim)])
 
 
 @jitted()
@@ -102,10 +102,10 @@ def clamp(model: GMM, floor: Array | float | None = None) -> GMM:
 def admissible(model: GMM, floors: Floors) -> GMM:
     """A trainer's model or stack as a true mixture above the floors, so that likelihoods compare."""
     model = model.replace(weights=model.weights / model.weights.sum(-1, keepdims=True))
-    floor = floors.directions
+    floor = floors.directions[None]
     if model.axes is None:  # with axes, only the M-step can hold a column's variance up
-        floor = model.xp.maximum(floor[None], floors.columns)
-    return clamp(model, model.xp.broadcast_to(floor, model.means.shape))
+        floor = model.xp.maximum(floor, floors.columns)
+    return model.family.clamp(model, resolved_floor(model, floor[None] if model.is_stack else floor))
 
 
 @jitted()

@@ -56,6 +56,7 @@ class Settings(NamedTuple):
     max_steps: Any
     tolerance: Any
     patience: Any
+    is_default: Any  # whether the tolerance is the default, which follows the size of the model
 
 
 class Iterate(NamedTuple):
@@ -70,7 +71,7 @@ class StepInfo(NamedTuple):
     iterate: Iterate
     accepted: Array  # false if the trainer rejected it as a trial, or it is not finite
     not_finite: Array
-    predicted_gain: Array  # from moving the weights and means; -1 if the objective is not the likelihood
+    predicted_gains: Array  # (K,) from moving each weight and mean; -1 unless the objective is the likelihood
 
 
 class Progress(NamedTuple):
@@ -104,8 +105,10 @@ class ConvergenceState(NamedTuple):
         return self.termination == Termination.CONVERGED.value
 
 
-def default_tolerance(trainer: Trainer, k: int, dims: int) -> float:
-    return TOLERANCE_PER_COORDINATE * k * dims if trainer.tolerance is None else trainer.tolerance
+def resolved_tolerance(tolerance: Any, trainer: Trainer, k: int, dims: int) -> tuple[Any, np.bool_]:
+    """The caller's, or else the trainer's, or else the default; and whether it is the default."""
+    given = trainer.tolerance if tolerance is None else tolerance
+    return TOLERANCE_PER_COORDINATE * k * dims if given is None else given, np.bool_(given is None)
 
 
 def progress_in_objective(state: ConvergenceState, info: StepInfo, is_population: bool) -> Progress:
@@ -143,7 +146,9 @@ def updated(
     """The state after one more pass. While the trainer is ``unfinished``, only ``max_steps`` ends the fit."""
     tolerance, steps = settings.tolerance, state.steps + 1
     zero, no_steps = 0 * tolerance, 0 * steps
+    predicted_gain = info.predicted_gains.sum()
     enough = tolerance * settings.patience.astype(tolerance.dtype)
+    enough *= choose(settings.is_default, _moving_share(info), zero + 1)
     gain = state.idle_gain + progress.gain
     advanced = gain > enough
     # Patience begins when the trainer has finished: the end of a schedule may move a model that had rested.
@@ -151,14 +156,14 @@ def updated(
 
     # A single step decides for a fit that has plainly arrived, or that is about to be cut short.
     out_of_steps = steps >= settings.max_steps
-    at_optimum = (info.predicted_gain >= 0) & (info.predicted_gain < AT_OPTIMUM * tolerance)
+    at_optimum = (predicted_gain >= 0) & (predicted_gain < AT_OPTIMUM * tolerance)
     settled = (idle_steps >= settings.patience) | (
         (at_optimum | out_of_steps) & (progress.change < tolerance)
     )
     settled &= (tolerance > 0) & ~(info.not_finite | unfinished)
 
     initial_gain = choose(advanced, zero, state.initial_predicted_gain)
-    initial_gain = choose(steps == 0, info.predicted_gain, initial_gain)
+    initial_gain = choose(steps == 0, predicted_gain, initial_gain)
     termination = no_steps + Termination.RUNNING.value
     for reason, holds in (  # a later reason overrides an earlier one
         (Termination.MAX_STEPS, out_of_steps),
@@ -182,13 +187,23 @@ def updated(
     )
 
 
+def _moving_share(info: StepInfo) -> Array:
+    """The share of the default tolerance that the components still moving would have if fitted alone.
+
+    Those that have arrived lend them none, or a slow pair among many clear clusters would go unnoticed.
+    """
+    weights, gains = info.iterate.model.weights, abs(info.predicted_gains)
+    moving = (gains >= AT_OPTIMUM * gains.sum() * weights).astype(weights.dtype)
+    return matmul(moving, weights) * moving.sum() / len(weights)
+
+
 def predicted_gains(stats: Stats) -> Array:
-    """(S,) the mean log-likelihood that each of a stack would gain by an M-step of its weights and means."""
+    """(S, K) the mean log-likelihood that an M-step of each component's weight and mean would gain."""
     model, totals = stats.model, stats.total_weight[:, None]
     shifts = stats.first / safe_counts(stats)
     from_means = (shifts * stats.first / model.variances).sum(-1) / (2 * totals)
     from_weights = 2 * ((stats.counts / totals) ** 0.5 - model.weights**0.5) ** 2
-    return (from_means + from_weights).sum(-1)
+    return from_means + from_weights
 
 
 def _movement(old: GMM, new: GMM) -> Array:

@@ -168,13 +168,13 @@ class Loop:
 
         best = objectives.argmax()
         raises_likelihood = finite[best] & (objectives[best] == likelihoods[best]) & (stated is not None)
-        predicted_gain = cond(
+        predicted_gains = cond(
             raises_likelihood,
             lambda: convergence.predicted_gains(stats)[best],
-            lambda: -xp.ones((), models.dtype),
+            lambda: -xp.ones(models.num_components, models.dtype),
         )
         iterate = Iterate(models[best], likelihoods[best], objectives[best])
-        return StepInfo(iterate, finite[best] & ~rejected, ~finite[best] & ~rejected, predicted_gain)
+        return StepInfo(iterate, finite[best] & ~rejected, ~finite[best] & ~rejected, predicted_gains)
 
     def _step(self, key: Array, trainer_state: Any, stats: Stats, measured: Any) -> Any:
         """The trainer's next state, in the dtypes of this one."""

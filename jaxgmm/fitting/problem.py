@@ -18,7 +18,7 @@ from jaxgmm.data.dataset import Dataset, Subsample
 from jaxgmm.data.redundancy import Redundancy
 from jaxgmm.data.samples import StratifiedSample
 from jaxgmm.data.sources import even_blocks, stream_block_rows
-from jaxgmm.fitting.convergence import Settings, default_tolerance
+from jaxgmm.fitting.convergence import Settings, resolved_tolerance
 from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.wrappers import as_run
 from jaxgmm.protocols import Trainer
@@ -85,9 +85,10 @@ class Problem:
 
     def settings(self) -> Settings:
         """The loop's floors and limits, in this problem's dtype."""
-        options, tolerance = self.options, self.options.tolerance
-        if tolerance is None:
-            tolerance = default_tolerance(options.trainer, options.k, self.data.dims)
+        options = self.options
+        tolerance, is_default = resolved_tolerance(
+            options.tolerance, options.trainer, options.k, self.data.dims
+        )
         return Settings(
             floors=Floors(*(floor.astype(self.dtype) for floor in self._floors())),
             resolutions=self.subsample.spacing.resolutions.astype(self.dtype),
@@ -95,6 +96,7 @@ class Problem:
             max_steps=np.int32(options.max_steps),
             tolerance=self.dtype.type(tolerance),
             patience=np.int32(options.patience or options.trainer.patience),
+            is_default=is_default,
         )
 
     def _floors(self) -> Floors:

@@ -18,7 +18,7 @@ from jaxgmm.data.rows import traced_rows, traced_weights
 from jaxgmm.data.tables import read_table
 from jaxgmm.data.validation import as_key_words
 from jaxgmm.fitting import finishing
-from jaxgmm.fitting.convergence import Settings, default_tolerance
+from jaxgmm.fitting.convergence import Settings, resolved_tolerance
 from jaxgmm.fitting.loop import Loop
 from jaxgmm.fitting.options import check_serves, checked_missing, resolved_trainer
 from jaxgmm.fitting.results import FitResult
@@ -95,8 +95,6 @@ def run(
         raise ValueError(
             f"starts must be a stack of {trainer.num_starts} models for this trainer; got {given}"
         )
-    if tolerance is None:
-        tolerance = default_tolerance(trainer, starts.num_components, starts.num_dimensions)
     max_steps = trainer.max_steps if max_steps is None else max_steps
     x = x if isinstance(x, Array) else read_table(x, expected=starts.columns, missing=missing).rows
     result = _run(
@@ -136,8 +134,11 @@ def _run(
     else:
         floors = Floors.given(jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:]), k)
     rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
+    tolerance, is_default = resolved_tolerance(tolerance, trainer, k, starts.num_dimensions)
     tolerance = jnp.asarray(tolerance, x.dtype)
-    settings = Settings(floors, spacing.resolutions, rows, max_steps, tolerance, jnp.int32(trainer.patience))
+    settings = Settings(
+        floors, spacing.resolutions, rows, max_steps, tolerance, jnp.int32(trainer.patience), is_default
+    )
     loop = Loop(trainer, missing=missing)
     fit, history = loop.run(loop.init(key, starts, settings), x, weights, max_steps + 1, max_steps + 1)
     status, history = fit.status, jnp.where(history > -jnp.inf, history, jnp.nan)

@@ -157,7 +157,8 @@ def select(
         learnt = family is not None and family_named(family).learnt_axes
         search.offer((family, k), ({"trainer": family} if learnt else {}) | options)
 
-    fits, scores = compare(search, whole, keys, criterion, roughly=lists_families or len(keys) > len(sizes))
+    roughly = lists_families or len(keys) > len(sizes)
+    fits, scores = compare(search, whole, keys, criterion, roughly, by_size=not lists_families)
     best_of: Any = partial(max if criterion == "held-out" else min, key=scores.__getitem__)
     best = best_of(scores)
     winner = fits[best]

@@ -274,7 +274,8 @@ def segment_sum(values: Any, labels: Any, count: int) -> Any:
         scattered = partial(jax.ops.segment_sum, num_segments=count)
         ordered = partial(_ordered_segment_sum, count=count)
         return lax.platform_dependent(values, labels, cpu=scattered, default=ordered)
-    order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels, minlength=count)
+    order = np.argsort(np.asarray(labels, np.min_scalar_type(count)), kind="stable")  # a radix sort
+    sizes = np.bincount(labels, minlength=count)
     sums = np.zeros((count, *np.shape(values)[1:]), np.result_type(values))
     sums[sizes > 0] = np.add.reduceat(np.take(values, order, 0), (np.cumsum(sizes) - sizes)[sizes > 0])
     return sums

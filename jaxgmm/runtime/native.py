@@ -175,7 +175,7 @@ def run(job: Job, shape: tuple[int, ...], arrays: list[Any], axes: int = 0, prod
 
 
 def seed_rows(draws: Array, z: Array, weights: Array) -> Array:
-    return run(Job.SEEDS, draws.shape[:1], [z, weights, draws])
+    return run(Job.SEEDS, draws.shape[:-1], [z, weights, draws])
 
 
 def threefry(key: np.ndarray, first: int, count: int) -> np.ndarray:

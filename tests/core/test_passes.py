@@ -164,7 +164,7 @@ def test_statistics_add_across_chunks():
 
 def test_both_seedings_choose_the_same_rows():
     z, weights = clusters(rows=700), uneven_weights(700)
-    draws = kmeans.seeding_draws(jax.random.key(0), 1, 9)[0]
+    draws = kmeans.seeding_draws(jax.random.key(0), (), 9)
     labels = [
         np.asarray(jax.jit(seed)(draws, z, weights))
         for seed in (kmeans.greedy_kmeans_pp, kmeans._portable_kmeans_pp)

@@ -15,12 +15,12 @@ from jaxgmm.core.init import kmeans, refinement, scalings
 from jaxgmm.core.init.clusters import Clusters, Rows
 from jaxgmm.core.model import GMM
 from jaxgmm.runtime import arrays
-from jaxgmm.runtime.arrays import choose, fori_loop, namespace, set_at
+from jaxgmm.runtime.arrays import namespace
 
 METHODS = ("k-means++", "lbg")
-# Which scaling each run of k-means takes. On twelve labelled tables, keeping only the first three runs
-# lowers the mean adjusted Rand index by 0.007, and by 0.045 on the worst.
-SCALING_OF_RUN = (0, 1, 2, 0, 0, 0, 1, 2)
+# Of k-means, for each scaling. On twelve labelled tables, one run each lowers the mean adjusted Rand index by
+# 0.007, and by 0.045 on the worst.
+RUNS = (4, 2, 2)
 MANY_CLUSTERS = 20  # over more than these, a run's luck averages out
 
 Cache = Callable[[Any, Callable[[], Any]], Any]  # from a name and the way to compute a value, that value
@@ -29,14 +29,14 @@ Cache = Callable[[Any, Callable[[], Any]], Any]  # from a name and the way to co
 class Budget(NamedTuple):
     """For k-means. They are arrays, so that all budgets share a compiled program."""
 
-    runs: Any
+    runs: Any  # (3,)
     lloyd_steps: Any
 
 
 def budget_for(k: int, index: int = 0) -> Budget:
     """For a fit's initial model of that index. Later ones stop at the seeds, so that they differ."""
-    runs, lloyd_steps = (3, 0) if index else (3, 6) if k > MANY_CLUSTERS else (len(SCALING_OF_RUN), 30)
-    return Budget(np.int32(runs), np.int32(lloyd_steps))
+    runs, lloyd_steps = (1, 0) if index else (1, 6) if k > MANY_CLUSTERS else (RUNS, 30)
+    return Budget(np.full(len(RUNS), runs, np.int32), np.int32(lloyd_steps))
 
 
 def check_method(method: str) -> None:
@@ -98,7 +98,7 @@ def pilot_model(key: Any, x: Array, weights: Array, resolutions: Array, k: int) 
     """A rough diagonal model, from k-means++ seeds alone."""
     rows = Rows.of(x, weights, resolutions, k)
     z = scalings.by_range(rows.x - rows.means[None], resolutions)
-    seeds = kmeans.greedy_kmeans_pp(kmeans.seeding_draws(key, 1, k)[0], z, rows.weights)
+    seeds = kmeans.greedy_kmeans_pp(kmeans.seeding_draws(key, (), k), z, rows.weights)
     return rows.mixture(rows.clusters(kmeans.nearest(z[seeds], z)), "diag")
 
 
@@ -117,18 +117,6 @@ def _lbg_partition(key: Any, rows: Rows) -> Array:
 
 def _kmeans_partitions(key: Any, rows: Rows, resolutions: Array, budget: Budget) -> Array:
     """(3, N) for each scaling, the labels from its run of k-means with the least distortion."""
-    xp, k = namespace(rows.x), rows.k
     scaled = scalings.all_three(rows.x, rows.weights, rows.means, rows.variances, resolutions)
-    draws = kmeans.seeding_draws(key, len(SCALING_OF_RUN), k)
-
-    def run(index: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
-        best_centres, least_distortions = best
-        scaling = xp.array(SCALING_OF_RUN)[index]
-        centres, distortion = kmeans.kmeans(draws[index], scaled[scaling], rows.weights, budget.lloyd_steps)
-        is_better = distortion < (1 - kmeans.TIE) * least_distortions[scaling]
-        improved = set_at(best_centres, scaling, centres), set_at(least_distortions, scaling, distortion)
-        return choose(is_better, improved, best)
-
-    no_centres = xp.zeros_like(scaled, shape=(len(scaled), k, scaled.shape[2]))
-    centres, _ = fori_loop(0, budget.runs, run, (no_centres, xp.full_like(scaled[:, 0, 0], np.inf)))
-    return arrays.map(kmeans.nearest, centres, scaled)
+    draws = kmeans.seeding_draws(key, (len(scaled), 1 if rows.k > MANY_CLUSTERS else max(RUNS)), rows.k)
+    return arrays.map(kmeans.nearest, kmeans.kmeans(draws, scaled, rows.weights, *budget), scaled)

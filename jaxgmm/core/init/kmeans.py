@@ -1,21 +1,28 @@
 """Two ways to partition scaled rows into k clusters: k-means from greedy seeds, and LBG splitting."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 
+from jaxgmm.core import kernel
 from jaxgmm.core.densities import predict
-from jaxgmm.core.e_step import accumulate
+from jaxgmm.core.e_step import accumulate_in_blocks
 from jaxgmm.core.model import GMM, assemble
-from jaxgmm.runtime import native, random
+from jaxgmm.runtime import arrays, native, random
 from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespace, set_at, while_loop
+
+T = TypeVar("T")
 
 LBG_STEPS = 10
 # k-means ends when a step removes less than this fraction of the distortion. With 0.01, the adjusted Rand
 # index on digits falls by 0.03.
 SETTLED = 1e-3
+CATCH_UP_STEPS = 10  # a run is dropped if so many more steps like its last would leave it behind the best
 # Rounded rows often lie exactly between two centres. A quantiser this much narrower than its clusters splits
 # them evenly, where rounding, and so the columns' units, would otherwise decide.
 SOFTNESS = 1e-3
@@ -26,9 +33,9 @@ DRAW_GROUP = 64
 EXPANDED_LIMIT = 1e-4
 
 
-def seeding_draws(key: Array, candidates: int, k: int) -> Array:
-    """The numbers that ``greedy_kmeans_pp`` consumes, for several candidates."""
-    return random.uniform(key, (candidates, k, 2 + int(math.log(k))))
+def seeding_draws(key: Array, runs: tuple[int, ...], k: int) -> Array:
+    """The numbers that ``greedy_kmeans_pp`` consumes, with leading axes for several runs."""
+    return random.uniform(key, (*runs, k, 2 + int(math.log(k))))
 
 
 def _draw(masses: Array, draws: Array) -> Array:
@@ -49,11 +56,26 @@ def _draw(masses: Array, draws: Array) -> Array:
 
 
 def greedy_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
-    """(K,) the rows chosen as seeds.
+    """(..., K) the rows chosen as seeds. The arguments may have leading axes for several runs.
 
     Each seed is the best of a few rows drawn in proportion to their squared distance from the seeds so far.
     """
-    return native.or_else(native.seed_rows, _portable_kmeans_pp, draws, z, weights)
+    return native.or_else(native.seed_rows, _for_each_run(_portable_kmeans_pp), draws, z, weights)
+
+
+def _for_each_run(function: Callable[[Any, Array, Array], T]) -> Callable[[Any, Array, Array], T]:
+    """``function(run, z, weights)`` over any leading axes, which broadcast as they do in the kernel."""
+
+    def mapped(runs: Any, z: Array, weights: Array) -> T:
+        if z.ndim == 2:
+            return function(runs, z, weights)
+
+        def one(run: Any, index: Array) -> T:
+            return mapped(run, z[index % len(z)], weights[index % len(weights)])
+
+        return arrays.map(one, runs, namespace(z).arange(len(jax.tree.leaves(runs)[0])))
+
+    return mapped
 
 
 def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
@@ -81,53 +103,77 @@ def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
     )[1]
 
 
-def quantiser(centres: Array, variance: Array | float = HARD, used: Array | None = None) -> GMM:
-    """A mixture so narrow that the E-step gives each row to its nearest centre, of the first ``used``."""
-    xp = namespace(centres)
-    k = len(centres)
-    weights = xp.where(xp.arange(k) < (k if used is None else used), 1 / k, 0).astype(centres.dtype)
-    return assemble(weights, centres, xp.full_like(centres, variance))
+def quantiser(centres: Array, variance: Array | float = HARD, used: Any = True) -> GMM:
+    """A mixture so narrow that the E-step gives each row to the nearest of the centres that are ``used``."""
+    xp, k = namespace(centres), centres.shape[-2]
+    weights = xp.zeros(centres.shape[:-1], centres.dtype) + used
+    return assemble(weights / k, centres, xp.zeros(centres.shape, centres.dtype) + variance)
 
 
 def _lloyd_step(model: GMM, z: Array, weights: Array) -> tuple[Array, Array, Array]:
     """The clusters' means, their (K, D) mean squares about the old centres, and their weights."""
-    xp = namespace(z)
-    sums = accumulate(model, z, weights, "diagonal")
-    counts = xp.maximum(sums.counts, np.finfo(z.dtype).tiny)
-    return model.means + sums.first / counts[:, None], sums.second / counts[:, None], counts
+    in_kernel = partial(kernel.accumulate, moments="diagonal")
+    portable = _for_each_run(partial(accumulate_in_blocks, moments="diagonal", copies=1))
+    sums = native.or_else(in_kernel, portable, model, z, weights)
+    counts = model.xp.maximum(sums.counts, np.finfo(z.dtype).tiny)
+    return model.means + sums.first / counts[..., None], sums.second / counts[..., None], counts
 
 
 class _LloydState(NamedTuple):
+    """Of (S, R) runs."""
+
     centres: Array
     variance: Array  # the quantiser's
-    previous_distortion: Array
     distortion: Array
+    running: Array
     steps: Array
 
 
-def kmeans(draws: Array, z: Array, weights: Array, most_steps: Any) -> tuple[Array, Array]:
-    """The (K, D) centres after Lloyd's algorithm from greedy seeds, and their distortion."""
+def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any) -> Array:
+    """Lloyd's algorithm from greedy seeds, for several runs side by side on each of several scalings.
+
+    Args:
+        draws: (S, R, K, T) from ``seeding_draws``.
+        z: (S, N, D) the rows under each scaling.
+        weights: (N,) of the rows.
+        runs: (S,) how many of the R runs to make.
+        most_steps: for each run.
+
+    Returns:
+        (S, K, D) for each scaling, the centres of its run with the least distortion.
+    """
     xp = namespace(z)
 
     def step(state: _LloydState) -> _LloydState:
-        means, squares, counts = _lloyd_step(quantiser(state.centres, state.variance), z, weights)
-        variances = squares.mean(1)
-        narrowest = xp.where(variances > 0, variances, variances.max()).min()
+        running = state.running[..., None]  # the kernel skips a model without weights
+        model = quantiser(state.centres, state.variance[..., None, None], running)
+        means, squares, counts = _lloyd_step(model, z[:, None], weights[None, None])
+        variances = squares.sum(-1) / z.shape[-1]
+        narrowest = xp.where(variances > 0, variances, variances.max(-1, keepdims=True)).min(-1)
+        distortion = xp.where(state.running, (counts * variances).sum(-1), state.distortion)
+
+        gain = state.distortion - distortion
+        shortfall = distortion - distortion.min(-1, keepdims=True)
+        promising = (gain > SETTLED * state.distortion) & (CATCH_UP_STEPS * gain > shortfall)
+        moves = running[..., None] & (state.steps > 0)  # the first step only sets the variance
         return _LloydState(
-            centres=xp.where(state.steps > 0, means, state.centres),  # the first only sets the variance
+            centres=xp.where(moves, means, state.centres),
             variance=xp.maximum(SOFTNESS * narrowest, HARD),
-            previous_distortion=state.distortion,
-            distortion=matmul(counts, variances),
+            distortion=distortion,
+            running=state.running & (promising | (state.steps < 2)) & (state.steps < most_steps),
             steps=state.steps + 1,
         )
 
-    def improving(state: _LloydState) -> Array:
-        falling = state.distortion < (1 - SETTLED) * state.previous_distortion
-        return ((state.steps < 3) | falling) & (state.steps <= most_steps)
-
-    seeds, zero = z[greedy_kmeans_pp(draws, z, weights)], xp.zeros_like(z, shape=())
-    last = while_loop(improving, step, _LloydState(seeds, zero + HARD, zero, zero, xp.zeros((), np.int32)))
-    return last.centres, last.distortion
+    scalings = xp.arange(len(z))
+    wanted = xp.arange(draws.shape[1])[None] < runs[:, None]
+    chosen = greedy_kmeans_pp(draws, z[:, None], xp.where(wanted[..., None], weights[None, None], 0))
+    seeds = z[scalings[:, None, None], chosen]
+    zeros = xp.zeros_like(z, shape=draws.shape[:2])
+    first = _LloydState(seeds, zeros + HARD, zeros + np.inf, wanted, steps=xp.zeros((), np.int32))
+    last = while_loop(lambda state: state.running.any(), step, first)
+    # The first of those that tie, so that rounding does not choose among them.
+    best = (last.distortion <= (1 + TIE) * last.distortion.min(-1, keepdims=True)).argmax(-1)
+    return last.centres[scalings, best]
 
 
 def nearest(centres: Array, z: Array) -> Array:
@@ -152,7 +198,7 @@ def lbg(key: Array, z: Array, weights: Array, k: int) -> Array:
         return fori_loop(
             0,
             LBG_STEPS,
-            lambda _, clusters: _lloyd_step(quantiser(clusters[0], used=2 * used), z, weights),
+            lambda _, clusters: _lloyd_step(quantiser(clusters[0], used=slots < 2 * used), z, weights),
             (centres, variances, counts),
         )
 

@@ -28,13 +28,16 @@ def _on_model(
     weights: Array | None = None,
     moments: str | None = None,
 ) -> tuple[Array, Array]:
-    """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2."""
-    assert x.shape == (len(x), model.num_dimensions) and (weights is None or weights.shape == x.shape[:1])
+    """The kernel's result, and the means in the coordinates that it worked in. It counts in powers of 2.
+
+    The rows and their weights may have leading axes that broadcast against a stack's.
+    """
+    assert x.shape[-1] == model.num_dimensions and (weights is None or weights.shape[-1] == x.shape[-2])
     members, centre, means = model.weights.shape[:-1], model.means[..., 0, :], model.means
     if model.family.axes == "shared":
         centre = model_centre(model)
         means = along_axes(model, means - centre[..., None, :])
-    shared = (None,) * len(members)
+    shared = (None,) * (len(members) + 2 - x.ndim)
     arrays = [
         x[shared],
         centre if weights is None else weights[shared],
