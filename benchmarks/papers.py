@@ -12,11 +12,11 @@ from collections import defaultdict
 import numpy as np
 
 import jaxgmm
+from jaxgmm.display import quiet
 from jaxgmm.speakers import evaluate
 from jaxgmm.speakers.audio.corpus import find_corpus, japanese_vowels
 from jaxgmm.speakers.evaluation.classic import load_frames, variance_floor
 from jaxgmm.speakers.evaluation.experiments import beginnings
-from jaxgmm.speakers.work import quiet
 
 AXES_TRAINERS = ("em", "common-axes")
 SEARCHES = ("em", "restarts", "genetic")

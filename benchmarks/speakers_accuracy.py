@@ -12,6 +12,7 @@ import conditions
 import numpy as np
 import typer
 
+from jaxgmm.display import quiet
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.audio.corpus import find_corpus
@@ -22,7 +23,7 @@ from jaxgmm.speakers.model.background import packaged_background
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.model.scoring import DEFAULT_SCORER
 from jaxgmm.speakers.model.speech import Speech
-from jaxgmm.speakers.work import quiet, require_each
+from jaxgmm.speakers.work import require_each
 
 HALVES = {"odd": slice(0, None, 2), "even": slice(1, None, 2), "all": slice(None)}
 SIZES, SHUFFLES = (1, 5, 20), 4

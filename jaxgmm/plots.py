@@ -13,6 +13,7 @@ import jaxgmm
 from jaxgmm.core.columns import column_positions
 from jaxgmm.data import validation
 from jaxgmm.data.tables import read_table
+from jaxgmm.display import printable
 from jaxgmm.runtime.dispatch import to_host
 
 MOST_POINTS = 20_000
@@ -92,8 +93,8 @@ def components(
     ax = _axes(ax)
     _draw_rows(ax, rows[:, shown], jaxgmm.responsibilities(model, rows, missing=missing), uncertainty=False)
     _draw_ellipses(ax, jaxgmm.marginal(model, shown))
-    ax.set_xlabel(names[shown[0]], parse_math=False)
-    ax.set_ylabel(names[shown[1]], parse_math=False)
+    ax.set_xlabel(printable(names[shown[0]]), parse_math=False)
+    ax.set_ylabel(printable(names[shown[1]]), parse_math=False)
     return ax
 
 
@@ -123,7 +124,7 @@ def density(
     rows, names = _table(model, x, missing)
     ax, (shown,) = _axes(ax), column_positions([column], names, len(names))
     _draw_densities(ax, jaxgmm.marginal(model, shown), rows[:, shown])
-    ax.set_xlabel(names[shown], parse_math=False)
+    ax.set_xlabel(printable(names[shown]), parse_math=False)
     ax.set_ylabel("density")
     return ax
 
@@ -178,8 +179,8 @@ def pairs(
         else:
             _draw_rows(ax, rows[:, [across, up]], responsibilities, uncertainty=True)
             _draw_ellipses(ax, jaxgmm.marginal(model, [across, up]))
-        ax.set_xlabel(names[across] if row == size - 1 else "", parse_math=False)
-        ax.set_ylabel(names[up] if column == 0 else "", parse_math=False)
+        ax.set_xlabel(printable(names[across]) if row == size - 1 else "", parse_math=False)
+        ax.set_ylabel(printable(names[up]) if column == 0 else "", parse_math=False)
     return np.asarray(axes)
 
 
@@ -269,7 +270,7 @@ def histories(
     if not isinstance(results, jaxgmm.FitResult):
         # Labels are set afterwards: matplotlib would read dollars as maths, and hide a leading underscore.
         for text, label in zip(ax.legend(lines, ["-"] * len(lines)).get_texts(), named, strict=True):
-            text.set(text=str(label), parse_math=False)
+            text.set(text=printable(label), parse_math=False)
     return ax
 
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxgmm.core.geometry import column_variances
+from jaxgmm.display import printable
 from jaxgmm.runtime.arrays import is_traced
 from jaxgmm.runtime.dispatch import to_host
 
@@ -43,13 +44,9 @@ class Report(str):
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(map(_as_html, self.parts))}</div>'
 
 
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
 def _as_text(grid: Grid) -> str:
     """A wide table goes on below, with the first column repeated."""
-    columns = [[_printable(cell) for cell in column] for column in zip(*grid, strict=True)]
+    columns = [[printable(cell) for cell in column] for column in zip(*grid, strict=True)]
     first, *rest = ([cell.rjust(max(map(len, column))) for cell in column] for column in columns)
     blocks = [first]
     for column in rest:
@@ -63,7 +60,7 @@ def _as_html(part: str | Grid) -> str:
     if isinstance(part, str):
         return "<p>" + html.escape(part).replace("\n", "<br>") + "</p>"
     rows = (
-        "".join(f"<{tag}>{html.escape(_printable(cell))}</{tag}>" for cell in row)
+        "".join(f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in row)
         for row, tag in zip(part, ["th", *["td"] * (len(part) - 1)], strict=True)
     )
     return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"

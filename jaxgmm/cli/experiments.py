@@ -12,7 +12,8 @@ import typer
 import jaxgmm
 from jaxgmm import speakers
 from jaxgmm.cli import options
-from jaxgmm.cli.output import Json, emit, progress_bar, say, table, warn
+from jaxgmm.cli.output import Json, emit, say, table, warn
+from jaxgmm.display import progress_bar
 from jaxgmm.speakers import Evaluation
 from jaxgmm.speakers.evaluation.trials import SETTINGS
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT

@@ -1,17 +1,15 @@
-"""Tables, JSON lines, errors and progress. Users' text is printed as text, never as markup or controls."""
+"""Tables, JSON lines and errors. Users' text is printed as text, never as markup or controls."""
 
 import json
 import sys
-import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
 
+from jaxgmm.display import printable
 from jaxgmm.speakers import BadRecording, BadRecordings
-from jaxgmm.speakers.work import Progress, quiet
 
 FAILED, WRONG_USAGE, REJECTED = 1, 2, 3
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
@@ -19,11 +17,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line
 
 class UsageError(ValueError):
     """The command itself is wrong, whatever the files hold."""
-
-
-def printable(text: object) -> str:
-    unsafe = ("Cc", "Cs", "Zl", "Zp")
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in unsafe else c for c in str(text))
 
 
 def say(text: str) -> None:
@@ -84,31 +77,3 @@ def _lines(error: Exception) -> Sequence[object]:
     if isinstance(error, BadRecordings):
         return error.errors
     return [f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error]
-
-
-@contextmanager
-def progress_bar() -> Iterator[Progress]:
-    """One bar on standard error, if that is a terminal."""
-    if not sys.stderr.isatty():
-        yield quiet
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = (
-        bars.SpinnerColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        bars.TimeElapsedColumn(),
-    )
-    console = Console(stderr=True, soft_wrap=True)
-    # Redirecting sends output to the bar's terminal, which is right only if it was going there anyway.
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task("Starting", total=None)
-
-        def report(name: str, done: int, total: int) -> None:
-            bar.update(task, description=printable(name), completed=done, total=total)
-            bar.tasks[0].finished_time = None  # the next stage uses the same bar
-
-        yield report

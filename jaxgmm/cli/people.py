@@ -11,19 +11,8 @@ import typer
 
 import jaxgmm
 from jaxgmm.cli import options
-from jaxgmm.cli.output import (
-    FAILED,
-    REJECTED,
-    Json,
-    UsageError,
-    clock,
-    emit,
-    progress_bar,
-    report_bad,
-    say,
-    table,
-    warn,
-)
+from jaxgmm.cli.output import FAILED, REJECTED, Json, UsageError, clock, emit, report_bad, say, table, warn
+from jaxgmm.display import Progress, progress_bar
 from jaxgmm.speakers import (
     Background,
     BadRecording,
@@ -39,7 +28,6 @@ from jaxgmm.speakers.enrolment import advice
 from jaxgmm.speakers.mixups import OVERRIDE
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.roster import SHORTEST_STRETCH
-from jaxgmm.speakers.work import Progress
 
 RosterFile = Annotated[Path, typer.Argument(metavar="ROSTER", help="The roster's file.")]
 Paths = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER")]

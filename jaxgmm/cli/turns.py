@@ -7,8 +7,9 @@ import typer
 
 import jaxgmm.speakers
 from jaxgmm.cli import options
-from jaxgmm.cli.output import FAILED, Json, clock, emit, progress_bar, report_bad, table, warn
+from jaxgmm.cli.output import FAILED, Json, clock, emit, report_bad, table, warn
 from jaxgmm.cli.people import Paths, files_of
+from jaxgmm.display import progress_bar
 from jaxgmm.speakers import BadRecording, Roster, Turn, to_rttm
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
 

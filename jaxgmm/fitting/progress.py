@@ -1,8 +1,10 @@
-"""The progress bar."""
+"""The ``progress`` argument of a fit."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from jaxgmm.display import progress_bar
 from jaxgmm.fitting.results import FitResult
 
 Progress = bool | Callable[[FitResult], None]
@@ -17,16 +19,11 @@ def reporter(progress: Progress, fits: int | None = None) -> Iterator[Callable[[
     if callable(progress) or not progress:
         yield progress if callable(progress) else None
         return
-    from rich import console
-    from rich import progress as bars
-
-    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TimeElapsedColumn()
-    with bars.Progress(*columns, console=console.Console(stderr=True), redirect_stdout=False) as bar:
-        task = bar.add_task("starting", total=fits)
+    finished = itertools.count(1)
+    with progress_bar(transient=False) as show:
 
         def report(result: FitResult) -> None:
-            bar.advance(task)
-            done = f"step {result.steps}" if fits is None else f"fit {bar.tasks[0].completed:.0f} of {fits}"
-            bar.update(task, description=f"{done}, log-likelihood {result.log_likelihood:.4f}")
+            done = int(result.steps) if fits is None else next(finished)
+            show(f"Fitting, log-likelihood {result.log_likelihood:.4f}", done, fits)
 
         yield report

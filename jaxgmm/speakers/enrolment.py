@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgmm.display import Progress
 from jaxgmm.speakers import mixups
 from jaxgmm.speakers.answers import Enrolment
 from jaxgmm.speakers.audio import RATE, BadRecording, Source, Stream, name_of
@@ -17,7 +18,7 @@ from jaxgmm.speakers.listening import Listener, shortfall
 from jaxgmm.speakers.model.background import Background
 from jaxgmm.speakers.model.speech import Speech
 from jaxgmm.speakers.takes import Contour
-from jaxgmm.speakers.work import Progress, attempt_each
+from jaxgmm.speakers.work import attempt_each
 
 LEAST_ENROLMENT_SECONDS = 1.0
 ENOUGH_SECONDS = 20

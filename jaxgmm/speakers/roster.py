@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxgmm
+from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers import audio, roster_file
 from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import RATE, BadRecording
@@ -24,7 +25,7 @@ from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, ScorerChoice
 from jaxgmm.speakers.model.speech import Speech
 from jaxgmm.speakers.names import check_names, known_name
 from jaxgmm.speakers.provenance import Provenance, inventory
-from jaxgmm.speakers.work import BadRecordings, Progress, attempt_each, quiet
+from jaxgmm.speakers.work import BadRecordings, attempt_each
 from jaxgmm.storage import PathLike
 
 SHORTEST_STRETCH = 0.5

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, count
 from pathlib import PurePath
 
+from jaxgmm.display import printable
 from jaxgmm.speakers.answers import Turn
 
 
@@ -22,14 +23,10 @@ def to_rttm(recordings: Mapping[str, Sequence[Turn]]) -> str:
 
 def _fields(keys: Iterable[str], texts: list[str]) -> dict[str, str]:
     """Spaces would split a field, and a quote would join some. No two keys get one field."""
-    plain = [
-        "".join(c if c.isprintable() else "_" for c in re.sub(r'[\s"]', "_", text)) or "_" for text in texts
-    ]
-    untouched, used, fields = (
-        {text for text, field in zip(texts, plain, strict=True) if text == field},
-        set[str](),
-        {},
-    )
+    plain = [printable(re.sub(r'[\s"]', "_", text)) or "_" for text in texts]
+    untouched = {text for text, field in zip(texts, plain, strict=True) if text == field}
+    used: set[str] = set()
+    fields = {}
     for key, text, field in zip(keys, texts, plain, strict=True):
         spellings = chain([field], (f"{field}_{number}" for number in count(2)))
         fields[key] = next(s for s in spellings if s not in used and (s == text or s not in untouched))

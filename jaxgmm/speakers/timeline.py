@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from jaxgmm.display import printable
 from jaxgmm.speakers.answers import Turn
 
 INCHES_A_ROW, MOST_INCHES = 0.35, 60
@@ -43,4 +44,4 @@ def _panel(axes: Axes, title: str, turns: Sequence[Turn]) -> None:
 
 def _label(text: str) -> str:
     short = text if len(text) <= LONGEST_LABEL else f"...{text[-LONGEST_LABEL:]}"
-    return "".join(c if c.isprintable() else "?" for c in short)
+    return printable(short)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Turn
 from jaxgmm.speakers.audio import RATE
@@ -26,7 +27,7 @@ from jaxgmm.speakers.model.likeness import clarity
 from jaxgmm.speakers.model.speech import Speech
 from jaxgmm.speakers.names import passes_for
 from jaxgmm.speakers.roster import Roster
-from jaxgmm.speakers.work import Progress, one_blas_thread, quiet
+from jaxgmm.speakers.work import one_blas_thread
 from jaxgmm.storage import PathLike
 
 PIECES_A_PART = 300  # about five minutes

@@ -10,20 +10,14 @@ from typing import TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+from jaxgmm.display import Progress
 from jaxgmm.speakers.audio import BadRecording
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Called with what is being done, how much of it is finished, and how much there is.
-Progress = Callable[[str, int, int], None]
 MOST_THREADS = 4  # more only queue for the interpreter
 ROUND_LENGTH = 16  # jobs for each thread, enough that waiting for a round's last one costs little
-
-
-def quiet(task: str, done: int, total: int) -> None:
-    """Reports nothing."""
-
 
 _thread_pools, _blas_owner = cache(ThreadpoolController), Lock()
 

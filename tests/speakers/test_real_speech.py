@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from speakers.synthesis import RATE, encode, write_wav
 
+from jaxgmm.display import quiet
 from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, evaluate
 from jaxgmm.speakers.audio import simulation
 from jaxgmm.speakers.audio.corpus import files_in, find_corpus
 from jaxgmm.speakers.evaluation.classic import load_frames
-from jaxgmm.speakers.work import quiet
 
 
 @cache

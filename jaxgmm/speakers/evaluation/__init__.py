@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import jaxgmm
+from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers.audio.corpus import Corpus, find_corpus, is_features, japanese_vowels, speakers_of
 from jaxgmm.speakers.evaluation.adapted import evaluate_adapted
 from jaxgmm.speakers.evaluation.classic import evaluate_classic
@@ -17,7 +18,6 @@ from jaxgmm.speakers.evaluation.layout import check_speakers
 from jaxgmm.speakers.evaluation.metrics import Evaluation
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.model.training import COMPONENTS, TRAINER
-from jaxgmm.speakers.work import Progress, quiet
 
 # The trainers and sizes to try where none are given.
 DEFAULTS = {

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgmm.display import Progress
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.audio import RATE, BadRecording, Unreadable
@@ -16,7 +17,7 @@ from jaxgmm.speakers.listening import LEAST_SECONDS
 from jaxgmm.speakers.model.background import Background
 from jaxgmm.speakers.model.training import train_background
 from jaxgmm.speakers.roster import Roster
-from jaxgmm.speakers.work import BadRecordings, Progress, require_each
+from jaxgmm.speakers.work import BadRecordings, require_each
 
 
 def evaluate_adapted(

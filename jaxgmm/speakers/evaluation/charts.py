@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxgmm.display import printable
 from jaxgmm.speakers.evaluation.metrics import Evaluation, detection_errors
 
 TICK_PERCENTS = [0.1, 0.5, 1, 2, 5, 10, 20, 40]
@@ -56,7 +57,7 @@ def _confusions(axes: Axes, evaluation: Evaluation) -> None:
     wrong = axes.imshow(np.ma.masked_where(right | (counts == 0), counts), cmap="Reds", vmin=0)
     axes.figure.colorbar(wrong, ax=axes, label="Clips mistaken", shrink=0.7, ticks=MaxNLocator(integer=True))
     shown = range(0, size, -(-size // MOST_LABELS))
-    names = ["".join(c if c.isprintable() else "?" for c in evaluation.names[index][:24]) for index in shown]
+    names = [printable(evaluation.names[index][:24]) for index in shown]
     style = {"fontsize": min(10, 380 / len(shown)), "parse_math": False}
     axes.set_xticks(shown, names, minor=False, rotation=90, **style)
     axes.set_yticks(shown, names, minor=False, **style)

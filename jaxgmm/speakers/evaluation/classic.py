@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxgmm
+from jaxgmm.display import Progress
 from jaxgmm.speakers.audio import BadRecording, Samples
 from jaxgmm.speakers.audio.corpus import Corpus, Item, is_features
 from jaxgmm.speakers.evaluation.experiments import (
@@ -21,7 +22,7 @@ from jaxgmm.speakers.evaluation.experiments import (
 from jaxgmm.speakers.evaluation.metrics import Evaluation
 from jaxgmm.speakers.frontend import cepstra
 from jaxgmm.speakers.listening import LEAST_SECONDS
-from jaxgmm.speakers.work import Progress, require_each
+from jaxgmm.speakers.work import require_each
 
 USUAL_FRAME_RATE = 100.0
 # Speakers have few frames for each component, and a collapsed one would decide tests on its own.

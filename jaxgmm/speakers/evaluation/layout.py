@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxgmm.display import Progress
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio.corpus import Corpus, Item, is_features
 from jaxgmm.speakers.listening import Listener
 from jaxgmm.speakers.model.background import Background, packaged_background
-from jaxgmm.speakers.work import Progress, attempt_each
+from jaxgmm.speakers.work import attempt_each
 
 MOST_SPEAKERS, MOST_FOLDERS, MOST_SECONDS = 12, 4, 30  # the sample that is listened to
 # How alike two folders of one person are at least, from 0 for other people's to 1 for one folder's halves.

@@ -7,6 +7,7 @@ import numpy as np
 
 import jaxgmm
 from jaxgmm import GMM
+from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio import RATE, simulation
 from jaxgmm.speakers.audio.corpus import recordings_of, speakers_of
@@ -17,7 +18,7 @@ from jaxgmm.speakers.frontend.views import TELEPHONE, WIDE, FrontEnd, stretches_
 from jaxgmm.speakers.model.background import COHORT_SIZE, Background, Band, borrowed_cohort
 from jaxgmm.speakers.model.channels import learn_nuisances
 from jaxgmm.speakers.model.statistics import Mixtures, seconds_in
-from jaxgmm.speakers.work import Progress, quiet, require_each
+from jaxgmm.speakers.work import require_each
 
 # Bounds on the audio used, and so on time and memory. More speakers help more than more of each.
 MOST_SECONDS, MOST_SPEAKERS = 3600, 600
