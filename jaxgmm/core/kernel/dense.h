@@ -1,4 +1,4 @@
-// The E-step on a tile of rows that stays in cache, measuring every row against every component.
+// The E-step on a tile of rows that stays in cache, for every pair of a row and a component.
 #pragma once
 
 #include "expansion.h"
@@ -27,28 +27,28 @@ class DenseTile {
   // The rows that a tile holds.
   static int64_t Room(const Problem<T>& p) {
     if (p.axes_kind == kEach) return RoundUp(std::clamp<int64_t>(8 * p.dims, 256, 2048), kStrip);
-    return p.job == kSums ? 128 : kStrip;
+    return p.job == kStats ? 128 : kStrip;
   }
 
   explicit DenseTile(const Mixture<T>& mixture)
       : m_(mixture), room_(std::min(Room(m_), RoundUp(m_.rows, kStrip))),
         stride_(room_ > kStrip ? room_ + kLineBytes / sizeof(T) : room_), rows_(m_, room_),
         columns_((m_.axes_kind == kEach ? room_ : kStrip) * m_.width),
-        gaps_(m_.axes_kind == kEach ? kStrip * m_.dims : 0),
-        shares_(RoundUp(m_.components, kPadding) * stride_), densities_(room_), normalisers_(room_),
+        residuals_(m_.axes_kind == kEach ? kStrip * m_.dims : 0),
+        responsibilities_(RoundUp(m_.components, kPadding) * stride_), densities_(room_), normalisers_(room_),
         listed_(room_ + 8), expansion_(m_, room_) {
-    // Components without weight are never measured, nor is the padding.
+    // Components without weight are never evaluated, nor is the padding.
     for (int64_t k = 0; k < RoundUp(m_.components, kPadding); ++k)
       if (k >= m_.components || m_.offsets[k] == -L::kInfinity)
-        std::fill_n(shares_ + k * stride_, stride_, m_.job == kLogJoint ? -L::kInfinity : 0);
+        std::fill_n(responsibilities_ + k * stride_, stride_, m_.job == kLogJoint ? -L::kInfinity : 0);
   }
 
-  // Adds the rows from `begin` to `end` to the sums, or writes each one's answer in its place in `out`.
-  void Take(int64_t begin, int64_t end, Summer<T>& summer, T* out) {
+  // Adds the rows from `begin` to `end` to the statistics, or writes each one's answer in its place in `out`.
+  void Take(int64_t begin, int64_t end, Accumulator<T>& accumulator, T* out) {
     for (; begin < end; begin += room_) {
       if (!rows_.Open(begin, std::min(room_, end - begin))) continue;
-      Measure();
-      if (m_.job == kSums) AddSums(summer);
+      ComputeLogits();
+      if (m_.job == kStats) Accumulate(accumulator);
       else if (m_.job == kResponsibilities || m_.job == kLogJoint)
         WriteComponents(out + begin * m_.components);
       else WriteRows(out + begin);
@@ -56,11 +56,11 @@ class DenseTile {
   }
 
  private:
-  void Measure() {
+  void ComputeLogits() {
     const bool own_axes = m_.axes_kind == kEach;
-    if (own_axes) MeasureAlongOwnAxes();
+    if (own_axes) LogitsAlongOwnAxes();
     for (int64_t row = 0; row < rows_.padded; row += kStrip) {
-      if (!own_axes) MeasureStrip(row);
+      if (!own_axes) StripLogits(row);
       if (m_.job == kLabels) Label(row);
       else if (m_.job != kLogJoint) Exponentiate(row);
     }
@@ -71,26 +71,26 @@ class DenseTile {
     L::ToColumns(rows_.values + row * m_.stride, m_.stride, m_.width, columns);
   }
 
-  void MeasureStrip(int64_t row) {
+  void StripLogits(int64_t row) {
     ReadColumns(row, columns_);
     Prefetcher ahead(rows_.Address(row + kStrip), rows_.Address(row + 2 * kStrip),
                      CeilDivide(m_.live.size(), kComponentsAtOnce));
-    DiagonalLogits<false, T>(m_, columns_, shares_ + row, stride_, ahead);
+    DiagonalLogits<false, T>(m_, columns_, responsibilities_ + row, stride_, ahead);
     if (m_.near.empty()) return;
     for (int64_t d = 0; d < m_.dims; ++d) {
       const Vec middle = L::Splat(m_.middle[d]);
       T* const column = columns_ + d * kStrip;
       UNROLLED for (int v = 0; v < kStrip; v += kLanes) L::Store(column + v, L::Load(column + v) - middle);
     }
-    DiagonalLogits<true, T>(m_, columns_, shares_ + row, stride_, ahead);
+    DiagonalLogits<true, T>(m_, columns_, responsibilities_ + row, stride_, ahead);
   }
 
   // A component at a time, so that its axes stay in cache.
-  void MeasureAlongOwnAxes() {
+  void LogitsAlongOwnAxes() {
     for (int64_t row = 0; row < rows_.padded; row += kStrip) ReadColumns(row, columns_ + row * m_.width);
     for (int64_t k : m_.live)
-      (m_.upper[k] ? FullLogits<true, T> : FullLogits<false, T>)(m_, k, columns_, rows_.padded, gaps_,
-                                                                 shares_ + k * stride_);
+      (m_.upper[k] ? FullLogits<true, T> : FullLogits<false, T>)(m_, k, columns_, rows_.padded, residuals_,
+                                                                 responsibilities_ + k * stride_);
   }
 
   // Leaves each row's likeliest component in place of its density: -1 if none gives it a finite one.
@@ -99,7 +99,7 @@ class DenseTile {
     UNROLLED for (int v = 0; v < 4; ++v) top[v] = L::Splat(-L::kMost), label[v] = L::Splat(-1);
     for (int64_t k : m_.live)
       UNROLLED for (int v = 0; v < 4; ++v) {
-        const Vec logit = L::Load(shares_ + k * stride_ + row + v * kLanes);
+        const Vec logit = L::Load(responsibilities_ + k * stride_ + row + v * kLanes);
         label[v] = logit > top[v] ? L::Splat(k) : label[v];
         top[v] = Max(logit, top[v]);
       }
@@ -108,7 +108,7 @@ class DenseTile {
 
   // Leaves each row's log2-density, and responsibilities that still need multiplying by normalisers_.
   void Exponentiate(int64_t row) {
-    T* const strip = shares_ + row;
+    T* const strip = responsibilities_ + row;
     const int64_t stride = stride_;
     Vec top[4], total[4];
     UNROLLED for (int v = 0; v < 4; ++v) top[v] = L::Splat(-L::kMost), total[v] = Vec{};
@@ -144,7 +144,7 @@ class DenseTile {
       for (int64_t k = RoundUp(components, kLanes) - kLanes; k >= 0; k -= kLanes) {
         Vec square[kLanes];
         UNROLLED for (int i = 0; i < kLanes; ++i)
-          square[i] = L::Load(shares_ + (k + i) * stride_ + row) * factor;
+          square[i] = L::Load(responsibilities_ + (k + i) * stride_ + row) * factor;
         L::Transpose(square);
         UNROLLED for (int i = 0; i < kLanes; ++i) {
           const int64_t at = (row + i) * components + k;
@@ -156,23 +156,23 @@ class DenseTile {
   }
 
   // Of the central components' pairs, judging by the first vector of rows.
-  double ShareThatMatters() const {
+  double FractionThatMatters() const {
     int64_t pairs = 0;
     for (int64_t k : m_.central)
-      pairs += __builtin_popcountll(
-          Exceeds(L::Load(shares_ + k * stride_) * L::Load(normalisers_), L::Splat(m_.negligible[k])));
+      pairs += __builtin_popcountll(Exceeds(L::Load(responsibilities_ + k * stride_) * L::Load(normalisers_),
+                                            L::Splat(m_.negligible[k])));
     return double(pairs) / (m_.central.size() * kLanes);
   }
 
-  void AddSums(Summer<T>& summer) {
-    summer.AddRows(rows_, densities_);
-    if (!summer.wants_moments()) return;
+  void Accumulate(Accumulator<T>& accumulator) {
+    accumulator.AddRows(rows_, densities_);
+    if (!accumulator.wants_moments()) return;
     const T *const normalisers = normalisers_, *const weights = rows_.weights;
     const int64_t padded = rows_.padded;
-    const bool expands = !m_.central.empty() && expansion_.Pays(ShareThatMatters());
-    if (expands) expansion_.Add(rows_, shares_, stride_, normalisers, summer.sums());
+    const bool expands = !m_.central.empty() && expansion_.Pays(FractionThatMatters());
+    if (expands) expansion_.Add(rows_, responsibilities_, stride_, normalisers, accumulator.stats());
     for (int64_t k : expands ? m_.outer : m_.live) {
-      T* const shares = shares_ + k * stride_;
+      T* const responsibilities = responsibilities_ + k * stride_;
       const Vec negligible = L::Splat(m_.negligible[k]);
       Vec total[4] = {};
       Position* end = listed_;
@@ -180,23 +180,26 @@ class DenseTile {
         uint64_t matter = 0;
         UNROLLED for (int v = 0; v < 4; ++v) {
           const int64_t at = row + v * kLanes;
-          const Vec responsibility = L::Load(shares + at) * L::Load(normalisers + at);
-          const Vec share = L::Keep(~(responsibility <= negligible), responsibility * L::Load(weights + at));
+          const Vec responsibility = L::Load(responsibilities + at) * L::Load(normalisers + at);
+          const Vec weighted =
+              L::Keep(~(responsibility <= negligible), responsibility * L::Load(weights + at));
           matter |= Exceeds(responsibility, negligible) << v * kLanes;
-          L::Store(shares + at, share);
-          total[v] += share;
+          L::Store(responsibilities + at, weighted);
+          total[v] += weighted;
         }
         end = ListSetBits<kStrip>(matter, row, end);
       }
       const T sum = L::SumOfLanes((total[0] + total[1]) + (total[2] + total[3]));
-      summer.AddComponent(k, rows_.values, shares, listed_, end - listed_, sum);
+      accumulator.AddComponent(k, rows_.values, responsibilities, listed_, end - listed_, sum);
     }
   }
 
   const Mixture<T>& m_;
   const int64_t room_, stride_;
   Rows<T> rows_;
-  const Buffer<T> columns_, gaps_, shares_, densities_, normalisers_;  // shares_ has a row for each component
+  const Buffer<T> columns_, residuals_;
+  const Buffer<T> responsibilities_;  // a row for each component, which holds its logits at first
+  const Buffer<T> densities_, normalisers_;
   const Buffer<Position> listed_;
   Expansion<T> expansion_;
 };

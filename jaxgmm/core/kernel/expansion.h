@@ -3,7 +3,7 @@
 // then quicker. It serves the components that are central enough for the squares not to cancel.
 #pragma once
 
-#include "sums.h"
+#include "statistics.h"
 
 namespace jaxgmm {
 
@@ -16,18 +16,18 @@ class Expansion {
 
   Expansion(const Mixture<T>& mixture, int64_t room) : m_(mixture), room_(room), width_(Width(m_.dims)) {}
 
-  // Whether it is quicker than listing, if this share of the central components' pairs matter.
-  bool Pays(double share) const {
+  // Whether it is quicker than listing, if this fraction of the central components' pairs matter.
+  bool Pays(double fraction) const {
     const double product = (RoundUp(m_.components, kProductRows) + 6) * width_ / 2.0;
-    return product < m_.central.size() * (4 + share * 1.5 * (m_.width + kLanes));
+    return product < m_.central.size() * (4 + fraction * 1.5 * (m_.width + kLanes));
   }
 
-  // A row's share of component k is powers[k * stride + row] * normalisers[row], times its weight.
-  void Add(const Rows<T>& rows, const T* powers, int64_t stride, const T* normalisers, Sums& sums) {
+  // Component k's responsibility for a row is powers[k * stride + row] * normalisers[row], times its weight.
+  void Add(const Rows<T>& rows, const T* powers, int64_t stride, const T* normalisers, Stats& stats) {
     if (!features_) {
       features_ = Buffer<T>(room_ * width_ + 2 * kLanes, 0), factors_ = Buffer<T>(room_);
-      sums.expanded = Buffer<double>(ProductsSize(m_.components, width_), 0);
-      sums.expanded_counts = Buffer<double>(m_.components, 0);
+      stats.expanded = Buffer<double>(ProductsSize(m_.components, width_), 0);
+      stats.expanded_counts = Buffer<double>(m_.components, 0);
     }
     for (int64_t row = 0; row < rows.padded; row += kLanes)
       L::Store(factors_ + row, L::Load(normalisers + row) * L::Load(rows.weights + row));
@@ -35,7 +35,7 @@ class Expansion {
     InGroups<kProductVectors>(width_ / kLanes, [&](auto vectors, int64_t first) {
       for (int64_t k = 0; k < m_.components; k += kProductRows)
         MultiplyBlock<vectors(), true>(powers + k * stride, stride, 1, features_ + first * kLanes, width_,
-                                       rows.count, sums.expanded + k * width_ + first * kLanes);
+                                       rows.count, stats.expanded + k * width_ + first * kLanes);
     });
     for (int64_t k : m_.central) {
       Vec total[4] = {};
@@ -43,7 +43,7 @@ class Expansion {
         UNROLLED for (int v = 0; v < 4; ++v)
           total[v] = Fma(L::Load(powers + k * stride + row + v * kLanes),
                          L::Load(factors_ + row + v * kLanes), total[v]);
-      sums.expanded_counts[k] += L::SumOfLanes((total[0] + total[1]) + (total[2] + total[3]));
+      stats.expanded_counts[k] += L::SumOfLanes((total[0] + total[1]) + (total[2] + total[3]));
     }
   }
 

@@ -10,7 +10,7 @@
 namespace jaxgmm {
 namespace {
 
-// Each part of the rows has sums of its own, so the result does not depend on which thread ran it.
+// Each part of the rows has its own statistics, so the result does not depend on which thread ran it.
 constexpr int64_t kPartsPerThread = 4;
 constexpr int64_t kCheapPartBytes = 1 << 21, kMostPartsBytes = 1 << 29;
 
@@ -68,7 +68,7 @@ int64_t CountParts(const Problem<T>& p, int64_t threads) {
                              bytes <= kCheapPartBytes ? kPartsPerThread * threads : threads);
 }
 
-// One member's pass. Sums of length 2 are the likelihood and the weight alone.
+// One member's pass. Statistics of length 2 are the likelihood and the weight alone.
 template <typename T>
 void Pass(const Problem<T>& problem, const Workers& workers, int64_t threads, T* out, int64_t out_size) {
   const FlushSubnormals flush;
@@ -82,19 +82,19 @@ void Pass(const Problem<T>& problem, const Workers& workers, int64_t threads, T*
       screen ? SparseTile<T>::Room(problem) : std::max<int64_t>(DenseTile<T>::Room(problem), 512);
   const int64_t blocks = RoundUp(CeilDivide(problem.rows, most), parts);
   const int64_t block = std::min(most, RoundUp(CeilDivide(problem.rows, blocks), kScreenStrip));
-  std::vector<Sums> sums(std::min(parts, CeilDivide(problem.rows, block)));
-  ParallelFor(workers, threads, sums.size(), [&](int64_t part) {
+  std::vector<Stats> stats(std::min(parts, CeilDivide(problem.rows, block)));
+  ParallelFor(workers, threads, stats.size(), [&](int64_t part) {
     const FlushSubnormals flush;
-    Summer<T> summer(mixture, problem.job == kSums && out_size > 2, sums[part]);
+    Accumulator<T> accumulator(mixture, problem.job == kStats && out_size > 2, stats[part]);
     DenseTile<T> dense(mixture);
     std::optional<SparseTile<T>> sparse;
     if (screen) sparse.emplace(mixture, *screen);
     for (int64_t begin = part * block; begin < problem.rows; begin += parts * block) {
       const int64_t end = std::min(begin + block, problem.rows);
-      if (!sparse || !sparse->Take(begin, end, summer, out)) dense.Take(begin, end, summer, out);
+      if (!sparse || !sparse->Take(begin, end, accumulator, out)) dense.Take(begin, end, accumulator, out);
     }
   });
-  if (problem.job == kSums) Totals<T>(mixture, sums).Write(workers, out);
+  if (problem.job == kStats) Totals<T>(mixture, stats).Write(workers, out);
 }
 
 // A job that one thread does for each member.

@@ -1,17 +1,17 @@
-// The inner loops that measure rows against components.
+// The inner loops that compute logits: each row's log2(weight * density) under each component.
 #pragma once
 
 #include "mixture.h"
 
 namespace jaxgmm {
 
-// Fetches some bytes from memory, a little at each of a loop's turns.
+// Fetches some bytes from memory, a little at each of a loop's iterations.
 class Prefetcher {
  public:
-  Prefetcher(uintptr_t begin, uintptr_t end, int64_t turns)
-      : next_(begin), end_(end), lines_(CeilDivide(end - begin, kLineBytes * turns)) {}
+  Prefetcher(uintptr_t begin, uintptr_t end, int64_t iterations)
+      : next_(begin), end_(end), lines_(CeilDivide(end - begin, kLineBytes * iterations)) {}
 
-  void Turn() {
+  void Advance() {
     for (int64_t line = 0; line < lines_ && next_ < end_; ++line, next_ += kLineBytes)
       __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
   }
@@ -29,7 +29,7 @@ void DiagonalLogits(const Mixture<T>& m, const T* columns, T* logits, int64_t st
   const std::vector<int32_t>& chosen = kAreNear ? m.near : m.far;
   const int64_t dims = m.dims, count = chosen.size();
   for (int64_t i = 0; i < count; i += kComponentsAtOnce) {
-    ahead.Turn();
+    ahead.Advance();
     int64_t k[kComponentsAtOnce];
     const T* terms[kComponentsAtOnce];
     Vec distance[kComponentsAtOnce][4];
@@ -58,19 +58,20 @@ void DiagonalLogits(const Mixture<T>& m, const T* columns, T* logits, int64_t st
 
 constexpr int kFullVectors = kRegisters / 8;  // of rows, to go with kAxesAtOnce
 
-// Adds the squares of the gaps along one panel of axes, and returns the next panel. In an upper triangle,
-// `depth` columns count for all of its axes, and each later one for an axis fewer.
+// Adds the squares of the residuals along one panel of axes, and returns the next panel. In an upper
+// triangle, `depth` columns count for all of its axes, and each later one for an axis fewer.
 template <int kAxes, bool kUpper, typename T>
-INLINE const T* AddPanel(const T* panel, const T* gaps, int64_t depth, typename Lanes<T>::Vec* distance) {
+INLINE const T* AddPanel(const T* panel, const T* residuals, int64_t depth,
+                         typename Lanes<T>::Vec* distance) {
   USING_LANES;
   Vec y[kAxes][kFullVectors];
   const auto add_column = [&](int first_axis, bool fresh) __attribute__((always_inline)) {
     UNROLLED for (int a = 0; a < kAxes; ++a)
       UNROLLED for (int v = 0; v < kFullVectors; ++v) {
-        const Vec gap = L::Load(gaps + v * kLanes), entry = L::Splat(panel[a]);
-        if (a >= first_axis) y[a][v] = fresh ? gap * entry : Fma(gap, entry, y[a][v]);
+        const Vec residual = L::Load(residuals + v * kLanes), entry = L::Splat(panel[a]);
+        if (a >= first_axis) y[a][v] = fresh ? residual * entry : Fma(residual, entry, y[a][v]);
       }
-    panel += kAxes, gaps += kFullVectors * kLanes;
+    panel += kAxes, residuals += kFullVectors * kLanes;
   };
   add_column(0, true);
   while (--depth) add_column(0, false);
@@ -84,9 +85,9 @@ INLINE const T* AddPanel(const T* panel, const T* gaps, int64_t depth, typename 
   return panel;
 }
 
-// Of `rows` rows, in strips of columns, for component k with axes of its own. `gaps` is room for one strip.
+// Of `rows` rows, in strips of columns, for component k with axes of its own. `residuals` holds one strip.
 template <bool kUpper, typename T>
-void FullLogits(const Mixture<T>& m, int64_t k, const T* strips, int64_t rows, T* gaps, T* logits) {
+void FullLogits(const Mixture<T>& m, int64_t k, const T* strips, int64_t rows, T* residuals, T* logits) {
   USING_LANES;
   constexpr int kRows = kFullVectors * kLanes;
   const int64_t dims = m.dims, first = m.FirstPanel();
@@ -96,15 +97,15 @@ void FullLogits(const Mixture<T>& m, int64_t k, const T* strips, int64_t rows, T
     for (int64_t d = 0; d < dims; ++d) {
       const Vec own = L::Splat(mean[d]);
       UNROLLED for (int v = 0; v < kRows; v += kLanes)
-        L::Store(gaps + d * kRows + v, L::Load(columns + d * kStrip + v) - own);
+        L::Store(residuals + d * kRows + v, L::Load(columns + d * kStrip + v) - own);
     }
     Vec distance[kFullVectors] = {};
     const T* panel = m.panels + k * dims * dims;
     WithConstant<kAxesAtOnce>(first, [&](auto axes) __attribute__((always_inline)) {
-      panel = AddPanel<axes(), kUpper>(panel, gaps, kUpper ? 1 : dims, distance);
+      panel = AddPanel<axes(), kUpper>(panel, residuals, kUpper ? 1 : dims, distance);
     });
     for (int64_t j = first; j < dims; j += kAxesAtOnce)
-      panel = AddPanel<kAxesAtOnce, kUpper>(panel, gaps, kUpper ? j + 1 : dims, distance);
+      panel = AddPanel<kAxesAtOnce, kUpper>(panel, residuals, kUpper ? j + 1 : dims, distance);
     UNROLLED for (int v = 0; v < kFullVectors; ++v)
       L::Store(logits + row + v * kLanes, m.offsets[k] - distance[v]);
   }
@@ -128,8 +129,8 @@ void ListedLogits(const T* rows, int64_t stride, int64_t width, const Position* 
       do {
         const Vec centre = L::Load(mean + d), precision = L::Load(precisions + d);
         UNROLLED for (int r = 0; r < kListedAtOnce; ++r) {
-          const Vec gap = centre - L::Load(own[r] + d);
-          distance[first + r] = Fma(gap * precision, gap, distance[first + r]);
+          const Vec residual = centre - L::Load(own[r] + d);
+          distance[first + r] = Fma(residual * precision, residual, distance[first + r]);
         }
       } while ((d += kLanes) < width);
     }

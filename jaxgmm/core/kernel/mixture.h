@@ -11,7 +11,7 @@ namespace jaxgmm {
 
 // Component k's logit, log2(weight * density), is offsets[k] - sum(precisions[k] * y * y). By the axes, y is
 // x - means[k], or (x - centre) @ axes - means[k], or (x - means[k]) @ axes[k]. A responsibility up to
-// negligible[k], which is in proportion to the component's weight, may be dropped. Only sums read `weights`.
+// negligible[k], in proportion to the component's weight, may be dropped. Only kStats has `weights`.
 template <typename T>
 struct Problem {
   Job job;
@@ -23,10 +23,10 @@ struct Problem {
 constexpr int kComponentsAtOnce = kRegisters / 8;
 constexpr int kAxesAtOnce = 6;
 
-// A component is *near* if its mean lies within about this many squared deviations of the mixture's. The
+// A component is *near* if the mixture's mean lies within about this squared Mahalanobis distance of it. The
 // rounding of (x - middle) * scale - shift, which saves an operation, is then no more than the logit's own.
 constexpr double kNear = 1024;
-// It is *central* if it lies within so many in every column. Expanding its squares multiplies their rounding
+// It is *central* if no column adds more than this. Expanding its squares multiplies their rounding
 // by as much, which the mean over many tiles takes away again.
 template <typename T>
 constexpr T kCentral = sizeof(T) == 4 ? 16 : 256;
@@ -41,10 +41,10 @@ class Mixture : public Problem<T> {
 
   Mixture(const Problem<T>& p, const Workers& workers)
       : Problem<T>(p), width(RoundUp(dims, kLanes)), stride(StrideFor<T>(dims)),
-        wide_means(p.components * stride) {
+        padded_means(p.components * stride) {
     for (int32_t k = 0; k < p.components; ++k)
       if (p.offsets[k] != -L::kInfinity) live.push_back(k);
-    Widen(p.means, p.components, dims, stride, +wide_means);
+    PadRows(p.means, p.components, dims, stride, +padded_means);
     if (p.axes_kind == kShared) PrepareSharedAxes();
     if (p.axes_kind == kEach) PrepareOwnAxes(workers);
     else PrepareDiagonals();
@@ -57,8 +57,8 @@ class Mixture : public Problem<T> {
     double total = 0;
     for (int32_t k : live) total += this->negligible[k];
     for (int32_t k : live) {
-      const double share = this->negligible[k] / total;
-      for (int64_t d = 0; d < dims; ++d) mean[d] += share * value(k * dims + d);
+      const double weight = this->negligible[k] / total;
+      for (int64_t d = 0; d < dims; ++d) mean[d] += weight * value(k * dims + d);
     }
     return mean;
   }
@@ -67,8 +67,8 @@ class Mixture : public Problem<T> {
   int FirstPanel() const { return (dims - 1) % kAxesAtOnce + 1; }
 
   const int64_t width, stride;
-  std::vector<int32_t> live;                     // the components that have weight
-  Buffer<T> wide_means, wide_centre, wide_axes;  // in rows `stride` apart
+  std::vector<int32_t> live;                           // the components that have weight
+  Buffer<T> padded_means, padded_centre, padded_axes;  // in rows `stride` apart
 
   // Without axes of their own. The terms are (scale, -shift) for each column of each component that is near,
   // and (precision, mean) for the others.
@@ -83,27 +83,27 @@ class Mixture : public Problem<T> {
 
  private:
   void PrepareSharedAxes() {
-    wide_centre = Buffer<T>(stride), wide_axes = Buffer<T>(dims * stride);
-    Widen(this->centre, 1, dims, stride, +wide_centre);
-    Widen(this->axes, dims, dims, stride, +wide_axes);
+    padded_centre = Buffer<T>(stride), padded_axes = Buffer<T>(dims * stride);
+    PadRows(this->centre, 1, dims, stride, +padded_centre);
+    PadRows(this->axes, dims, dims, stride, +padded_axes);
     upper = {IsUpper(this->axes, dims)};
   }
 
   void PrepareDiagonals() {
     middle = Buffer<T>(stride), terms = Buffer<T>(2 * this->components * dims);
-    Widen(MeanOverComponents([&](int64_t at) { return this->means[at]; }).data(), 1, dims, stride, +middle);
+    PadRows(MeanOverComponents([&](int64_t at) { return this->means[at]; }).data(), 1, dims, stride, +middle);
     const bool expands = this->rows >= kRowsToExpand && this->products_kind != kEach;
     for (int32_t k : live) {
       const T *const mean = this->means + k * dims, *const precisions = this->precisions + k * dims;
       T* const own = terms + 2 * k * dims;
-      T reach = 0, most = 0;
+      T squared_distance = 0, most = 0;
       for (int64_t d = 0; d < dims; ++d) {
         own[2 * d] = std::sqrt(precisions[d]);
         own[2 * d + 1] = (middle[d] - mean[d]) * own[2 * d];
         const T square = own[2 * d + 1] * own[2 * d + 1];
-        reach += square, most = std::max(most, square);
+        squared_distance += square, most = std::max(most, square);
       }
-      const bool is_near = reach <= kNear + dims;
+      const bool is_near = squared_distance <= kNear + dims;
       (is_near ? near : far).push_back(k);
       (expands && is_near && most <= kCentral<T> ? central : outer).push_back(k);
       for (int64_t d = 0; d < dims && !is_near; ++d) own[2 * d] = precisions[d], own[2 * d + 1] = mean[d];
@@ -111,15 +111,16 @@ class Mixture : public Problem<T> {
   }
 
   void PrepareOwnAxes(const Workers& workers) {
-    const bool sums = this->job == kSums;
+    const bool accumulates = this->job == kStats;
     panels = Buffer<T>(this->components * dims * dims);
-    wide_axes = Buffer<T>(sums * this->components * dims * stride);
+    padded_axes = Buffer<T>(accumulates * this->components * dims * stride);
     column_precisions = Buffer<T>(this->components * dims, 0);
     upper.resize(this->components);
     ParallelFor(workers, workers.For(16.0 * live.size() * dims * dims), live.size(), [&](int64_t i) {
       const int64_t k = live[i];
       upper[k] = IsUpper(this->axes + k * dims * dims, dims);
-      if (sums) Widen(this->axes + k * dims * dims, dims, dims, stride, wide_axes + k * dims * stride);
+      if (accumulates)
+        PadRows(this->axes + k * dims * dims, dims, dims, stride, padded_axes + k * dims * stride);
       PackPanels(k);
     });
   }

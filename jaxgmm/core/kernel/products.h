@@ -104,7 +104,7 @@ void Mirror(const From* half, int64_t i_step, int64_t j_step, int64_t dims, To* 
 
 // Copies `count` rows of `dims` numbers into padded ones.
 template <typename From, typename To>
-void Widen(const From* from, int64_t count, int64_t dims, int64_t stride, To* to) {
+void PadRows(const From* from, int64_t count, int64_t dims, int64_t stride, To* to) {
   for (int64_t i = 0; i < count; ++i)
     std::fill(std::copy_n(from + i * dims, dims, to + i * stride), to + (i + 1) * stride, 0);
 }

@@ -9,7 +9,7 @@
 namespace jaxgmm {
 
 enum Job : int32_t {
-  kSums,
+  kStats,
   kDensities,
   kLabels,
   kResponsibilities,
@@ -21,7 +21,7 @@ enum Job : int32_t {
   kSymmetricProduct,  // of one square matrix, or two
 };
 
-// How many (D, D) matrices a model's axes, or its sums of products, consist of.
+// How many (D, D) matrices a model's axes, or its second moments, consist of.
 enum Matrices : int32_t { kNone = 0, kShared = 1, kEach = 2 };
 
 struct Array {

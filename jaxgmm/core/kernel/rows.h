@@ -18,7 +18,7 @@ class Rows {
   // Takes in the weights of up to `most` rows from row `first`, and says whether any has weight.
   bool Open(int64_t first, int64_t most, int64_t strip = kStrip) {
     begin = first, count = most;
-    const bool weighted = m_.job == kSums;
+    const bool weighted = m_.job == kStats;
     while (weighted && count > 0 && m_.weights[begin + count - 1] == 0) --count;
     padded = RoundUp(count, strip);
     if (weighted) std::copy_n(m_.weights + begin, count, +weights);
@@ -40,16 +40,16 @@ class Rows {
         continue;
       }
       if (end - x < last + kLanes) {
-        Widen(x, 1, dims, stride, to);
+        PadRows(x, 1, dims, stride, to);
       } else {
         for (int64_t d = 0; d < last; d += kLanes) L::Store(to + d, L::Load(x + d));
         L::Store(to + last, L::Keep(within, L::Load(x + last)));
       }
       for (int64_t d = 0; rotates && d <= last; d += kLanes)
-        L::Store(to + d, L::Load(to + d) - L::Load(m_.wide_centre + d));
+        L::Store(to + d, L::Load(to + d) - L::Load(m_.padded_centre + d));
     }
     if (rotates)
-      Rotate<T>(unrotated_, kStrip, m_.wide_axes, m_.upper[0], dims, stride, values + row * stride);
+      Rotate<T>(unrotated_, kStrip, m_.padded_axes, m_.upper[0], dims, stride, values + row * stride);
   }
 
   // Where the caller's rows lie, for fetching them ahead. Beyond the end there is no harm in that.

@@ -1,4 +1,4 @@
-// Finds which components can matter to which rows, at a fraction of the cost of measuring them.
+// Finds which components can matter to which rows, at a fraction of the cost of their exact logits.
 //
 // With u a row's scaled difference from the mixture's middle, a logit is a constant plus the dot product of
 // (u, u * u) with the component's coefficients. Both vectors are scaled to one length and rounded to 16-bit
@@ -21,13 +21,14 @@ template <typename T>
 class Screen {
  public:
   struct Component {
-    float length;           // of the coefficients, over kScreenLength
-    float constant, slack;  // the constant is raised by half of the slack, which allows for float's rounding
-    float cut;              // the logit, relative to the row's best, up to which a pair is negligible
+    float length;    // of the coefficients, over kScreenLength
+    float constant;  // raised by half of the margin
+    float margin;    // which allows for float's rounding
+    float cut;       // the logit, relative to the row's best, up to which a pair is negligible
   };
 
   static bool Serves(const Problem<T>& p) {
-    const bool job = p.job == kSums || p.job == kDensities || p.job == kLabels;
+    const bool job = p.job == kStats || p.job == kDensities || p.job == kLabels;
     const int64_t fewest = p.job == kLabels && sizeof(T) == 8 ? 48 : 128;
     const bool large = p.rows >= 2048 && p.components >= fewest && p.dims >= 16 && p.dims <= 4096;
     return job && large && p.axes_kind != kEach && HasPairProducts();
@@ -38,7 +39,7 @@ class Screen {
       : error(std::ceil(kScreenLength * std::sqrt(2.0 * m.dims) * 1.1)), scales(m.dims),
         precisions(m.components * m.stride),
         coefficients(RoundUp(m.live.size(), kScreenComponents) * m.dims, 0) {
-    Widen(m.precisions, m.components, m.dims, m.stride, +precisions);
+    PadRows(m.precisions, m.components, m.dims, m.stride, +precisions);
     const std::vector<double> variances =
         m.MeanOverComponents([&](int64_t at) { return 1 / m.precisions[at]; });
     for (int64_t d = 0; d < m.dims; ++d) scales[d] = 1 / std::sqrt(variances[d]);
@@ -56,18 +57,20 @@ class Screen {
   void Add(const Mixture<T>& m, int64_t i) {
     const int64_t k = m.live[i], dims = m.dims;
     std::vector<double> linear(dims), quadratic(dims);
-    double squares = 0, reach = 0;
+    double squares = 0, squared_distance = 0;
     for (int64_t d = 0; d < dims; ++d) {
       const double scale = scales[d], mean = (double(m.means[k * dims + d]) - m.middle[d]) * scale;
       quadratic[d] = -m.precisions[k * dims + d] / (scale * scale), linear[d] = -2 * quadratic[d] * mean;
-      squares += linear[d] * linear[d] + quadratic[d] * quadratic[d], reach += linear[d] * mean / 2;
+      squares += linear[d] * linear[d] + quadratic[d] * quadratic[d];
+      squared_distance += linear[d] * mean / 2;
     }
-    const double length = std::sqrt(squares), size = std::abs(m.offsets[k]) + reach,
-                 slack = 0x1p-18 * size + 0.01;
+    const double length = std::sqrt(squares), size = std::abs(m.offsets[k]) + squared_distance,
+                 margin = 0x1p-18 * size + 0.01;
     const bool usable = length > 0 && length < kLongestScreened && size < kLongestScreened;
     const float cut = m.job == kLabels ? 0 : std::log2(m.negligible[k]);
     components.push_back({float(length / kScreenLength),
-                          usable ? float(m.offsets[k] - reach + slack / 2) : NAN, float(slack), cut});
+                          usable ? float(m.offsets[k] - squared_distance + margin / 2) : NAN, float(margin),
+                          cut});
     int32_t* const own = coefficients + (i - i % kScreenComponents) * dims + i % kScreenComponents;
     const auto rounded = [factor = kScreenLength / length](double value) {
       return int32_t(std::rint(value * factor));
@@ -96,7 +99,7 @@ class Screener {
                      screen_.components.size() / kScreenComponents);
     std::fill_n(lowest_best_, kScreenStrip, -F::kInfinity);
     for (size_t i = 0; i < screen_.components.size(); i += kScreenComponents) {
-      ahead.Turn();
+      ahead.Advance();
       for (int first = 0; first < kScreenStrip; first += kScreenVectors * kLanes) Bound(i, first);
     }
     uint64_t counted = 0;
@@ -158,13 +161,14 @@ class Screener {
     const auto* const own = &screen_.components[i];
     float* const highest = highest_ + i * kScreenStrip + first;
     UNROLLED for (int v = 0; v < kScreenVectors; ++v) {
-      const Floats length = F::Load(lengths_ + first + v * kLanes), doubt = length * (-2.f * screen_.error);
+      const Floats length = F::Load(lengths_ + first + v * kLanes);
+      const Floats error_range = length * (-2.f * screen_.error);
       Floats best = F::Load(lowest_best_ + first + v * kLanes);
       UNROLLED for (int c = 0; c < kScreenComponents; ++c) {
         const Floats product = __builtin_convertvector(products[c][v], Floats) * length;
         const Floats upper = Fma(product, F::Splat(own[c].length), F::Splat(own[c].constant));
         F::Store(highest + c * kScreenStrip + v * kLanes, upper);
-        best = Max(Fma(doubt, F::Splat(own[c].length), upper - own[c].slack), best);
+        best = Max(Fma(error_range, F::Splat(own[c].length), upper - own[c].margin), best);
       }
       F::Store(lowest_best_ + first + v * kLanes, best);
     }

@@ -1,4 +1,4 @@
-// Greedy k-means++, as in starts/partitions.py.
+// Greedy k-means++, as in core/init/kmeans.py.
 #pragma once
 
 #include <vector>
@@ -74,9 +74,9 @@ class Seeding {
         Vec distance[4] = {}, potential = L::Splat(0);
         for (int64_t d = 0; d < dims_; ++d)
           for (int v = 0; v < 4; ++v) {
-            const Vec gap =
+            const Vec residual =
                 L::Load(&strips_[row * dims_ + d * kStrip + v * kLanes]) - L::Splat(z_[picks[i] * dims_ + d]);
-            distance[v] = Fma(gap, gap, distance[v]);
+            distance[v] = Fma(residual, residual, distance[v]);
           }
         for (int v = 0; v < 4; ++v) {
           const int64_t at = row + v * kLanes;

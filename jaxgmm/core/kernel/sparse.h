@@ -1,4 +1,4 @@
-// The E-step on a tile of rows, measuring only the pairs of a row and a component that pass the screen.
+// The E-step on a tile of rows, evaluating only the pairs of a row and a component that pass the screen.
 #pragma once
 
 #include "dense.h"
@@ -9,7 +9,7 @@ namespace jaxgmm {
 template <typename T>
 class SparseTile {
   USING_LANES;
-  // If more of the pairs than this pass, measuring them all is quicker. It is then done for a few tiles.
+  // If more of the pairs than this pass, evaluating them all is quicker. It is then done for a few tiles.
   static constexpr double kMostPassing = L::kSingle ? 0.12 : 0.42;
   static constexpr int kTilesToRest = 8;
   static constexpr int kSpare =
@@ -25,19 +25,19 @@ class SparseTile {
       : m_(mixture), screen_(screen), screener_(m_, screen), room_(Room(m_)), strips_(room_ / kScreenStrip),
         live_(m_.live.size()), rows_(m_, room_), masks_(live_ * strips_), ends_(live_ + 1, 0),
         listed_(MostPairs(room_) + kSpare), values_(MostPairs(room_) + kSpare), tops_(room_), totals_(room_),
-        densities_(room_), normalisers_(room_), shares_(room_) {}
+        densities_(room_), normalisers_(room_), responsibilities_(room_) {}
 
   // As DenseTile's, for one tile; or it does nothing and returns false.
-  bool Take(int64_t begin, int64_t end, Summer<T>& summer, T* out) {
+  bool Take(int64_t begin, int64_t end, Accumulator<T>& accumulator, T* out) {
     if (!rows_.Open(begin, end - begin, kScreenStrip)) return true;
     if (resting_ == 0 && !Mark()) resting_ = 1 + kTilesToRest;
     if (resting_ > 0) {
       --resting_;
       return false;
     }
-    Measure();
+    ComputeLogits();
     if (m_.job != kLabels) Exponentiate();
-    if (m_.job == kSums) AddSums(summer);
+    if (m_.job == kStats) Accumulate(accumulator);
     else if (m_.job == kLabels) WriteLabels(out + begin);
     else
       std::transform(+densities_, densities_ + rows_.count, out + begin,
@@ -60,7 +60,7 @@ class SparseTile {
   }
 
   // Lists each component's rows, with their logits in values_, and finds each row's highest.
-  void Measure() {
+  void ComputeLogits() {
     T* const tops = tops_;
     std::fill_n(tops, rows_.padded, -L::kMost);
     for (int64_t i = 0; i < live_; ++i) {
@@ -71,7 +71,7 @@ class SparseTile {
       std::fill_n(end, kSpare, 0);
       const int64_t count = end - listed;
       T* const logits = values_ + first;
-      ListedLogits<T>(rows_.values, m_.stride, m_.width, listed, count, m_.wide_means + k * m_.stride,
+      ListedLogits<T>(rows_.values, m_.stride, m_.width, listed, count, m_.padded_means + k * m_.stride,
                       screen_.precisions + k * m_.stride, m_.offsets[k], logits);
       for (int64_t j = 0; j < count; ++j)
         tops[listed[j]] = tops[listed[j]] > logits[j] ? tops[listed[j]] : logits[j];
@@ -107,10 +107,10 @@ class SparseTile {
                    normalisers_ + row);
   }
 
-  void AddSums(Summer<T>& summer) {
-    summer.AddRows(rows_, densities_);
-    if (!summer.wants_moments()) return;
-    T *const shares = shares_, *const factors = normalisers_;
+  void Accumulate(Accumulator<T>& accumulator) {
+    accumulator.AddRows(rows_, densities_);
+    if (!accumulator.wants_moments()) return;
+    T *const responsibilities = responsibilities_, *const factors = normalisers_;
     for (int64_t row = 0; row < rows_.count; ++row) factors[row] *= rows_.weights[row];
     for (int64_t i = 0; i < live_; ++i) {
       const Position* const listed = listed_ + ends_[i];
@@ -119,8 +119,9 @@ class SparseTile {
       Vec total{};
       for (int64_t j = 0; j < count; j += kLanes)
         total += L::Keep(L::First(count - j), L::Load(powers + j) * L::Gather(factors, listed + j));
-      for (int64_t j = 0; j < count; ++j) shares[listed[j]] = powers[j] * factors[listed[j]];
-      summer.AddComponent(m_.live[i], rows_.values, shares, listed, count, L::SumOfLanes(total));
+      for (int64_t j = 0; j < count; ++j) responsibilities[listed[j]] = powers[j] * factors[listed[j]];
+      accumulator.AddComponent(m_.live[i], rows_.values, responsibilities, listed, count,
+                               L::SumOfLanes(total));
     }
   }
 
@@ -133,7 +134,7 @@ class SparseTile {
   const Buffer<uint64_t> masks_;
   const Buffer<int64_t> ends_;  // live component i's pairs run from ends_[i] to ends_[i + 1]
   const Buffer<Position> listed_;
-  const Buffer<T> values_, tops_, totals_, densities_, normalisers_, shares_;
+  const Buffer<T> values_, tops_, totals_, densities_, normalisers_, responsibilities_;
 };
 
 }  // namespace jaxgmm

@@ -47,7 +47,7 @@ inline void ParallelFor(const Workers& workers, int64_t threads, int64_t tasks,
   };
   try {
     for (int64_t helper = 1; helper < std::min(threads, tasks); ++helper) workers.start(work);
-  } catch (const std::exception&) {  // the caller does those shares too
+  } catch (const std::exception&) {  // the caller does those helpers' tasks too
   }
   work();
   std::unique_lock lock(shared->mutex);

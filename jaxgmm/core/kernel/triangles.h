@@ -15,7 +15,7 @@ struct Square {
       : values(ProductsSize(dims, stride) + kProductRows, 0), dims(dims), stride(stride) {}
   template <typename From>
   Square(const From* from, int64_t dims) : Square(dims, StrideFor<T>(dims)) {
-    Widen(from, dims, dims, stride, +values);
+    PadRows(from, dims, dims, stride, +values);
   }
 
   T* operator[](int64_t row) const { return values + row * stride; }
