@@ -75,15 +75,15 @@ def _ours(x: np.ndarray, options: dict[str, Any], steps: int) -> Any:
 
 
 def _our_step(fit: Callable[[int], Any], repeats: int) -> tuple[float, float]:
-    """From two fits of different lengths, so that starting and checking cancel; and the time to compile."""
+    """From two fits of different lengths, so that the set-up cancels; and the time to compile."""
     first, short = seconds(partial(fit, 1)), seconds(partial(fit, 1))
     steps = 3
     while (long := seconds(partial(fit, 1 + steps))) - short < TIMED_SECONDS:
         steps = min(8 * steps, 1 + int(1.5 * steps * TIMED_SECONDS / max(long - short, 1e-4)))
-    gaps = [long - short]
+    extras = [long - short]
     if long < SLOW_SECONDS:
-        gaps += [seconds(partial(fit, 1 + steps)) - seconds(partial(fit, 1)) for _ in range(repeats - 1)]
-    return statistics.median(gaps) / steps, max(0.0, first - short)
+        extras += [seconds(partial(fit, 1 + steps)) - seconds(partial(fit, 1)) for _ in range(repeats - 1)]
+    return statistics.median(extras) / steps, max(0.0, first - short)
 
 
 def _their_step(x: np.ndarray, options: dict[str, Any], steps: int) -> float:
@@ -100,8 +100,8 @@ def steps(bench: Bench) -> Iterator[Row]:
         for name, x, options in _cases(bench, shape):
             theirs = _their_step(x, options, 2 + int(2e9 / shape.operations()))
             ours, first = _our_step(partial(_ours, x, options), bench.repeats)
-            share = shape.operations() / ours / product_speed(x.dtype.name, bench.on_cpu)
-            facts = {"share of matrix-product speed": share}
+            fraction = shape.operations() / ours / product_speed(x.dtype.name, bench.on_cpu)
+            facts = {"share of matrix-product speed": fraction}
             yield Row(f"{shape.covariance} step, {name}", {OURS: ours, SKLEARN: theirs}, first, facts)
 
 

@@ -1,4 +1,4 @@
-"""Real speech for the other benchmarks: 12 cepstra and four orders of their differences, 60 columns in all.
+"""Real speech for the other benchmarks: 12 MFCCs and four orders of their deltas, 60 columns in all.
 
 python benchmarks/frames.py FOLDER frames.npy
 """

@@ -1,4 +1,4 @@
-"""Priors, missing cells and batches: `python benchmarks/priors.py [bayesian wide missing batches]`."""
+"""Priors, missing values and batches: `python benchmarks/priors.py [bayesian wide missing batches]`."""
 
 import copy
 import sys
@@ -27,7 +27,7 @@ def bayesian() -> None:
     theirs = mixture.BayesianGaussianMixture(max_iter=1, **options).fit(x).set_params(max_iter=20)
     ours = BayesianGaussianMixture(max_iter=20, **options)
     vars(ours).update(copy.deepcopy({name: v for name, v in vars(theirs).items() if name.endswith("_")}))
-    cases = {"20 steps from one start, K = 10": (ours, theirs)}
+    cases = {"20 steps from one initialisation, K = 10": (ours, theirs)}
     for k in (5, 10):
         kinds = BayesianGaussianMixture, mixture.BayesianGaussianMixture
         cases[f"defaults, K = {k}"] = tuple(kind(n_components=k, random_state=0) for kind in kinds)
@@ -39,7 +39,7 @@ def bayesian() -> None:
         f"100,000 x 16, 5 clusters; {processor()}", ["", "jaxgmm", "scikit-learn", "ratio", "", ""], rows
     )
     print(
-        "From one start:",
+        "From one initialisation:",
         *(np.abs(getattr(ours, a) - getattr(theirs, a)).max() for a in ("weights_", "means_")),
     )
 
@@ -76,7 +76,7 @@ def missing() -> None:
             rows.append(
                 [f"{columns} columns, {family}", *(1000 * t for t in taken), len(np.unique(own, axis=0))]
             )
-    header = ["", "no gaps", "8 patterns", "random gaps", "their patterns"]
+    header = ["", "complete", "8 patterns", "missing at random", "their patterns"]
     print_table(f"Milliseconds a pass, 20,000 rows, K = 4, 30% missing; {processor()}", header, rows)
 
 

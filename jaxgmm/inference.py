@@ -34,7 +34,7 @@ _conditional_means = boundary.per_row(densities.conditional_means, np.isfinite)
 
 @keeps_float64
 def impute(model: GMM, x: Any) -> Any:
-    r"""Replace each NaN cell by its conditional expectation, given the row's observed cells.
+    r"""Replace each missing value by its conditional expectation, given the row's observed values.
 
     With observed columns o and missing columns m, that is
 
@@ -48,7 +48,7 @@ def impute(model: GMM, x: Any) -> Any:
         x: (N, D) rows, as an array or a DataFrame. NaN always marks a missing value here.
 
     Returns:
-        The rows, with the observed cells exactly as they were. A concrete array gives a NumPy array. A
+        The rows, with the observed values exactly as they were. A concrete array gives a NumPy array. A
         DataFrame gives one of its own library, with all its columns. An integer column with missing values
         becomes float64, unless that would alter a value.
 
@@ -119,7 +119,7 @@ def bic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) ->
             parameters.
         x: (N, D) rows, as an array or a DataFrame.
         weights: (N,) how many rows each counts as; by default 1. They must not be scaled to sum to 1.
-        missing: whether NaN cells are unobserved.
+        missing: whether NaNs are missing values.
 
     Returns:
         A number, or (S,) for several models.
@@ -147,7 +147,7 @@ def aic(model: Models, x: Any, weights: Any = None, *, missing: bool = False) ->
             parameters.
         x: (N, D) rows, as an array or a DataFrame.
         weights: (N,) how many rows each counts as; by default 1. They must not be scaled to sum to 1.
-        missing: whether NaN cells are unobserved.
+        missing: whether NaNs are missing values.
 
     Returns:
         A number, or (S,) for several models.
@@ -187,7 +187,7 @@ def adapt(
         relevance: the occupancy at which a component moves half-way to the data. Zero or more.
         weights: (N,) how much each row counts; by default 1.
         update: the parameters that may move: any of "means", "variances" and "weights"; by default all.
-        missing: whether NaN cells are unobserved.
+        missing: whether NaNs are missing values.
 
     Returns:
         The adapted model, with the background's family and order of components.

@@ -73,7 +73,7 @@ def components(
         x: (N, D) rows, as an array or a DataFrame. Of more than 20,000, a fixed random sample is shown.
         columns: the horizontal and the vertical column, by name or position.
         ax: the Matplotlib axes to draw on; by default those of a new figure.
-        missing: whether NaN cells are unobserved.
+        missing: whether NaNs are missing values.
 
     Returns:
         The axes.
@@ -110,7 +110,7 @@ def density(
         x: (N, D) rows, as an array or a DataFrame. Of more than 20,000, a fixed random sample is counted.
         column: a name or a position.
         ax: the Matplotlib axes to draw on; by default those of a new figure.
-        missing: whether NaN cells are unobserved. The histogram leaves them out.
+        missing: whether NaNs are missing values. The histogram leaves them out.
 
     Returns:
         The axes.
@@ -146,7 +146,7 @@ def pairs(
         x: (N, D) rows, as an array or a DataFrame. Of more than 20,000, a fixed random sample is shown.
         columns: P names or positions; by default the first six columns.
         axes: a (P, P) grid of Matplotlib axes to draw on; by default that of a new figure.
-        missing: whether NaN cells are unobserved.
+        missing: whether NaNs are missing values.
 
     Returns:
         The (P, P) grid of axes.

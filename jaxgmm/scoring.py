@@ -50,7 +50,7 @@ def score(
         scorer: a name, or an instance from :func:`scorer`.
         background: the universal background model (UBM), for the scorers that need one.
         weights: (N,) how much each frame counts; by default 1.
-        missing: whether NaN cells are unobserved. The scorer must have an option of this name, as
+        missing: whether NaNs are missing values. The scorer must have an option of this name, as
             ``"likelihood"`` and ``"vote"`` do.
 
     Returns:
@@ -85,7 +85,7 @@ def score_many(
         scorer: a name, or an instance from :func:`scorer`.
         background: the universal background model (UBM), for the scorers that need one.
         weights: an entry for each sequence: its (N,) frame weights, or None.
-        missing: whether NaN cells are unobserved. The scorer must have an option of this name.
+        missing: whether NaNs are missing values. The scorer must have an option of this name.
 
     Returns:
         (C, S) scores. Higher is likelier.
@@ -106,7 +106,7 @@ def score_many(
 
 
 def _chosen(scorer: str | Scorer, missing: bool) -> Scorer:
-    """A scorer can take NaN cells if it has an option ``missing``."""
+    """A scorer can take missing values if it has an option ``missing``."""
     chosen: Any = registry.scorer(scorer)
     if as_flag(missing, "missing") and not hasattr(chosen, "missing"):
         raise ValueError(

@@ -74,7 +74,7 @@ def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> No
     """
     trainer, x = jaxgmm.trainer(trainer), _rows(0)
     start = jaxgmm.start(0, x, K, covariance=covariance)
-    # Each start is moved its own way, so that no choice among them hangs on rounding.
+    # Each initial model is moved its own way, so that no choice among them hangs on rounding.
     moves = np.random.default_rng(0).normal(size=(trainer.num_starts, K, COLUMNS)).astype(np.float32)
     starts = jaxgmm.stack([start.replace(means=start.means + move) for move in moves])
     options: dict[str, Any] = {"start": starts, "max_steps": STEPS, "tolerance": 0, "floor": 1e-4}

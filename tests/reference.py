@@ -69,16 +69,16 @@ def responsibilities(model, x):
     return np.exp(log_joint(model, x) - log_prob(model, x)[:, None])
 
 
-def sums(model, x, weights):
+def sufficient_statistics(model, x, weights):
     _, means, axes = parts(model)
-    shares = responsibilities(model, x) * weights[:, None]
+    weighted = responsibilities(model, x) * weights[:, None]
     y = (x.astype(float)[None] - means[:, None]) @ axes
-    full = (shares.T[:, :, None] * y).mT @ y
+    full = (weighted.T[:, :, None] * y).mT @ y
     return {
         "total_log_likelihood": weights @ log_prob(model, x),
         "total_weight": weights.sum(),
-        "counts": shares.sum(0),
-        "first": np.einsum("nk,knd->kd", shares, y),
+        "counts": weighted.sum(0),
+        "first": np.einsum("nk,knd->kd", weighted, y),
         "second": np.einsum("kdd->kd", full),
         "scatter": full.sum(0),
         "full": full,
@@ -87,9 +87,10 @@ def sums(model, x, weights):
 
 def em_step(model, x):
     """Weights, means and whole covariances."""
-    shares = responsibilities(model, x)
-    means = shares.T @ x / shares.sum(0)[:, None]
-    return shares.mean(0), means, np.array([np.cov(x.T, aweights=share, bias=True) for share in shares.T])
+    posteriors = responsibilities(model, x)
+    means = posteriors.T @ x / posteriors.sum(0)[:, None]
+    matrices = [np.cov(x.T, aweights=column, bias=True) for column in posteriors.T]
+    return posteriors.mean(0), means, np.array(matrices)
 
 
 def by_first_column(model):

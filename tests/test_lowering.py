@@ -9,7 +9,7 @@ from reference import FAMILIES, TRAINERS, random_model
 
 import jaxgmm
 
-X = jax.ShapeDtypeStruct((200_000, 8), np.float32)  # enough rows for every form of the pass
+X = jax.ShapeDtypeStruct((200_000, 8), np.float32)  # enough rows for every parameterisation of the pass
 
 
 def assert_portable(function, *arguments):
@@ -40,7 +40,7 @@ def test_core_functions(family):
 @pytest.mark.parametrize(
     ("method", "family"), [("lbg", "diag"), *(("k-means++", family) for family in FAMILIES)]
 )
-def test_starts(method, family):
+def test_initialisation(method, family):
     assert_portable(partial(jaxgmm.start, k=32, method=method, covariance=family), jax.random.key(0), X)
 
 

@@ -20,17 +20,18 @@ def ax():
     figure.savefig(io.BytesIO())  # text that matplotlib took for maths would fail here
 
 
-def test_ellipses_lie_at_one_and_two_deviations(ax):
+def test_ellipses_lie_at_one_and_two_standard_deviations(ax):
     model = random_model("full")
     plots.components(model, pd.DataFrame(clusters(), columns=[AWKWARD, "b", "c"]), columns=(2, 0), ax=ax)
     assert (ax.get_xlabel(), ax.get_ylabel(), len(ax.patches)) == ("c", AWKWARD, 6)
     for index, patch in enumerate(ax.patches):
-        gaps = (
+        residuals = (
             patch.get_patch_transform().transform([[1, 0], [0.6, 0.8]])
             - np.asarray(model.means)[index // 2, [2, 0]]
         )
         precision = np.linalg.inv(reference.covariances(model)[index // 2][np.ix_([2, 0], [2, 0])])
-        np.testing.assert_allclose((gaps @ precision * gaps).sum(1), (1 + index % 2) ** 2, rtol=1e-3)
+        squared_distances = (residuals @ precision * residuals).sum(1)
+        np.testing.assert_allclose(squared_distances, (1 + index % 2) ** 2, rtol=1e-3)
 
 
 def test_one_column_is_drawn_as_a_density(ax):
@@ -76,5 +77,5 @@ def test_pairs_draw_uncertain_rows_larger():
     figure.savefig(io.BytesIO())
     points = axes[1, 0].collections[0]
     np.testing.assert_array_equal(points.get_offsets(), x[:, [2, 1]])
-    doubts = 1 - reference.responsibilities(model, x).max(1)
-    assert np.corrcoef(points.get_sizes(), doubts)[0, 1] > 0.999 and axes[1, 0].get_ylabel() == AWKWARD
+    uncertainties = 1 - reference.responsibilities(model, x).max(1)
+    assert np.corrcoef(points.get_sizes(), uncertainties)[0, 1] > 0.999 and axes[1, 0].get_ylabel() == AWKWARD

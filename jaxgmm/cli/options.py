@@ -69,7 +69,7 @@ def _rate(text: str) -> float:
 
 FalseAccept = Annotated[
     float,
-    typer.Option(parser=_rate, metavar="RATE", help="The share of strangers' clips that may get a name."),
+    typer.Option(parser=_rate, metavar="RATE", help="The fraction of impostors' clips that may get a name."),
 ]
 Scorer = Annotated[str | None, typer.Option(metavar="NAME[:option=value,...]", help="See `jaxgmm plugins`.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]

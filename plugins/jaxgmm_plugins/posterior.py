@@ -34,7 +34,7 @@ class MAP(jaxgmm.Trainer):
         + \frac{\kappa N_k}{N_k + \kappa} (\bar x_k - m)(\bar x_k - m)^T}{N_k + \nu}.
 
     :math:`\Sigma_k` is then constrained to the covariance family, which may be any. The weights have no
-    prior. No component can collapse, and with fewer rows than columns the covariances are shrunk towards a
+    prior. No component can degenerate, and with fewer rows than columns the covariances are shrunk towards a
     diagonal matrix. The defaults do not depend on the columns' units.
 
     Attributes:

@@ -150,8 +150,8 @@ def merge_costs(weights: Array, means: Array, variances: Array) -> Array:
         pair_weights = weights[block][:, None] + weights[None]
         proportions = (weights[None] / pair_weights)[..., None]
         offsets = means[None] - means[block][:, None]
-        widened = variances[block][:, None] + proportions * offsets**2
-        merged_variances = (1 - proportions) * widened + proportions * variances[None]
+        second_moments = variances[block][:, None] + proportions * offsets**2
+        merged_variances = (1 - proportions) * second_moments + proportions * variances[None]
         merged_log_dets = pair_weights * xp.log(merged_variances).sum(2)
         costs = (merged_log_dets - weighted_log_dets[None] - weighted_log_dets[block][:, None]) / 2
         with_itself = xp.arange(k)[None] == block[:, None]

@@ -66,9 +66,9 @@ def test_a_fit_is_the_likeliest_of_its_family(code):
                 np.split(moves, np.cumsum(sizes)[:2]), copies, (1, 2, 3), strict=True
             )
         )
-        turned = vectors @ expm(np.cross(np.eye(3), angles[:, None]))
+        rotated = vectors @ expm(np.cross(np.eye(3), angles[:, None]))
         variances = values * np.exp(volume + shape @ [[1, 0, -1], [0, 1, -1]])
-        return weights @ (np.log(variances) + (scatters @ turned * turned).sum(1) / variances).sum(1)
+        return weights @ (np.log(variances) + (scatters @ rotated * rotated).sum(1) / variances).sum(1)
 
     assert loss(np.zeros(sizes.sum())) - minimize(loss, np.zeros(sizes.sum())).fun < 1e-6
 
@@ -138,7 +138,7 @@ def test_columns_with_unequal_floors_do_not_spoil_a_shared_shape(code):
     assert three > one + 5
 
 
-def test_a_turn_is_differentiable():
+def test_a_rotation_is_differentiable():
     with jax.enable_x64(True):
         start = jaxgmm.start(0, X, 3, covariance="VVE")
 
@@ -172,18 +172,18 @@ def test_codes_name_the_classic_families_and_broken_constraints_are_refused():
 def test_against_mclust(table):
     folder = Path(os.environ["JAXGMM_TABLES"])
     x = np.loadtxt(folder / f"{table}.csv", delimiter=",", skiprows=1, ndmin=2)
-    cells = [
-        cell
-        for cell in csv.DictReader((folder / "mclust.csv").read_text().splitlines())
-        if cell["data"] == table
+    references = [
+        row
+        for row in csv.DictReader((folder / "mclust.csv").read_text().splitlines())
+        if row["data"] == table
     ]
     chosen, near = jaxgmm.select(x, range(1, 6), covariance="all"), []
-    for cell in (cell for cell in cells if int(cell["k"]) <= 5):
-        code, k = cell["family"].ljust(3, "I"), int(cell["k"])
+    for theirs in (row for row in references if int(row["k"]) <= 5):
+        code, k = theirs["family"].ljust(3, "I"), int(theirs["k"])
         fit = chosen.candidates[code, k]
         assert_in_family(fit.model, code)
-        assert fit.model.family.free_parameters(k, x.shape[1]) == int(cell["parameters"])
-        gain = len(x) * fit.log_likelihood - float(cell["log_likelihood"])
+        assert fit.model.family.free_parameters(k, x.shape[1]) == int(theirs["parameters"])
+        gain = len(x) * fit.log_likelihood - float(theirs["log_likelihood"])
         assert k > 1 or abs(gain) < 0.01
         near.append(gain > -1)
-    assert np.mean(near) >= 0.85 and chosen.bic <= min(float(cell["bic"]) for cell in cells) + 1
+    assert np.mean(near) >= 0.85 and chosen.bic <= min(float(row["bic"]) for row in references) + 1

@@ -71,17 +71,17 @@ def drawn(random, model, rows):
     return model.means[labels] + noise
 
 
-def gaps_of(model, x):
-    gaps = x.astype(float)[None] - model.means.astype(float)[:, None]
-    return gaps if model.axes is None else gaps @ model.axes.astype(float)
+def residuals_of(model, x):
+    residuals = x.astype(float)[None] - model.means.astype(float)[:, None]
+    return residuals if model.axes is None else residuals @ model.axes.astype(float)
 
 
 @np.errstate(divide="ignore")
-def log_joint_of(model, gaps):
+def log_joint_of(model, residuals):
     weights, variances = model.weights.astype(float), model.variances.astype(float)
-    peaks = np.log(weights) - np.log(2 * np.pi * variances).sum(1) / 2
-    peaks += 0 if model.axes is None else np.linalg.slogdet(model.axes.astype(float))[1]
-    return peaks - np.einsum("knd,knd,kd->nk", gaps, gaps, 0.5 / variances)
+    log_normalisers = np.log(weights) - np.log(2 * np.pi * variances).sum(1) / 2
+    log_normalisers += 0 if model.axes is None else np.linalg.slogdet(model.axes.astype(float))[1]
+    return log_normalisers - np.einsum("knd,knd,kd->nk", residuals, residuals, 0.5 / variances)
 
 
 def assert_close(found, expected, scale, tolerance, name):
@@ -91,41 +91,41 @@ def assert_close(found, expected, scale, tolerance, name):
 
 
 def check(random, model, x, dtype, moments="diagonal", looser=1):
-    """Every job. Each sum's error is judged by its own component and columns, not by the largest."""
+    """Every job. Each statistic's error is judged by its own component and columns, not by the largest."""
     model, x, tolerance = model.astype(dtype), x.astype(dtype), looser * TOLERANCES[dtype]
     weights = random.uniform(0.1, 2, len(x)).astype(dtype)
     weights[len(x) // 3 : len(x) // 2] = weights[len(x) - len(x) // 7 :] = 0
-    gaps = gaps_of(model, x)
-    log_joint = log_joint_of(model, gaps)
+    residuals = residuals_of(model, x)
+    log_joint = log_joint_of(model, residuals)
     log_prob = np.logaddexp.reduce(log_joint, 1)
-    shares, size = np.exp(log_joint - log_prob[:, None]), abs(log_prob) + model.num_dimensions
+    responsibilities = np.exp(log_joint - log_prob[:, None])
+    size = abs(log_prob) + model.num_dimensions
     assert_close(densities.log_prob(model, x), log_prob, size, tolerance / 10, "log_prob")
-    assert_close(densities.responsibilities(model, x), shares, size[:, None], tolerance / 10, "shares")
+    found = densities.responsibilities(model, x)
+    assert_close(found, responsibilities, size[:, None], tolerance / 10, "responsibilities")
     chosen = log_joint[np.arange(len(x)), densities.predict(model, x)]
     assert_close(chosen, log_joint.max(1), size, tolerance / 10, "predict")
     np.testing.assert_allclose(densities.component_log_probs(model, x), log_joint, tolerance, tolerance)
 
     padded = np.where(weights[:, None] > 0, x, np.nan)
-    sums, weighted = (
-        e_step.accumulate(model, padded, weights, moments),
-        (shares.T * weights)[..., None] * gaps,
-    )
-    for found in (sums, e_step.accumulate(model, padded, weights, None)):
+    stats = e_step.accumulate(model, padded, weights, moments)
+    weighted = (responsibilities.T * weights)[..., None] * residuals
+    for found in (stats, e_step.accumulate(model, padded, weights, None)):
         assert_close(
             found.total_log_likelihood, weights @ log_prob, weights @ size, tolerance / 10, "likelihood"
         )
         assert_close(found.total_weight, weights.sum(dtype=float), len(x), tolerance / 10, "weight")
-    counts, second = weights @ shares, np.einsum("knd,knd->kd", weighted, gaps)
+    counts, second = weights @ responsibilities, np.einsum("knd,knd->kd", weighted, residuals)
     mass = counts + model.weights * len(x)
     widths = np.sqrt(second + mass[:, None] * model.variances)
-    assert_close(sums.counts, counts, mass, tolerance, "counts")
-    assert_close(sums.first, weighted.sum(1), widths * np.sqrt(mass)[:, None], tolerance, "first")
-    assert_close(sums.second, second, widths**2, tolerance, "second")
+    assert_close(stats.counts, counts, mass, tolerance, "counts")
+    assert_close(stats.first, weighted.sum(1), widths * np.sqrt(mass)[:, None], tolerance, "first")
+    assert_close(stats.second, second, widths**2, tolerance, "second")
     if moments != "diagonal":
-        full, areas = weighted.mT @ gaps, widths[:, :, None] * widths[:, None]
+        full, areas = weighted.mT @ residuals, widths[:, :, None] * widths[:, None]
         pooled = (full, areas) if moments == "full" else (full.sum(0), areas.sum(0))
-        assert_close(getattr(sums, moments), *pooled, tolerance, moments)
-    return sums
+        assert_close(getattr(stats, moments), *pooled, tolerance, moments)
+    return stats
 
 
 @both_dtypes
@@ -210,7 +210,7 @@ def test_thin_slanted_components_keep_their_thin_directions(dtype):
     random = np.random.default_rng(0)
     model = mixture(random, "full", 3, 7, 0.2, upper=True)
     model.variances[0, 1:] *= 1e-4 if dtype == np.float32 else 1e-8
-    # Rounding the rows along the axes costs the ratio of the deviations, but must not cost its square.
+    # Rounding the rows along the axes costs the ratio of the standard deviations, but not its square.
     check(
         random, model, drawn(random, model, 3000), dtype, "full", looser=10 if dtype == np.float32 else 1000
     )
@@ -218,7 +218,7 @@ def test_thin_slanted_components_keep_their_thin_directions(dtype):
 
 @both_dtypes
 @pytest.mark.parametrize("members", [2, 13])
-def test_a_stack_gives_each_member_s_sums(members, dtype):
+def test_a_stack_gives_each_member_s_statistics(members, dtype):
     random = np.random.default_rng(0)
     models = [mixture(random, "full", 5, 9, 1).astype(dtype) for _ in range(members)]
     x, weights = drawn(random, models[0], 1500).astype(dtype), np.ones(1500, dtype)

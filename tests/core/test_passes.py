@@ -1,4 +1,4 @@
-"""Every route through the data gives the float64 sums."""
+"""Every route through the data gives the float64 sufficient statistics."""
 
 import os
 import sys
@@ -18,8 +18,8 @@ from jaxgmm.runtime import blocks
 MOMENTS = {"diagonal": [], "scatter": ["scatter"], "full": ["full"]}
 
 
-def assert_sums(found, model, x, weights, moments, tolerance=2e-5):
-    expected = reference.sums(model, x, weights.astype(float))
+def assert_statistics(found, model, x, weights, moments, tolerance=2e-5):
+    expected = reference.sufficient_statistics(model, x, weights.astype(float))
     for name in ["total_log_likelihood", "total_weight", "counts", "first", "second", *MOMENTS[moments]]:
         scale = np.abs(expected["counts" if name == "first" else name]).max()
         np.testing.assert_allclose(getattr(found, name), expected[name], atol=tolerance * scale, err_msg=name)
@@ -47,7 +47,8 @@ def test_the_cpu_kernel_is_built():
 def test_e_step(family, moments, e_step):
     model, x, weights = random_model(family), clusters(), uneven_weights(900)
     stats = e_step(model, x, weights, moments)
-    assert_sums(stats, model, x, weights, "full" if (family, moments) == ("full", "scatter") else moments)
+    accumulated = "full" if (family, moments) == ("full", "scatter") else moments
+    assert_statistics(stats, model, x, weights, accumulated)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 5e-5), (np.float64, 1e-12)])
@@ -56,7 +57,7 @@ def test_e_step(family, moments, e_step):
 def test_passes_at_every_vector_width(family, moments, columns, k, dtype, tolerance):
     model = random_model(family, k=k, columns=columns).astype(dtype)
     x, weights = clusters(rows=777, columns=columns, spread=0.3) / 3, uneven_weights(777)
-    assert_sums(jaxgmm.e_step(model, x, weights), model, x, weights, moments, tolerance)
+    assert_statistics(jaxgmm.e_step(model, x, weights), model, x, weights, moments, tolerance)
     for name, expected in [
         ("log_prob", reference.log_prob(model, x)),
         ("component_log_probs", reference.log_joint(model, x)),
@@ -68,32 +69,33 @@ def test_passes_at_every_vector_width(family, moments, columns, k, dtype, tolera
         )
 
 
-@pytest.mark.parametrize("form", ["direct", "expanded", "mixed"])
+@pytest.mark.parametrize("kind", ["direct", "expanded", "mixed"])
 @pytest.mark.parametrize(
     ("family", "moments"),
     [("diag", "diagonal"), ("tied", "scatter"), ("semi-tied", "full"), ("full", "full")],
 )
-def test_portable_forms(form, family, moments):
+def test_portable_parameterisations(kind, family, moments):
     model, x, weights = random_model(family, k=4), clusters(), uneven_weights(900)
 
     @jax.jit
     def accumulate(model, x):
-        made = (parameterisations.Direct if form == "direct" else parameterisations.Expanded)(
-            model, x[0], moments
-        )
-        made = parameterisations.Mixed(made, 2) if form == "mixed" else made
-        sums = blocks.sum_blocks(partial(e_step.block_statistics, made), x, weights, 128)
-        return made.finish(sums), made.in_order(made.log_joint(x[:5].T)[0])
+        base = parameterisations.Direct if kind == "direct" else parameterisations.Expanded
+        parameterisation = base(model, x[0], moments)
+        if kind == "mixed":
+            parameterisation = parameterisations.Mixed(parameterisation, 2)
+        stats = blocks.sum_blocks(partial(e_step.block_statistics, parameterisation), x, weights, 128)
+        log_joint = parameterisation.log_joint(x[:5].T)[0]
+        return parameterisation.finish(stats), parameterisation.in_order(log_joint)
 
-    sums, log_joint = accumulate(model, np.where(weights[:, None] > 0, x, np.nan))
-    assert_sums(sums, model, x, weights, moments, 5e-5)
+    stats, log_joint = accumulate(model, np.where(weights[:, None] > 0, x, np.nan))
+    assert_statistics(stats, model, x, weights, moments, 5e-5)
     np.testing.assert_allclose(log_joint.T, reference.log_joint(model, x[:5]), rtol=1e-4, atol=1e-4)
 
 
-def test_portable_pass_picks_an_accurate_form_for_each_member_of_a_stack(monkeypatch):
+def test_portable_pass_picks_an_accurate_parameterisation_for_each_member_of_a_stack(monkeypatch):
     monkeypatch.setattr(parameterisations, "WORTH_EXPANDING", 0)
     monkeypatch.setattr(parameterisations, "WORTH_MIXING", 0)
-    measure = jax.jit(
+    accumulate = jax.jit(
         jax.vmap(partial(e_step._accumulate_blocks, moments="diagonal", copies=2), (0, None, None))
     )
     near, weights = random_model("diag", k=8), np.ones(900, np.float32)
@@ -102,30 +104,31 @@ def test_portable_pass_picks_an_accurate_form_for_each_member_of_a_stack(monkeyp
         model = near.replace(means=near.means + 3000 * far, variances=near.variances * np.where(far, 0.01, 1))
         x = np.array(jaxgmm.sample(0, model, 900))
         x[::2] = clusters()[::2]  # the rows that set the centre
-        sums = jax.tree.map(lambda leaf: leaf[1], measure(jaxgmm.stack([near, model]), x, weights))
-        np.testing.assert_allclose(sums.second, reference.sums(model, x, weights)["second"], rtol=1e-3)
+        stats = jax.tree.map(lambda leaf: leaf[1], accumulate(jaxgmm.stack([near, model]), x, weights))
+        expected = reference.sufficient_statistics(model, x, weights)
+        np.testing.assert_allclose(stats.second, expected["second"], rtol=1e-3)
 
 
 def test_scatter_of_tight_clusters_far_apart():
     model = random_model("diag")
     model = model.replace(means=1000 * model.means, variances=model.variances / 100)
     x, weights = np.asarray(jaxgmm.sample(0, model, 900)), np.ones(900, np.float32)
-    assert_sums(jaxgmm.e_step(model, x, moments="scatter"), model, x, weights, "scatter")
+    assert_statistics(jaxgmm.e_step(model, x, moments="scatter"), model, x, weights, "scatter")
 
 
 @pytest.mark.parametrize(
-    "measure", [jaxgmm.e_step, jax.jit(partial(e_step._accumulate_blocks, moments="diagonal", copies=1))]
+    "accumulate", [jaxgmm.e_step, jax.jit(partial(e_step._accumulate_blocks, moments="diagonal", copies=1))]
 )
-def test_long_sums_keep_float32_precision(measure):
+def test_long_sums_keep_float32_precision(accumulate):
     x = np.tile(np.float32([0.1, 0.7]), 3_000_000)[:, None]
-    sums = measure(jaxgmm.GMM([1.0], [[0.0]], [[1.0]]), jax.device_put(x), np.ones(len(x), np.float32))
-    np.testing.assert_allclose([sums.counts[0], sums.first[0, 0]], [6e6, 2.4e6], rtol=2e-5)
+    stats = accumulate(jaxgmm.GMM([1.0], [[0.0]], [[1.0]]), jax.device_put(x), np.ones(len(x), np.float32))
+    np.testing.assert_allclose([stats.counts[0], stats.first[0, 0]], [6e6, 2.4e6], rtol=2e-5)
 
 
 def test_rows_without_weight_may_hold_anything():
     model, x, weights = random_model("tied"), clusters(), uneven_weights(900)
     stats = jax.jit(jaxgmm.e_step)(model, np.where(weights[:, None] > 0, x, np.nan), weights)
-    assert_sums(stats, model, x, weights, "scatter")
+    assert_statistics(stats, model, x, weights, "scatter")
 
 
 def test_nan_in_traced_rows_is_not_hidden():
@@ -146,10 +149,10 @@ def test_nested_vmap_over_models_and_data():
 def test_e_step_holds_no_rows_by_components_array():
     model, x = random_model("diag", k=512, columns=39), jax.ShapeDtypeStruct((1_000_000, 39), np.float32)
     weights = jax.ShapeDtypeStruct((1_000_000,), np.float32)
-    for measure in (jaxgmm.e_step, partial(e_step._accumulate_blocks, moments="diagonal", copies=1)):
+    for accumulate in (jaxgmm.e_step, partial(e_step._accumulate_blocks, moments="diagonal", copies=1)):
         if jax.default_backend() == "cpu":
             assert (
-                jax.jit(measure).lower(model, x, weights).compile().memory_analysis().temp_size_in_bytes
+                jax.jit(accumulate).lower(model, x, weights).compile().memory_analysis().temp_size_in_bytes
                 < 2**27
             )
 
@@ -157,7 +160,7 @@ def test_e_step_holds_no_rows_by_components_array():
 def test_statistics_add_across_chunks():
     model, x = random_model("full"), clusters()
     total = sum(jaxgmm.e_step(model, chunk) for chunk in np.split(x, 3))
-    assert_sums(total, model, x, np.ones(900), "full")
+    assert_statistics(total, model, x, np.ones(900), "full")
     with pytest.raises(ValueError, match="one model"):
         total + jaxgmm.e_step(random_model("full", seed=1), x)
 

@@ -1,4 +1,4 @@
-"""Hard input 68: NumPy keys draw what jax.random draws."""
+"""NumPy keys draw what jax.random draws."""
 
 import jax
 import numpy as np

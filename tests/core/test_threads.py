@@ -1,4 +1,4 @@
-"""Hard input 67: the kernel keeps to the limits that OpenMP libraries follow."""
+"""The kernel keeps to the limits that OpenMP libraries follow."""
 
 import os
 import subprocess

@@ -78,12 +78,12 @@ def test_the_floor_of_a_full_covariance_holds_in_every_direction():
 def test_adapt_follows_reynolds():
     prior, x, relevance = random_model("diag"), clusters()[:40], 12
     weights, means, variances = (np.asarray(a, float) for a in (prior.weights, prior.means, prior.variances))
-    shares = reference.responsibilities(prior, x)
-    counts = shares.sum(0)[:, None]
-    trust = counts / (counts + relevance)
-    new_means = trust * shares.T @ x / counts + (1 - trust) * means
-    squares = trust * shares.T @ x**2 / counts + (1 - trust) * (variances + means**2)
-    new_weights = (trust * counts / len(x))[:, 0] + (1 - trust[:, 0]) * weights
+    responsibilities = reference.responsibilities(prior, x)
+    counts = responsibilities.sum(0)[:, None]
+    alpha = counts / (counts + relevance)
+    new_means = alpha * responsibilities.T @ x / counts + (1 - alpha) * means
+    squares = alpha * responsibilities.T @ x**2 / counts + (1 - alpha) * (variances + means**2)
+    new_weights = (alpha * counts / len(x))[:, 0] + (1 - alpha[:, 0]) * weights
 
     adapted = jaxgmm.adapt(prior, x, relevance)
     np.testing.assert_allclose(adapted.means, new_means, **CLOSE)

@@ -1,4 +1,4 @@
-"""Ordinary tables that mislead a start, a floor or float32."""
+"""Ordinary tables that mislead an initialisation, a floor or float32."""
 
 import jax
 import numpy as np

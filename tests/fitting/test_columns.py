@@ -85,7 +85,7 @@ def test_a_repeated_name_is_matched_only_in_its_place():
 @pytest.mark.parametrize(
     "fit", [lambda x: jaxgmm.fit(x, 2), GaussianMixture(2).fit], ids=["fit", "estimator"]
 )
-def test_a_bad_cell_is_named(fit):
+def test_a_bad_value_is_named(fit):
     values = [1, 2, None, 4]
     for bad in (
         pd.DataFrame({"a": [1.0, 2, 3, 5], "b": pd.array(values, "Int64")}),

@@ -1,4 +1,4 @@
-"""Hard inputs 54 to 63 and 69: flags, redundant columns, embeddings and outliers, under default settings."""
+"""Flags, redundant columns, embeddings and outliers, under default settings."""
 
 import os
 import re
@@ -357,7 +357,7 @@ def test_select_does_not_give_most_rows_a_component_each(shape):
         assert jaxgmm.select(x, [1, 6, 9], covariance=["EII", "EEI", "tied"]).components == 1
 
 
-def test_neither_weights_nor_copies_nor_missing_cells_hide_that_rows_are_few():
+def test_neither_weights_nor_copies_nor_missing_values_hide_that_rows_are_few():
     random = np.random.default_rng(0)
     x, unseen = np.split(random.normal(size=(260, 10)), [60])
     fits = [
@@ -367,10 +367,10 @@ def test_neither_weights_nor_copies_nor_missing_cells_hide_that_rows_are_few():
     ]
     for fit in fits:
         assert fit.regularised.all() and jaxgmm.evaluate_population(fit.model, unseen) > -25
-    cells, counts = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]), [700, 50, 50, 200]
-    counted = jaxgmm.fit(cells, 1, covariance="full", weights=counts).model
+    patterns, counts = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]), [700, 50, 50, 200]
+    counted = jaxgmm.fit(patterns, 1, covariance="full", weights=counts).model
     np.testing.assert_allclose(
-        reference.covariances(counted)[0], np.cov(cells.T, fweights=counts, bias=True), 1e-4
+        reference.covariances(counted)[0], np.cov(patterns.T, fweights=counts, bias=True), 1e-4
     )
 
 
@@ -465,8 +465,8 @@ def test_a_subclass_s_own_step_is_not_undone_by_the_last_update(name):
         def step(self, key, state, stats, measured):
             counts = stats.counts.mean(-1, keepdims=True)
             scale = counts / stats.counts
-            sums = {"first": stats.first * scale[..., None], "second": stats.second * scale[..., None]}
-            return super().step(key, state, stats.replace(counts=stats.counts * scale, **sums), measured)
+            moments = {"first": stats.first * scale[..., None], "second": stats.second * scale[..., None]}
+            return super().step(key, state, stats.replace(counts=stats.counts * scale, **moments), measured)
 
     random = np.random.default_rng(0)
     rare = np.c_[random.random(400) < 0.02, random.normal(0, 1, 400)]

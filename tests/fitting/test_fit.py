@@ -105,7 +105,7 @@ def test_a_second_fit_compiles_nothing():
         assert jaxgmm.fit(clusters(1, rows=700), 3, max_steps=7, tolerance=0, floor=0.1, key=5).steps == 7
 
 
-def test_restarts_return_the_best_of_their_starts():
+def test_restarts_return_the_best_of_their_initialisations():
     x, starts = clusters(k=6), [random_model("diag", seed) for seed in range(4)]
     alone = max((jaxgmm.fit(x, 3, start=start) for start in starts), key=lambda result: result.log_likelihood)
     together = jaxgmm.fit(x, 3, start=jaxgmm.stack(starts), restarts=4)
@@ -127,13 +127,13 @@ def test_run_is_fit_under_the_caller_s_jit_and_vmap():
     assert results.converged.all() and (np.isfinite(results.history).sum(1) == results.steps).all()
 
 
-def test_lbg_finds_cells_for_any_number_of_components():
+def test_lbg_finds_clusters_for_any_number_of_components():
     x = np.float32(np.repeat([0, 10, 25, 45, 70], 100) + np.random.default_rng(0).normal(size=500))
     means = np.sort(jaxgmm.start(0, x, 5, method="lbg").means[:, 0])
     np.testing.assert_allclose(means, [0, 10, 25, 45, 70], atol=0.5)
 
 
-def test_the_start_sees_a_few_remote_rows_among_many():
+def test_the_initialisation_sees_a_few_remote_rows_among_many():
     x = clusters(rows=60_000, k=2)
     x[777:782] += 500
     assert jaxgmm.fit(x, 3).model.weights.min() == pytest.approx(5 / 60_000, rel=0.01)

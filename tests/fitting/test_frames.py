@@ -1,4 +1,4 @@
-"""Hard input 66: tables of pandas, Polars and Arrow, as people really hold them."""
+"""Tables of pandas, Polars and Arrow, as people really hold them."""
 
 import datetime
 
@@ -83,7 +83,7 @@ def test_labels_go_straight_into_a_polars_table(model):
 
 
 @KINDS
-def test_impute_returns_the_table_with_observed_cells_untouched(kind):
+def test_impute_returns_the_table_with_observed_values_untouched(kind):
     nanoseconds = [1_700_000_000_000_000_001 + 1_000_003 * row for row in range(200)]
     model = jaxgmm.fit(pd.DataFrame({"a": X[:, 0], "t": nanoseconds, "u": nanoseconds[::-1]}), 1).model
     holed = [None, *nanoseconds[1:]]

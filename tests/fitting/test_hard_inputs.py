@@ -11,9 +11,9 @@ from sklearn.metrics import adjusted_rand_score
 import jaxgmm
 
 
-def two_groups(seed, rows, centres, deviations):
+def two_groups(seed, rows, centres, stds):
     noise = np.random.default_rng(seed).normal(size=(2 * rows, len(centres[0])))
-    return np.repeat(centres, rows, axis=0) + noise * deviations
+    return np.repeat(centres, rows, axis=0) + noise * stds
 
 
 def slanted(seed):
@@ -40,13 +40,13 @@ def test_two_distant_points(family):
 @pytest.mark.parametrize(
     "options", [*({"covariance": f} for f in FAMILIES), {"trainer": "common-axes"}], ids=str
 )
-@pytest.mark.parametrize(("gap", "deviation"), [(10_000, 0.1), (6e-5, 1e-5)], ids=["far apart", "tiny units"])
-def test_variances_are_neither_swamped_nor_cancelled(options, gap, deviation):
+@pytest.mark.parametrize(("offset", "std"), [(10_000, 0.1), (6e-5, 1e-5)], ids=["far apart", "tiny units"])
+def test_variances_are_neither_swamped_nor_cancelled(options, offset, std):
     def holds(seed):
-        x = np.float32(two_groups(seed, 500, [[0] * 3, [gap] * 3], deviation))
+        x = np.float32(two_groups(seed, 500, [[0] * 3, [offset] * 3], std))
         model = jaxgmm.fit(x, 2, key=seed, **options).model
         variances = np.einsum("kdd->kd", reference.covariances(model))
-        return separates(model, x) and np.allclose(variances, deviation**2, rtol=0.2, atol=0)
+        return separates(model, x) and np.allclose(variances, std**2, rtol=0.2, atol=0)
 
     holds_for_19_of_20_seeds(holds)
 
@@ -110,7 +110,7 @@ def test_weights_on_sixty_rows():
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_bad_cell_is_named(value):
+def test_a_bad_value_is_named(value):
     x = clusters()
     x[417, 2] = value
     with pytest.raises(ValueError, match="row 417, column 2"):
@@ -189,7 +189,7 @@ def test_ordinary_float64_rows_keep_the_fast_path():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_row_a_million_deviations_away(family):
+def test_a_row_a_million_standard_deviations_away(family):
     model, x = random_model(family), clusters()
     x[0] = 1e6
     np.testing.assert_allclose(jaxgmm.log_prob(model, x), reference.log_prob(model, x), rtol=1e-5)

@@ -23,10 +23,10 @@ def test_fits_under_the_strictest_settings(options):
     with jax.debug_nans(True), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         result = jaxgmm.fit(x, 3, max_steps=25, **options)
         likelihood = np.mean(np.asarray(jaxgmm.log_prob(result.model, x)))
-        shares, labels = jaxgmm.responsibilities(result.model, x), jaxgmm.predict(result.model, x)
+        responsibilities, labels = jaxgmm.responsibilities(result.model, x), jaxgmm.predict(result.model, x)
         assert jaxgmm.sample(0, result.model, 4).shape == (4, 3) and not result.floored.any()
     assert result.log_likelihood == pytest.approx(likelihood, abs=1e-4)
-    np.testing.assert_array_equal(np.argmax(shares, 1), labels)
+    np.testing.assert_array_equal(np.argmax(responsibilities, 1), labels)
 
 
 @pytest.mark.parametrize("ambient", [False, True])

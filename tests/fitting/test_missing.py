@@ -1,4 +1,4 @@
-"""Missing cells, against whole covariance matrices cut down row by row."""
+"""Missing values, against whole covariance matrices cut down row by row."""
 
 import jax
 import numpy as np
@@ -15,15 +15,15 @@ import jaxgmm
 from jaxgmm.core import missing
 
 
-def with_gaps(x, share=0.3):
-    return np.where(np.random.default_rng(1).random(x.shape) < share, np.nan, x)
+def with_missing(x, fraction=0.3):
+    return np.where(np.random.default_rng(1).random(x.shape) < fraction, np.nan, x)
 
 
 def by_hand(model, x):
-    """(N, K) log-joints, (N, K, D) expected rows and (N, K, D, D) covariances of the gaps."""
+    """(N, K) log-joints, (N, K, D) expected rows and (N, K, D, D) conditional covariances."""
     weights, means, _ = reference.parts(model)
     joint, rows = np.zeros((len(x), len(weights))), np.repeat(x[:, None], len(weights), 1).astype(float)
-    doubts = np.zeros((*rows.shape, x.shape[1]))
+    conditional_covariances = np.zeros((*rows.shape, x.shape[1]))
     for (n, k), _ in np.ndenumerate(joint):
         seen, matrix = ~np.isnan(x[n]), reference.covariances(model)[k]
         block = matrix[np.ix_(seen, seen)]
@@ -33,11 +33,11 @@ def by_hand(model, x):
             np.log(weights[k]) + density,
             means[k] + slopes @ (x[n, seen] - means[k, seen]),
         )
-        doubts[n, k] = matrix - slopes @ matrix[seen]
-    return joint, rows, doubts
+        conditional_covariances[n, k] = matrix - slopes @ matrix[seen]
+    return joint, rows, conditional_covariances
 
 
-X = with_gaps(clusters(rows=40, columns=4, spread=1), 0.4)
+X = with_missing(clusters(rows=40, columns=4, spread=1), 0.4)
 X[0], X[1] = np.nan, 1
 
 
@@ -46,8 +46,8 @@ X[0], X[1] = np.nan, 1
 )
 def test_scores_imputations_and_statistics_are_exact(family, compiled):
     model, weights = random_model(family, columns=4), np.arange(len(X), dtype=np.float32) % 3
-    joint, rows, doubts = by_hand(model, X)
-    shares = np.exp(joint - logsumexp(joint, 1, keepdims=True))
+    joint, rows, conditional_covariances = by_hand(model, X)
+    responsibilities = np.exp(joint - logsumexp(joint, 1, keepdims=True))
 
     def ask(x):
         scores = (
@@ -57,27 +57,29 @@ def test_scores_imputations_and_statistics_are_exact(family, compiled):
 
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         *answers, stats = (jax.jit(ask) if compiled else ask)(X)
-    expected = logsumexp(joint, 1), shares, joint.argmax(1), np.einsum("nk,nkd->nd", shares, rows)
+    imputed = np.einsum("nk,nkd->nd", responsibilities, rows)
+    expected = logsumexp(joint, 1), responsibilities, joint.argmax(1), imputed
     for answer, wanted in zip(answers, expected, strict=True):
         np.testing.assert_allclose(answer, wanted, atol=2e-4, rtol=2e-4)
     _, means, axes = reference.parts(model)
-    gaps, held = rows - means, shares * weights[:, None]
-    full = axes.mT @ np.einsum("nk,nkij->kij", held, doubts + gaps[..., None] * gaps[:, :, None]) @ axes
+    residuals, weighted = rows - means, responsibilities * weights[:, None]
+    products = conditional_covariances + residuals[..., None] * residuals[:, :, None]
+    full = axes.mT @ np.einsum("nk,nkij->kij", weighted, products) @ axes
     np.testing.assert_allclose(stats.full, full, atol=2e-3, rtol=1e-3)
-    np.testing.assert_allclose(stats.first, np.einsum("nk,nki,kij->kj", held, gaps, axes), atol=1e-3)
+    np.testing.assert_allclose(stats.first, np.einsum("nk,nki,kij->kj", weighted, residuals, axes), atol=1e-3)
     second = jaxgmm.e_step(model, X, weights, "diagonal", missing=True).second
     np.testing.assert_allclose(second, np.diagonal(full, 0, 1, 2), rtol=1e-3)
 
 
 @pytest.mark.parametrize("code", CODES)
 def test_every_family_climbs(code):
-    x = with_gaps(clusters(rows=200))
+    x = with_missing(clusters(rows=200))
     result = jaxgmm.fit(x, 3, covariance=code, missing=True, max_steps=8, tolerance=0)
     assert np.diff(result.history).min() > -1e-5 and result.log_likelihood > result.start_log_likelihood
     assert result.bic == pytest.approx(jaxgmm.bic(result.model, x, missing=True), abs=0.01)
 
 
-def test_gaps_that_depend_on_another_column_leave_no_bias():
+def test_missing_values_that_depend_on_another_column_leave_no_bias():
     random, matrix = np.random.default_rng(0), np.array([[1, 0.7, 0.5], [0.7, 1, 0.3], [0.5, 0.3, 1]])
     labels, centres = random.integers(2, size=6000), np.array([[0, 0, 0], [0.5, 6, -6]])
     x = random.multivariate_normal(np.zeros(3), matrix, len(labels)) + centres[labels]
@@ -95,7 +97,7 @@ def test_gaps_that_depend_on_another_column_leave_no_bias():
 
 
 def test_every_way_to_fit_takes_the_same_steps():
-    x = with_gaps(clusters(rows=200))
+    x = with_missing(clusters(rows=200))
     options = {"start": random_model("tied"), "max_steps": 3, "tolerance": 0, "missing": True}
     plain = jaxgmm.fit(x, 3, **options)
     for other in (
@@ -113,8 +115,8 @@ def test_every_way_to_fit_takes_the_same_steps():
         )
 
 
-def test_each_library_s_gaps_are_understood_and_observed_cells_are_kept():
-    x = with_gaps(clusters(rows=100, dtype=np.float64), 0.2)
+def test_each_library_s_missing_values_are_understood_and_observed_values_are_kept():
+    x = with_missing(clusters(rows=100, dtype=np.float64), 0.2)
     table = pd.DataFrame(x, columns=list("abc"), index=np.arange(100) + 5)
     result = jaxgmm.fit(table, 2, covariance="full", missing=True)
     for same in (
@@ -133,7 +135,7 @@ def test_each_library_s_gaps_are_understood_and_observed_cells_are_kept():
 
 
 def test_what_is_still_refused():
-    x = with_gaps(clusters(rows=50))
+    x = with_missing(clusters(rows=50))
     with pytest.raises(ValueError, match=r"NaN in row \d+, column \d.*missing=True"):
         jaxgmm.predict(random_model("diag"), x)
     with pytest.raises(ValueError, match="infinite value in row 50"):
@@ -142,8 +144,8 @@ def test_what_is_still_refused():
         jaxgmm.fit(pd.DataFrame({"a": x[:, 0], "b": np.nan}), 2, missing=True)
 
 
-def test_sequences_with_gaps_are_scored_on_what_was_observed():
-    x = with_gaps(np.random.default_rng(0).normal(size=(30, 3)))
+def test_sequences_with_missing_values_are_scored_on_what_was_observed():
+    x = with_missing(np.random.default_rng(0).normal(size=(30, 3)))
     models = [jaxgmm.GMM([1.0], np.full((1, 3), mean), np.ones((1, 3))) for mean in (0.0, 1.0)]
     densities = np.array([logsumexp(by_hand(model, x)[0], 1) for model in models])
     np.testing.assert_allclose(jaxgmm.score(models, x, missing=True), densities.mean(1), rtol=1e-5)
@@ -164,8 +166,8 @@ def test_only_the_smaller_block_is_factorised(monkeypatch):
 
     monkeypatch.setattr(missing, "_gram_schmidt", noted)
     model = random_model("full", k=1, columns=200)
-    for share in (0.9, 0.1):
-        x = with_gaps(np.random.default_rng(0).normal(size=(12, 200)), share)
+    for fraction in (0.9, 0.1):
+        x = with_missing(np.random.default_rng(0).normal(size=(12, 200)), fraction)
         scores = jaxgmm.log_prob(model, x, missing=True)
         np.testing.assert_allclose(scores, by_hand(model, x)[0][:, 0], rtol=1e-4)
     assert max(sizes) < 35
@@ -181,9 +183,9 @@ def test_rows_that_share_a_pattern_share_its_factorisation(family):
     np.testing.assert_allclose(found.log_likelihood, expected.log_likelihood, rtol=1e-5)
 
 
-def test_a_total_with_missing_cells_is_right_on_both_routes():
+def test_a_total_with_missing_values_is_right_on_both_routes():
     x = clusters(rows=1000, columns=4, k=1, dtype=np.float64)
-    x = with_gaps(np.column_stack([x, x.sum(1)]), 0.2)
+    x = with_missing(np.column_stack([x, x.sum(1)]), 0.2)
     eager, compiled = (jaxgmm.fit(x, 1, covariance="full", missing=True, compiled=c) for c in (False, True))
     assert eager.converged and compiled.converged
     assert compiled.log_likelihood == pytest.approx(eager.log_likelihood, abs=0.01)

@@ -46,7 +46,7 @@ def test_every_trainer_gives_its_in_memory_result(trainer, small_blocks):
     assert streamed.log_likelihood == pytest.approx(expected, abs=0.01 if trainer == "gradient" else 1e-4)
 
 
-def test_the_start_is_sampled_alike_however_the_rows_are_cut():
+def test_the_initialisation_s_rows_are_sampled_alike_however_the_stream_is_cut():
     x = clusters(rows=60_000, k=9)
     whole = jaxgmm.fit(x, 3, max_steps=3, restarts=2)
     streamed = jaxgmm.fit_stream(lambda: np.array_split(x, 13), 3, max_steps=3, restarts=2)
@@ -79,7 +79,7 @@ class Climber(jaxgmm.Trainer):
         return state.replace(means=state.means + measured / stats.total_weight)
 
 
-def test_a_trainer_s_own_measurements_add_over_chunks_and_devices(small_blocks):
+def test_a_trainer_s_own_statistics_add_over_chunks_and_devices(small_blocks):
     x, mesh = clusters(), jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))
     options = {"trainer": Climber(), "max_steps": 5, "tolerance": 0, "start": jaxgmm.start(0, x + 1, 3)}
     expected = jaxgmm.fit(x, 3, **options).history

@@ -96,7 +96,7 @@ def test_swap_finds_fifty_clusters():
 
 
 @pytest.mark.parametrize("family", ["diag", "full"])
-def test_swap_repairs_a_start_that_em_cannot(family):
+def test_swap_repairs_an_initialisation_that_em_cannot(family):
     x = np.float32(np.repeat([0, 20, 40], 300)[:, None] + np.random.default_rng(0).normal(size=(900, 3)))
     axes = np.stack([np.eye(3)] * 3) if family == "full" else None
     stuck = jaxgmm.GMM(
