@@ -17,9 +17,9 @@ def clean(samples, random):
     return samples
 
 
-def noisy(noises, below_db=NOISE_DB):
+def noisy(noises):
     """One of these recordings, drawn afresh for each clip."""
-    return lambda x, random: simulation.add_noise(x, noises[random.integers(len(noises))], below_db, random)
+    return lambda x, random: simulation.add_noise(x, noises[random.integers(len(noises))], NOISE_DB, random)
 
 
 def echo(samples, random):

@@ -79,15 +79,15 @@ def load(path: PathLike) -> GMM:
         raise ValueError(f"{path} does not hold a valid model: {error}") from None
 
 
-def model_to_arrays(model: GMM, prefix: str = "") -> dict[str, np.ndarray]:
-    """The model's fields as NumPy arrays, each under its name after ``prefix``."""
-    return {prefix + name: np.asarray(a) for name in FIELDS if (a := getattr(model, name)) is not None}
+def model_to_arrays(model: GMM) -> dict[str, np.ndarray]:
+    """The model's fields as NumPy arrays, by name."""
+    return {name: np.asarray(a) for name in FIELDS if (a := getattr(model, name)) is not None}
 
 
 def model_from_arrays(
     arrays: Mapping[str, np.ndarray], covariance: str, prefix: str = "", columns: Any = None
 ) -> GMM:
-    """The inverse of ``model_to_arrays``. Raises ``ValueError`` unless the arrays make a valid model."""
+    """The model in the arrays whose names begin with ``prefix``. Raises ``ValueError`` unless it is valid."""
     if missing := [name for name in FIELDS[:3] if prefix + name not in arrays]:
         raise ValueError(f"the {missing[0]} are missing")
     found = {name: arrays[prefix + name] for name in FIELDS if prefix + name in arrays}
