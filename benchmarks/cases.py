@@ -171,6 +171,34 @@ def sizes(bench: Bench) -> Iterator[Row]:
         )
 
 
+def small(bench: Bench) -> Iterator[Row]:
+    """Both estimators with their defaults, warm: a fit, as the mean over ten seeds, and scoring one row."""
+    from sklearn.mixture import GaussianMixture as Theirs
+
+    from jaxgmm.sklearn import GaussianMixture as Ours
+
+    def fits(kind: type, x: np.ndarray, k: int, covariance: str) -> list[Any]:
+        return [kind(k, covariance_type=covariance, random_state=seed).fit(x) for seed in range(10)]
+
+    def scores(fitted: Any, row: np.ndarray) -> list[Any]:
+        return [fitted.score_samples(row) for _ in range(100)]
+
+    def for_one(row: Row, count: int) -> Row:
+        return Row(row.case, {library: taken / count for library, taken in row.seconds.items()})
+
+    random = np.random.default_rng(1)
+    for rows, columns, k in [(150, 4, 3), (2000, 12, 8), (10_000, 12, 8)]:
+        centres = 1.5 * random.normal(size=(k, columns))
+        x = centres[random.integers(k, size=rows)] + random.normal(size=(rows, columns))
+        for covariance in ("diag", "full"):
+            ours, theirs = (partial(fits, kind, x, k, covariance) for kind in (Ours, Theirs))
+            yield for_one(
+                bench.compare(f"{covariance} fit, {label(rows, columns, k)}", ours, sklearn=theirs), 10
+            )
+    ours, theirs = (partial(scores, kind(k).fit(x), x[:1]) for kind in (Ours, Theirs))
+    yield for_one(bench.compare("scoring one row", ours, sklearn=theirs), 100)
+
+
 def many(bench: Bench) -> Iterator[Row]:
     random, k, count = np.random.default_rng(0), 32, 50
     speakers = [bench.frames.take(n, 12, 2000 * i) for i, n in enumerate(random.integers(1500, 6000, 100))]
@@ -255,6 +283,7 @@ GROUPS = {
         core,
         answers,
         sizes,
+        small,
         many,
         streams,
         memory,

@@ -30,7 +30,7 @@ INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # as in CMakeLists.txt
 
 
 class Job(IntEnum):  # as in request.h
-    SUMS, DENSITIES, LABELS, RESPONSIBILITIES, LOG_JOINT, SEEDS = range(6)
+    STATS, DENSITIES, LABELS, RESPONSIBILITIES, LOG_JOINT, SEEDS = range(6)
     CHOLESKY, INVERSE, PRODUCT, SYMMETRIC_PRODUCT = range(6, 10)
 
 

@@ -3,7 +3,6 @@
 import unicodedata
 from collections.abc import Collection, Iterable
 
-from jaxgmm.display import printable
 from jaxgmm.speakers.audio.corpus import canonical
 
 LONGEST_NAME = 200
@@ -13,7 +12,7 @@ def check_names(names: Iterable[str], enrolled: Collection[str]) -> None:
     """A new name may not pass for another. Only the user knows if it is that person or a namesake."""
     spellings = {_plain(name): name for name in enrolled}
     for name in map(canonical, names):
-        unprintable = name not in enrolled and printable(name) != name
+        unprintable = any(unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp") for character in name)
         if unprintable or not name.strip() or len(name) > LONGEST_NAME:
             raise ValueError(f"a name must be 1 to {LONGEST_NAME} printable characters; got {name!r}")
         if name not in enrolled and (other := spellings.setdefault(_plain(name), name)) != name:

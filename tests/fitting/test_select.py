@@ -133,3 +133,12 @@ def test_fit_many_by_key():
         jaxgmm.fit_many({"a": IRIS.data, "b": IRIS.data[:1]}, 2)
     with pytest.raises(ValueError, match="no entry for member 'a'"):
         jaxgmm.fit_many({"a": IRIS.data}, 2, weights={})
+
+
+@pytest.mark.parametrize("criterion", ["bic", "held-out"])
+def test_the_best_family_of_each_size_is_fitted_in_full(criterion):
+    x = np.random.default_rng(0).gamma(2.0, size=(300, 3))
+    found = jaxgmm.select(x, [2, 3, 6], criterion)
+    for k, candidate in found.candidates.items():
+        alone = jaxgmm.select(x, [k], criterion, covariance=candidate.model.covariance)
+        assert found.scores[k] == pytest.approx(alone.scores[k], rel=1e-6)

@@ -76,7 +76,7 @@ def _accumulate(model: GMM, x: Array, weights: Array, moments: str | None) -> Ac
     shapes: list[tuple[int, ...]] = [(), (), (k,), (k, dims), (k, dims)] if moments else [(), ()]
     shapes += [(dims, dims)] if moments == "scatter" else [(k, dims, dims)] if moments == "full" else []
     ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-    packed, means = _on_model(Job.SUMS, (ends[-1],), model, x, weights, moments)
+    packed, means = _on_model(Job.STATS, (ends[-1],), model, x, weights, moments)
     parts = [packed[..., ends[i] : ends[i + 1]].reshape((*members, *shape)) for i, shape in enumerate(shapes)]
     sums = Accumulator(parts[0] * LN2, *parts[1:5])
     if moments == "scatter":

@@ -1,5 +1,6 @@
 // The linear algebra of an M-step on NumPy arrays. NumPy has nothing for triangular matrices, takes a stack's
 // members one at a time, and leaves BLAS's threads spinning on the cores that the next pass needs.
+// Without it, a full fit of 1,000 rows of 256 columns takes 2.5 times as long on one core.
 #pragma once
 
 #include <cmath>
