@@ -8,15 +8,19 @@ from jaxgmm.core.geometry import covariances
 from jaxgmm.core.m_step import expected_log_likelihood, m_step, map_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.population import stack
+from jaxgmm.core.projection import project
 from jaxgmm.core.scatter import principal_axes, rotate
 from jaxgmm.core.shrinkage import shrink, undetermined, weighted_median
 from jaxgmm.core.statistics import Stats
+from jaxgmm.data.tables import check_data
 from jaxgmm.fitting.convergence import Termination
 from jaxgmm.fitting.fit import fit, fit_stream, start
 from jaxgmm.fitting.many import fit_many
+from jaxgmm.fitting.online import partial_fit
 from jaxgmm.fitting.results import FitInterrupted, FitResult
 from jaxgmm.fitting.run import run
 from jaxgmm.fitting.select import Selection, select
+from jaxgmm.fitting.wrappers import Ridge
 from jaxgmm.inference import (
     adapt,
     aic,
@@ -44,6 +48,7 @@ __all__ = [
     "FitResult",
     "LinearScorer",
     "Register",
+    "Ridge",
     "Scorer",
     "Selection",
     "Stats",
@@ -53,6 +58,7 @@ __all__ = [
     "aic",
     "backend",
     "bic",
+    "check_data",
     "clamp",
     "component_log_probs",
     "condition",
@@ -72,9 +78,11 @@ __all__ = [
     "m_step",
     "map_step",
     "marginal",
+    "partial_fit",
     "plugins",
     "predict",
     "principal_axes",
+    "project",
     "register_scorer",
     "register_trainer",
     "reseed",

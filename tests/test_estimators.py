@@ -1,9 +1,14 @@
 """The Bayesian estimator, the classifier and ``partial_fit``."""
 
+import ast
 import copy
 import pickle
+from functools import partial
+from pathlib import Path
 
+import jax
 import numpy as np
+import pandas as pd
 import pytest
 from reference import CODES, FAMILIES, clusters
 from scipy.special import multigammaln, softmax
@@ -22,6 +27,76 @@ X, Y = datasets.load_iris(return_X_y=True)
 @parametrize_with_checks([BayesianGaussianMixture(), GaussianMixtureClassifier()])
 def test_scikit_learn_s_own_checks(estimator, check):
     check(estimator)
+
+
+def test_the_estimators_use_only_public_names():
+    used = set()
+    for path in Path(jaxgmm.sklearn.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                used.update(
+                    f"{node.module if not node.level else 'jaxgmm.'}.{own.name}" for own in node.names
+                )
+            elif isinstance(node, ast.Import):
+                used.update(own.name for own in node.names)
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("jaxgmm", "jaxgmm.backend"):
+                used.add(ast.unparse(node))
+    public = {f"{module.__name__}.{name}" for module in (jaxgmm, jaxgmm.backend) for name in module.__all__}
+    ours = {name for name in used if name.startswith("jaxgmm") and not name.startswith("jaxgmm.sklearn")}
+    assert "jaxgmm.fit" in ours and ours - public == {"jaxgmm"}
+
+
+@pytest.mark.parametrize("kind", [GaussianMixture, BayesianGaussianMixture])
+def test_scores_follow_attributes_that_change_in_place(kind):
+    fitted = kind(n_components=2, random_state=0).fit(X)
+    before = fitted.score_samples(X)
+    fitted.means_ += 10
+    np.testing.assert_allclose(fitted.score_samples(X + 10), before)
+    fitted.precisions_cholesky_ *= 2
+    np.testing.assert_array_equal(fitted.score_samples(X), copy.deepcopy(fitted).score_samples(X))
+
+
+def test_assigned_weights_need_not_sum_to_one():
+    fitted = GaussianMixture(2, random_state=0).fit(X)
+    before = fitted.score(X)
+    fitted.weights_ *= 3
+    assert fitted.score(X) == pytest.approx(before + np.log(3))
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_a_projection_is_the_fit_for_fixed_responsibilities(code):
+    x = clusters(spread=50, dtype=np.float64)
+    full = jaxgmm.fit(x, 3, "em", "full").model
+    for project in (
+        partial(jaxgmm.project, covariance=code),
+        jax.jit(partial(jaxgmm.project, covariance="tied")),
+    ):
+        nearest = project(full)
+        best = jaxgmm.fit(x, 3, "em", start=nearest).log_likelihood
+        assert float(jaxgmm.evaluate_population(nearest, x)) == pytest.approx(best, abs=1e-2)
+
+
+@pytest.mark.parametrize("family", ["VEI", "VEE", "EVV", "full"])
+def test_partial_fit_leaves_out_a_redundant_column_until_it_varies(family):
+    x = clusters(rows=3000, spread=6, dtype=np.float64)
+    wide = np.c_[x, np.ones(len(x))] if family == "VEI" else np.c_[x, x.sum(1), np.ones(len(x))]
+    refit = partial(jaxgmm.fit, k=3, covariance=family)
+    plain, result = (jaxgmm.partial_fit(refit(own[:2500]), own[2500:], refit=refit) for own in (x, wide))
+    np.testing.assert_allclose(result.model.variances[:, :3], plain.model.variances, rtol=1e-3)
+    assert result.model.num_parameters == plain.model.num_parameters and result.total_weight == 3000
+    wide[:, -1] += np.random.default_rng(0).normal(size=len(x))
+    varied = jaxgmm.partial_fit(result, wide[:200], refit=refit)
+    assert np.asarray(jaxgmm.covariances(varied.model))[:, -1, -1].min() > 0.01
+
+
+def test_partial_fit_matches_a_table_s_columns_by_name():
+    table, refit = pd.DataFrame(X, columns=[*"abcd"]), partial(jaxgmm.fit, k=2)
+    first = jaxgmm.partial_fit(None, table[::2], refit=refit)
+    result = jaxgmm.partial_fit(first, table[[*"dcba"]][1::2], refit=refit)
+    assert result.model.columns == tuple("abcd") and "150 rows" in repr(result)
+    np.testing.assert_allclose(
+        np.asarray(result.model.weights) @ np.asarray(result.model.means), X.mean(0), 1e-3
+    )
 
 
 def fitted_attributes(estimator):

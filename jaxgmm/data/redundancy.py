@@ -54,6 +54,17 @@ class Redundancy:
             summary.observed[columns],
         )
 
+    @classmethod
+    def of_model(cls, model: GMM, columns: np.ndarray) -> "Redundancy":
+        """Read back from these redundant axes of a ``restored`` model."""
+        identity = np.eye(model.num_dimensions)
+        axes = identity if model.axes is None else np.asarray(model.axes).reshape(-1, *identity.shape)[0]
+        scales = axes[columns, columns]
+        residuals = axes[:, columns] / scales
+        slopes, intercepts = identity[:, columns] - residuals, np.asarray(model.means[0]) @ residuals
+        variances = REDUNDANT_VARIANCE / scales**2
+        return cls(columns, slopes, intercepts, variances, np.zeros(len(columns)), np.ones(len(columns)))
+
     @property
     def kept(self) -> np.ndarray:
         return np.delete(np.arange(len(self.slopes)), self.columns)

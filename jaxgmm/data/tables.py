@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgmm.core.columns import Names, positions
 from jaxgmm.data.frames import Frame
-from jaxgmm.data.validation import as_numbers, check_table_shape
+from jaxgmm.data.validation import as_flag, as_numbers, as_weights, check_table_shape
 
 CHECKED_AT_ONCE = 2**18
 GAPS_REMEDY = ", or pass missing=True to treat NaN as unobserved"
@@ -67,6 +67,35 @@ def read_table(
         rows = rows[:, 0] if frame.is_series else rows
     check_table_shape(rows.shape, name, width)
     return table._replace(rows=rows[:, None] if rows.ndim == 1 else rows)
+
+
+def check_data(
+    x: Any, weights: Any = None, *, missing: bool | None = None, names: tuple[str, str] = ("x", "weights")
+) -> tuple[Any, np.ndarray | None]:
+    """Check rows and their weights as ``fit`` does, for code that checks nothing itself, such as ``run``.
+
+    Args:
+        x: (N, D) rows, as an array or a DataFrame.
+        weights: (N,) how much each row counts.
+        missing: whether NaN cells are unobserved. With False, and not with None, an error suggests True.
+        names: what errors call the two arguments.
+
+    Returns:
+        The rows and the weights as NumPy arrays. A DataFrame stays one: collected if it was lazy, and without
+        any stored pandas index.
+
+    Raises:
+        ValueError: naming the row and the column of a bad cell, or the row of a bad weight.
+
+    Example:
+        >>> jaxgmm.check_data([[1.0, 2.0], [3.0, np.inf]])
+        Traceback (most recent call last):
+        ValueError: x holds an infinite value in row 1, column 1; drop or fill such rows
+    """
+    frame = Frame.of(x)
+    table = read_table(frame or x, names[0], missing=None if missing is None else as_flag(missing, "missing"))
+    table.check_finite()
+    return frame.to_native() if frame else table.rows, as_weights(weights, len(table.rows), names[1])
 
 
 def frame_columns(frame: Frame, name: str, expected: Names, ignore_others: bool) -> tuple[list[int], Names]:

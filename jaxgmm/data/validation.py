@@ -150,13 +150,8 @@ def check_model(model: Any, name: str = "model", single: bool = False) -> GMM | 
         raise ValueError(f"the axes of {name} must be invertible")
     if not any(leaf.flags.writeable for leaf in jax.tree.leaves(host)):
         _checked[model] = host
-    return vouched_for(host, determinants)
-
-
-def vouched_for(model: GMM, log_determinants: Any) -> GMM:
-    """Marks a model of NumPy arrays as needing no check, and its axes as having these determinants."""
-    vars(model)["known_log_determinants"] = log_determinants
-    return model
+    vars(host)["known_log_determinants"] = determinants  # which also marks it as checked
+    return host
 
 
 def _check_values(model: GMM, name: str) -> None:

@@ -5,26 +5,27 @@ kept too, and is fitted afresh when the rows have doubled or the batches have be
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxgmm.core.components import reseed
 from jaxgmm.core.families.base import REDUNDANT_VARIANCE, redundant_axes
-from jaxgmm.core.floors import Floors
 from jaxgmm.core.m_step import m_step
-from jaxgmm.core.model import GMM, assemble
+from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, expected_statistics
-from jaxgmm.data.samples import Sampler
+from jaxgmm.data.frames import collected
+from jaxgmm.data.redundancy import Redundancy
+from jaxgmm.data.rows import like, rows_for
+from jaxgmm.data.samples import Sample, Sampler
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.inference import e_step, sample
-from jaxgmm.runtime.arrays import set_at
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_host
 
-Batch = tuple[np.ndarray, np.ndarray]  # rows and their weights
+Refit = Callable[..., FitResult]
 
 RESERVOIR_ROWS = 4096
 # A component's estimate stands for this fraction of its rows so far: a worse model assigned the older ones.
@@ -33,93 +34,129 @@ MEMORY = 1 / 3
 SURPRISE = 0.05
 
 
-class Method(NamedTuple):
-    """How to update a model, and how to fit rows and their weights from nothing."""
-
-    ridge: float
-    missing: bool
-    fit_afresh: Callable[[np.ndarray, np.ndarray], FitResult]
-
-
-def _reservoir_rows(columns: int) -> int:
-    return RESERVOIR_ROWS
-
-
-@dataclass(frozen=True)
-class Learner:
-    """What is carried from one batch to the next, beside the model.
+@dataclass(frozen=True, eq=False, repr=False)
+class OnlineResult(FitResult):
+    """A fit, with what is carried from one batch to the next.
 
     Attributes:
-        weight: of all the rows so far.
-        floors: those of the last whole fit.
-        regularised: (K,) which components that fit regularised.
-        reservoir: a random sample of the rows; None after a fit that kept none.
+        reservoir: a random sample of the rows.
         exact_weight: the weight at the last whole fit that saw every row. None of that is forgotten.
         refit_weight: the weight when a whole fit was last tried.
         expected: the mean log-likelihood that new rows should have.
         surprise: the log-likelihood by which batches have since fallen short of that (Page's CUSUM).
     """
 
-    weight: float
-    floors: Floors
-    regularised: np.ndarray
-    reservoir: Sampler | None
+    reservoir: Sampler
     exact_weight: float
     refit_weight: float
     expected: float
     surprise: float = 0.0
 
-    @classmethod
-    def after(cls, fit: FitResult, batch: Batch | None = None) -> "Learner":
-        """After a whole fit: to this batch, or else to rows that are not to be kept."""
-        weight, reservoir = fit.total_weight, None if batch is None else _reservoir_of(*batch)
-        return cls(weight, fit.floors, fit.regularised, reservoir, weight, weight, _expected(fit, weight))
 
-    def learn(self, model: GMM, batch: Batch, method: Method) -> "tuple[Learner, GMM, float]":
-        """The next learner and model, and the batch's mean log-likelihood before the step."""
-        reservoir = self.reservoir or _reservoir_of(*_stand_ins(model, self.weight))
-        reservoir.add(*batch)
-        stats = to_host(e_step(model, *batch, missing=method.missing))
-        weight, likelihood = float(stats.total_weight), float(stats.log_likelihood)
-        learner = replace(
-            self,
-            weight=self.weight + weight,
-            reservoir=reservoir,
-            surprise=max(0, self.surprise + weight * (self.expected - likelihood)),
-        )
-        model = learner._stepped(stats, self.weight, method)
-        if learner.weight >= 2 * self.refit_weight or learner.surprise > SURPRISE * learner.weight:
-            learner, model = learner._refitted(model, batch[0].dtype, method)
-        return learner, model, likelihood
+def partial_fit(
+    previous: FitResult | None,
+    x: Any,
+    weights: Any = None,
+    *,
+    refit: Refit,
+    ridge: float = 0.0,
+    missing: bool = False,
+) -> FitResult:
+    """Learn from one more batch by stepwise EM. If the batches can be read again, prefer ``fit_stream``.
 
-    def _stepped(self, stats: Stats, past_weight: float, method: Method) -> GMM:
-        own = expected_statistics(stats.model, None)
-        remembered = max(self.exact_weight, MEMORY * past_weight)
-        past = own.replace(**jax.tree.map(lambda sums: remembered * sums, own.accumulator)._asdict())
-        both = stats.with_noise(np.full_like(own.second, method.ridge)) + past
-        both = both.replace(floor=self.floors.directions, column_floor=self.floors.columns)
-        model = _m_step_beside_redundant_axes(both)
-        # The mixing weights forget nothing, or they would follow the order of the rows.
-        counts = past_weight * own.counts + stats.counts
-        return reseed(model.replace(weights=counts / counts.sum()))
+    A random sample of 4,096 rows is kept, to find clusters that arrive late; components may change places
+    when one does. Successive results share that sample, so go on only from the latest.
 
-    def _refitted(self, model: GMM, dtype: Any, method: Method) -> "tuple[Learner, GMM]":
-        """A fresh fit replaces the model if it is likelier by more than fitting the reservoir explains."""
-        assert self.reservoir is not None
-        x, weights = self.reservoir.sample(model.num_dimensions, Devices())
-        fresh = method.fit_afresh(x.astype(dtype), weights)
-        learner = replace(self, floors=fresh.floors, refit_weight=self.weight, surprise=0.0)
-        stats = to_host(e_step(model, x, weights, missing=method.missing))
-        expected, holds_all = _expected(fresh, len(x)), len(x) < RESERVOIR_ROWS
-        if holds_all or expected > stats.log_likelihood:
-            learner = replace(learner, exact_weight=self.weight if holds_all else 0.0)
-            return replace(learner, expected=expected, regularised=fresh.regularised), to_host(fresh.model)
-        # Rows that an early model assigned wrongly stay in the mixing weights, until the reservoir shows it.
-        occupancies = stats.counts / stats.total_weight
-        if len(x) * ((occupancies - model.weights) ** 2 / model.weights).sum() > 3 * model.num_components:
-            model = reseed(model.replace(weights=occupancies / occupancies.sum()))
-        optimism = model.num_parameters / self.reservoir.position
-        return replace(learner, expected=float(stats.log_likelihood) - optimism), model
+    Args:
+        previous: the result of the last batch or of any fit; None for the first batch.
+        x: (N, D) rows, as an array or a DataFrame.
+        weights: (N,) how much each row counts.
+        refit: a whole fit, called as ``refit(x, weights=weights)`` on the first batch and on the sample.
+        ridge: what each step adds to every variance, as :class:`Ridge` does.
+        missing: whether NaN cells are unobserved.
+
+    Returns:
+        A ``FitResult``. After a step, its ``log_likelihood`` is the batch's mean before that step, and its
+        ``total_weight`` is that of all the rows so far. ``history``, ``steps`` and ``converged`` stay those
+        of the first fit.
+
+    Example:
+        >>> from functools import partial
+        >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.tile([[0, 0], [8, 8]], (100, 1))
+        >>> result = None
+        >>> for batch in np.split(x, 4):
+        ...     result = jaxgmm.partial_fit(result, batch, refit=partial(jaxgmm.fit, k=2))
+        >>> result.total_weight, result.model.weights.round(2).tolist()
+        (200.0, [0.5, 0.5])
+
+    References:
+        Cappé and Moulines, "On-line expectation-maximization algorithm for latent data models", 2009.
+    """
+    if not 0 <= ridge < np.inf:
+        raise ValueError(f"ridge must be a finite number, zero or more; got {ridge}")
+    x = collected(x)
+    fit = refit(x, weights=weights) if previous is None else previous
+    rows = rows_for(fit.model, x, weights, missing=missing)
+    batch = np.asarray(rows.x), np.ones(len(rows.x)) if weights is None else rows.weights.astype(np.float64)
+    if previous is None:
+        return _with_reservoir(fit, *batch)
+    online = fit if isinstance(fit, OnlineResult) else _with_reservoir(fit, *_stand_ins(fit))
+    online = _stepped(online, batch, ridge, missing)
+    if online.total_weight >= 2 * online.refit_weight or online.surprise > SURPRISE * online.total_weight:
+        online = _refitted(online, refit, rows.x.dtype, missing)
+    return replace(online, model=like(fit.model, online.model).replace(columns=fit.model.columns))
+
+
+def _stepped(fit: OnlineResult, batch: Sample, ridge: float, missing: bool) -> OnlineResult:
+    (x, weights), model = batch, to_host(fit.model)
+    stats = to_host(e_step(model, x, weights, missing=missing))
+    weight, likelihood = float(stats.total_weight), float(stats.log_likelihood)
+    fit.reservoir.add(x, weights)
+
+    # As in a whole fit, redundant columns are left out, for as long as the batches keep them so.
+    remembered = max(fit.exact_weight, MEMORY * fit.total_weight)
+    still = stats.second.sum(0) <= REDUNDANT_VARIANCE * (remembered + 2 * weight)
+    redundant = redundant_axes(model) & still
+    if redundant.any() and not redundant.all():
+        left_out = Redundancy.of_model(model, np.flatnonzero(redundant))
+        informative = to_host(e_step(left_out.removed(model), x[:, ~redundant], weights, missing=missing))
+        model = left_out.restored(_updated(fit, informative, remembered, ridge, ~redundant))
+    else:
+        model = _updated(fit, stats, remembered, ridge, slice(None))
+    surprise = max(0, fit.surprise + weight * (fit.expected - likelihood))
+    total = fit.total_weight + weight
+    return replace(fit, model=model, log_likelihood=likelihood, total_weight=total, surprise=surprise)
+
+
+def _updated(fit: FitResult, stats: Stats, remembered: float, ridge: float, columns: Any) -> GMM:
+    """The M-step on a batch's statistics of these columns, and on ``remembered`` rows like the model."""
+    own = expected_statistics(stats.model, None)
+    past = own.replace(**jax.tree.map(lambda sums: remembered * sums, own.accumulator)._asdict())
+    both = stats.with_noise(np.full_like(own.second, ridge)) + past
+    floor, column_floor = fit.floors.directions[columns], fit.floors.columns[:, columns]
+    model = m_step(both.replace(floor=floor, column_floor=column_floor))
+    # The mixing weights forget nothing, or they would follow the order of the rows.
+    counts = fit.total_weight * own.counts + stats.counts
+    return reseed(model.replace(weights=counts / counts.sum()))
+
+
+def _refitted(fit: OnlineResult, refit: Refit, dtype: Any, missing: bool) -> OnlineResult:
+    """A fresh fit replaces the model if it is likelier by more than fitting the reservoir explains."""
+    model = fit.model
+    x, weights = fit.reservoir.sample(model.num_dimensions, Devices())
+    fresh = refit(x.astype(np.result_type(dtype, np.float32)), weights=weights)
+    fit = replace(fit, floors=fresh.floors, refit_weight=fit.total_weight, surprise=0.0)
+    stats = to_host(e_step(model, x, weights, missing=missing))
+    expected, holds_all = _expected(fresh, len(x)), len(x) < RESERVOIR_ROWS
+    if holds_all or expected > stats.log_likelihood:
+        fit = replace(fit, model=fresh.model, regularised=fresh.regularised, redundant=fresh.redundant)
+        return replace(fit, expected=expected, exact_weight=fit.total_weight if holds_all else 0.0)
+    # Rows that an early model assigned wrongly stay in the mixing weights, until the reservoir shows it.
+    occupancies = stats.counts / stats.total_weight
+    if len(x) * ((occupancies - model.weights) ** 2 / model.weights).sum() > 3 * model.num_components:
+        model = reseed(model.replace(weights=occupancies / occupancies.sum()))
+    optimism = model.num_parameters / fit.reservoir.position
+    return replace(fit, model=model, expected=float(stats.log_likelihood) - optimism)
 
 
 def _expected(fit: FitResult, rows: float) -> float:
@@ -127,32 +164,20 @@ def _expected(fit: FitResult, rows: float) -> float:
     return fit.log_likelihood - float(fit.model.num_parameters) / max(rows, 1)
 
 
-def _m_step_beside_redundant_axes(stats: Stats) -> GMM:
-    """Columns that were redundant, and still are, take no part in the family's constraints."""
-    old, model = stats.model, m_step(stats)
-    still = stats.second.sum(0) <= 2 * REDUNDANT_VARIANCE * stats.counts.sum()
-    kept = np.flatnonzero(~(redundant_axes(old) & still))
-    if len(kept) in (0, old.num_dimensions):
-        return model
-    block = (..., *np.ix_(kept, kept))
-
-    def cut(array: Any, index: Any = (..., kept)) -> Any:
-        return None if array is None else array[index]
-
-    others = assemble(old.weights, cut(old.means), cut(old.variances), cut(old.axes, block), old.covariance)
-    vectors = {name: cut(getattr(stats, name)) for name in ("first", "second", "floor", "column_floor")}
-    matrices = {name: cut(getattr(stats, name), block) for name in ("scatter", "full")}
-    others = m_step(stats.replace(model=others, **vectors, **matrices))
-    axes = None if old.axes is None else set_at(old.axes, block, others.axes)
-    return model.replace(variances=set_at(old.variances, (..., kept), others.variances), axes=axes)
+def _reservoir_rows(columns: int) -> int:
+    return RESERVOIR_ROWS
 
 
-def _reservoir_of(x: np.ndarray, weights: np.ndarray) -> Sampler:
-    reservoir = Sampler(np.zeros(2, np.uint32), _reservoir_rows)
+def _with_reservoir(fit: FitResult, x: np.ndarray, weights: np.ndarray) -> OnlineResult:
+    """A whole fit, and the rows that stand for its data."""
+    reservoir, weight = Sampler(np.zeros(2, np.uint32), _reservoir_rows), fit.total_weight
     reservoir.add(x, weights)
-    return reservoir
+    whole = {field.name: getattr(fit, field.name) for field in fields(FitResult)}
+    whole |= {"exact_weight": weight, "refit_weight": weight}
+    return OnlineResult(**whole, reservoir=reservoir, expected=_expected(fit, weight))
 
 
-def _stand_ins(model: GMM, weight: float) -> Batch:
+def _stand_ins(fit: FitResult) -> Sample:
     """Draws from a model, in place of the rows that it was fitted to."""
-    return np.asarray(sample(0, model, RESERVOIR_ROWS)), np.full(RESERVOIR_ROWS, weight / RESERVOIR_ROWS)
+    rows = np.asarray(sample(0, fit.model, RESERVOIR_ROWS))
+    return rows, np.full(RESERVOIR_ROWS, fit.total_weight / RESERVOIR_ROWS)

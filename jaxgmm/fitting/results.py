@@ -30,7 +30,8 @@ class FitResult:
         steps: the number of steps taken.
         converged: whether the fit stopped because it no longer gained or moved. Never true if it failed.
         termination: a ``Termination``, which says why the fit ended.
-        floors: what held the variances up; ``floor`` and ``floored`` give the gist.
+        floors: what held the variances up: (D,) ``directions`` in every direction, and (K, D) ``columns`` in
+            each column alone. ``floor`` and ``floored`` give the gist.
         regularised: (K,) whether a prior or shrinkage, and not its rows alone, set each covariance.
         redundant: (D,) whether each column was left out of the fit, and then put back.
         penalty: for a candidate of ``select``, the mean log-likelihood that degenerate components gained.

@@ -34,15 +34,28 @@ class Wrapper(Trainer):
 
 @dataclass(frozen=True)
 class Ridge(Wrapper):
-    """The trainer, with ``amount`` added to every variance.
+    """A trainer with a constant added to every variance, as by scikit-learn's ``reg_covar``.
 
-    If it ``settles``, the fit returns the update's fixed point, as scikit-learn's EM does, and not the best.
+    Attributes:
+        trainer: an instance, from ``jaxgmm.trainer``.
+        amount: what each update adds to the diagonal of each covariance, in the columns' squared units.
+        settles: whether the fit returns the update's fixed point, as scikit-learn's EM does, and not the best
+            model by the penalised objective.
+
+    Example:
+        >>> ridge = jaxgmm.Ridge(jaxgmm.trainer("em"), 0.5)
+        >>> print(jaxgmm.fit([[-1.0], [1.0]], 1, ridge).model.variances)
+        [[1.5]]
     """
 
     amount: float
     settles: bool = False
 
     eager = property(lambda self: runs_eagerly(self.trainer))
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.trainer, Trainer) or not 0 <= self.amount < np.inf:
+            raise ValueError(f"Ridge takes jaxgmm.trainer(name) and an amount of zero or more; got {self!r}")
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
         return self.trainer.step(key, state, stats.with_noise(self._amounts(stats.model)), measured)

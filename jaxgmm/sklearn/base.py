@@ -3,35 +3,50 @@
 import numbers
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
+from numpy.random import RandomState
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxgmm
-from jaxgmm.core.families import FAMILIES, family_named
-from jaxgmm.core.floors import Floors, floored_directions
-from jaxgmm.core.geometry import column_variances
-from jaxgmm.core.model import GMM, assemble, in_family
-from jaxgmm.data import validation
-from jaxgmm.data.frames import Frame
-from jaxgmm.data.tables import read_table
-from jaxgmm.fitting.options import check_serves
-from jaxgmm.fitting.wrappers import Ridge
-from jaxgmm.runtime.dispatch import to_host
+from jaxgmm import GMM
 from jaxgmm.sklearn import layout
 
-CLASSIC_TYPES = ("full", "tied", "diag", "spherical")
+Weights = np.ndarray | None
+
 STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
+NAMES = ("X", "sample_weight")
+
+# Each estimator's attributes as they last were, and its `_mixture`. Building that takes longer than scoring
+# a row, and scikit-learn forbids a prediction to change the estimator itself.
+_mixtures: WeakKeyDictionary["Mixture", tuple[list[np.ndarray], tuple[GMM, float]]] = WeakKeyDictionary()
 
 
-def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
-    weights = validation.as_weights(sample_weight, rows, "sample_weight")
+def checked_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
+    return int(value)
+
+
+def checked_probabilities(values: Any, name: str, count: int, tolerance: float) -> np.ndarray:
+    array = np.asarray(values)
+    is_vector = array.shape == (count,) and array.dtype.kind in "fiub"
+    if not (is_vector and array.min() >= 0 and abs(array.sum() - 1) < tolerance):
+        raise ValueError(f"{name} must be {count} probabilities that sum to 1; got {values!r}")
+    return array.astype(np.float64)
+
+
+def checked_weights(X: np.ndarray, sample_weight: Any, missing: bool | None) -> Weights:
+    """The cells of X are checked too."""
+    _, weights = jaxgmm.check_data(X, sample_weight, missing=missing, names=NAMES)
     if weights is not None and not weights.any():
         raise ValueError("sample_weight is zero for every row; at least one weight must be positive")
     return weights
@@ -44,16 +59,15 @@ def is_plain_em(trainer: Any) -> bool:
 
 def checked_rows(estimator: BaseEstimator, X: Any, missing: bool | None, *y: Any, **checks: Any) -> Any:
     """scikit-learn's ``validate_data``, after ours for tables, which names a bad cell or column."""
-    if (frame := Frame.of(X)) is not None:
-        read_table(frame, "X", missing=missing).check_finite()
-        X = frame.to_native()
+    if hasattr(type(X), "columns"):
+        X, _ = jaxgmm.check_data(X, missing=missing, names=NAMES)
     return validate_data(estimator, X, *y, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
 
 
 class Mixture(DensityMixin, BaseEstimator):
     """A subclass brings the parameters, and ``_fit``."""
 
-    _covariance_types: tuple[str, ...] = CLASSIC_TYPES
+    _choices: ClassVar[dict[str, tuple[str, ...]]]  # of each parameter that is one of a few names
 
     converged_: bool
     n_iter_: int
@@ -86,16 +100,13 @@ class Mixture(DensityMixin, BaseEstimator):
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
-    def _fit(
-        self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
-    ) -> None:
+    def _fit(self, X: np.ndarray, weights: Weights, random: RandomState, resumed: bool) -> None:
         raise NotImplementedError
 
-    def _checked(self, X: Any, sample_weight: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    def _checked(self, X: Any, sample_weight: Any, **checks: Any) -> tuple[np.ndarray, Weights]:
         self._check_parameters()
         X = checked_rows(self, X, self._missing, **checks)
-        read_table(X, "X", missing=self._missing).check_finite()
-        return X, checked_weights(sample_weight, len(X))
+        return X, checked_weights(X, sample_weight, self._missing)
 
     @property
     def _missing(self) -> bool | None:
@@ -103,25 +114,23 @@ class Mixture(DensityMixin, BaseEstimator):
         return None
 
     @property
+    def _code(self) -> str:
+        return layout.CLASSIC_CODES.get(self.covariance_type) or self.covariance_type
+
+    @property
     def _layout(self) -> str:
         """Which of scikit-learn's four types has attributes of the right shapes."""
-        return layout.layout_of(family_named(self.covariance_type))
+        return layout.LAYOUTS[self._code]
 
     @property
     def _ridge(self) -> float:
         return 0.0 if self.reg_covar == "auto" else float(self.reg_covar)
 
     def _options(
-        self,
-        trainer: jaxgmm.Trainer,
-        X: np.ndarray,
-        weights: np.ndarray | None,
-        random: np.random.RandomState,
-        resumed: GMM | None,
+        self, trainer: jaxgmm.Trainer, X: np.ndarray, weights: Weights, random: RandomState, start: GMM | None
     ) -> dict[str, Any]:
-        family = family_named(self.covariance_type).name
         options = {
-            "trainer": Ridge(trainer, self._ridge, settles=is_plain_em(trainer)) if self._ridge else trainer,
+            "trainer": jaxgmm.Ridge(trainer, self._ridge, is_plain_em(trainer)) if self._ridge else trainer,
             "floor": None if self.reg_covar == "auto" else 0,
             "weights": weights,
             "max_steps": self.max_iter,
@@ -130,37 +139,35 @@ class Mixture(DensityMixin, BaseEstimator):
             "missing": bool(self._missing),
             "key": int(random.randint(2**31 - 1)),
         }
-        check_serves(trainer, resumed.covariance if resumed else family)
-        if resumed:
-            learnt = FAMILIES[vars(self).get("_learnt_family", family)]
-            if learnt.name != family and not learnt.learnt_axes:
-                raise ValueError(
-                    f"a warm start cannot change covariance_type from {learnt.name!r} to {family!r}"
-                )
-            return options | {"start": resumed}
+        if start is not None:
+            fitted = self._result.model if hasattr(self, "_result") else start
+            if fitted.family.code not in (self._code, None):  # a trainer's learnt axes have no code
+                change = f"from {fitted.covariance!r} to {self.covariance_type!r}"
+                raise ValueError(f"a warm start cannot change covariance_type {change}")
+            return options | {"start": start}
         given = any(part is not None for part in self._given_parts())
         if given or self.init_params.startswith("random"):
             starts = [self._start(X, weights, random) for _ in range(self.n_init)]
             return options | {"start": jaxgmm.stack(starts), "restarts": self.n_init}
-        return options | {"start": self._method, "restarts": self.n_init, "covariance": family}
+        return options | {"start": self._method, "restarts": self.n_init, "covariance": self._code}
 
     @property
     def _method(self) -> str:
         return "lbg" if self.init_params == "lbg" else "k-means++"
 
     def _check_parameters(self) -> None:
-        for name, known in (("covariance_type", self._covariance_types), ("init_params", STARTS)):
+        for name, known in (self._choices | {"init_params": STARTS}).items():
             if getattr(self, name) not in known:
                 raise ValueError(f"{name} must be one of {', '.join(known)}; got {getattr(self, name)!r}")
         for name, default in (("reg_covar", "auto"), ("tol", None)):
             value = getattr(self, name)
             if value != default and not (isinstance(value, numbers.Real) and 0 <= float(value) < np.inf):
                 raise ValueError(f"{name} must be {default!r} or a number, zero or more; got {value!r}")
-        validation.as_count(self.n_components, "n_components")
-        validation.as_count(self.n_init, "n_init")
-        validation.as_count(self.max_iter or 0, "max_iter", 0)
+        checked_count(self.n_components, "n_components")
+        checked_count(self.n_init, "n_init")
+        checked_count(self.max_iter or 0, "max_iter", 0)
 
-    def _start(self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState) -> GMM:
+    def _start(self, X: np.ndarray, weights: Weights, random: RandomState) -> GMM:
         family, k, dims = self._layout, self.n_components, X.shape[1]
         mixing_weights, means, precisions = self._given_parts()
         if means is None and self.init_params.startswith("random"):
@@ -169,43 +176,36 @@ class Mixture(DensityMixin, BaseEstimator):
             means = np.where(np.isnan(means), np.nanmean(X, axis=0), means) if self._missing else means
         if means is not None and np.shape(means) != (k, dims):
             raise ValueError(f"means_init must have shape {(k, dims)}; got {np.shape(means)}")
-        if mixing_weights is not None and np.shape(mixing_weights) != (k,):
-            raise ValueError(f"weights_init must have shape {(k,)}; got {np.shape(mixing_weights)}")
+        if means is not None and not np.isfinite(means).all():
+            raise ValueError("means_init must be finite")
+        if mixing_weights is not None:
+            mixing_weights = checked_probabilities(mixing_weights, "weights_init", k, tolerance=2e-3)
         if precisions is None or means is None:
             key = int(random.randint(2**31 - 1))
-            found = to_host(
-                jaxgmm.start(key, X, k, self._method, family, weights, missing=bool(self._missing))
-            )
+            found = jaxgmm.start(key, X, k, self._method, family, weights, missing=bool(self._missing))
+            found = layout.in_numpy(found)
         if precisions is not None:
             factors = layout.factors_of(precisions, family, k, dims)
         elif means is None:
-            factors = layout.to_arrays(found)[2]
-        else:  # the clusters that were found are not those of these means, so they are pooled
-            variances = np.broadcast_to(_pooled(found), (k, dims))
-            factors = layout.to_arrays(in_family(assemble(found.weights, found.means, variances), family))[2]
+            factors = layout.precision_factors(found)
+        else:  # the clusters that were found are not those of these means
+            factors = layout.pooled_factors(found, family)
         if mixing_weights is None:
             mixing_weights = found.weights if means is None else np.full(k, 1 / k)
-        model = layout.from_arrays(
-            family, mixing_weights, found.means if means is None else means, factors, X.dtype
-        )
-        validation.check_model(model, "the start (weights_init, means_init, precisions_init)")
-        return layout.nearest_in_family(model, self.covariance_type)
+        means = found.means if means is None else means
+        model = layout.from_arrays(family, mixing_weights, means, factors, X.dtype)
+        return jaxgmm.project(model, covariance=self._code)
 
     def _given_parts(self) -> tuple[Any, Any, Any]:
         """The start's weights, means and precisions, where the caller chose them."""
         return None, None, None
 
-    def _set_attributes(self, result: jaxgmm.FitResult, model: GMM) -> None:
-        self._set_model(model, result.floors, result.regularised)
-        self.converged_, self.n_iter_ = result.converged, result.steps
-
-    def _set_model(self, model: GMM, floors: Floors, regularised: Any) -> None:
-        model = to_host(model)
+    def _set_model(self, result: jaxgmm.FitResult) -> None:
+        model = layout.in_numpy(result.model)
+        self._result = replace(result, model=model)
         self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
         self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
-        self.floored_ = np.asarray(floored_directions(model, floors)) > 0
-        self.regularised_ = np.array(regularised)
-        self._learnt_family, self._fitted = model.covariance, model
+        self.floored_, self.regularised_ = self._result.floored, np.array(result.regularised)
 
     def _factors(self, to_sample: bool = False) -> np.ndarray:
         """scikit-learn scores with ``precisions_cholesky_``, samples with ``covariances_``. Either serves."""
@@ -221,35 +221,42 @@ class Mixture(DensityMixin, BaseEstimator):
         check_is_fitted(self)
         dtype = dtype or np.result_type(np.asarray(self.means_), np.float32)
         factors = self._factors(to_sample)
-        if to_sample:
-            return layout.from_arrays(self._layout, self.weights_, self.means_, factors, dtype)
-        if self._is_as_fitted(factors):  # which knows its constraints, and its redundant columns
+        if not to_sample and self._is_as_fitted(factors):  # which knows its constraints and redundant columns
             weights, means = np.array(self.weights_), np.array(self.means_)
-            return self._fitted.replace(weights=weights, means=means).astype(dtype)
-        model = layout.from_arrays(self._layout, self.weights_, self.means_, factors, dtype)
-        return layout.nearest_in_family(model, self.covariance_type) if constrained else model
+            model = self._result.model.replace(weights=weights, means=means).astype(dtype)
+        else:
+            model = layout.from_arrays(self._layout, self.weights_, self.means_, factors, dtype)
+        return jaxgmm.project(model, covariance=self._code) if constrained else model
 
     def _is_as_fitted(self, factors: np.ndarray) -> bool:
-        """Whether the attributes still have the covariances and the family that the last fit gave them."""
-        fitted = vars(self).get("_fitted")
-        if fitted is None or fitted.family != family_named(self.covariance_type):
+        """Whether the attributes still have the shapes and the covariances that the last fit gave them."""
+        if not hasattr(self, "_result"):
             return False
-        same_shape = (
-            np.shape(self.means_) == fitted.means.shape and np.shape(self.weights_) == fitted.weights.shape
-        )
-        return same_shape and np.array_equal(factors, layout.precision_factors(fitted).astype(fitted.dtype))
+        fitted = self._result.model
+        if (np.shape(self.weights_), np.shape(self.means_)) != (fitted.weights.shape, fitted.means.shape):
+            return False
+        return np.array_equal(factors, layout.precision_factors(fitted).astype(fitted.dtype))
 
     @property
     def model_(self) -> GMM:
         """The fitted mixture as a ``jaxgmm.GMM``."""
         return self._model().replace(columns=getattr(self, "feature_names_in_", None))
 
-    def _for_scoring(self, dtype: np.dtype) -> GMM:
-        return layout.for_scoring(self._layout, self.weights_, self.means_, self._factors(), dtype)
+    def _mixture(self, dtype: np.dtype) -> tuple[GMM, float]:
+        """The mixture to score with, and what scikit-learn's log-densities have beyond its own."""
+        model = self._model(dtype)
+        total = model.weights.sum()  # assigned weights need not sum to 1
+        return layout.in_numpy(model.replace(weights=model.weights / total)), float(np.log(total))
 
-    def _log_total(self) -> float:
-        """What scikit-learn's scores have beyond that mixture's, where its weights do not sum to 1."""
-        return 0.0
+    def _mixture_attributes(self) -> list[Any]:
+        """Everything that ``_mixture`` depends on."""
+        return [self.covariance_type, self.weights_, self.means_, self._factors()]
+
+    def _cached_mixture(self, dtype: np.dtype) -> tuple[GMM, float]:
+        attributes, cached = self._mixture_attributes(), _mixtures.get(self)
+        if not (cached and cached[1][0].dtype == dtype and all(map(np.array_equal, cached[0], attributes))):
+            cached = _mixtures[self] = [np.array(value) for value in attributes], self._mixture(dtype)
+        return cached[1]
 
     def _takes_as_it_is(self, X: Any) -> bool:
         """Whether scikit-learn's checks would return X unchanged. They take longer than scoring a row."""
@@ -259,19 +266,20 @@ class Mixture(DensityMixin, BaseEstimator):
         has_width = X.ndim == 2 and X.shape[1] == fitted.get("n_features_in_")
         return has_width and "means_" in fitted and "feature_names_in_" not in fitted
 
-    def _apply(self, function: Callable[..., Any], X: Any) -> np.ndarray:
+    def _apply(self, function: Callable[..., Any], X: Any) -> tuple[np.ndarray, float]:
+        """The function's values for the ``_mixture``, and that mixture's offset."""
         if not self._takes_as_it_is(X):
             check_is_fitted(self)
             X = checked_rows(self, X, self._missing, reset=False)
         dtype = np.result_type(X, np.asarray(self.means_))
-        model = self._for_scoring(dtype)
+        model, offset = self._cached_mixture(dtype)
         try:
             values = np.asarray(function(model, X, missing=bool(self._missing)))
         except ValueError as error:
             fault = error
         else:
-            return values if values.flags.writeable else values.copy()
-        read_table(X, "X", missing=self._missing).check_finite()  # to name a bad cell as this caller does
+            return values if values.flags.writeable else values.copy(), offset
+        jaxgmm.check_data(X, missing=self._missing, names=NAMES)  # to name a bad cell as this caller does
         raise fault
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
@@ -308,7 +316,7 @@ class Mixture(DensityMixin, BaseEstimator):
             >>> GaussianMixture(2, random_state=0).fit(X).predict([[0.0], [100.0]]).shape
             (2,)
         """
-        return self._apply(jaxgmm.predict, X).astype(np.intp)
+        return self._apply(jaxgmm.predict, X)[0].astype(np.intp)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The responsibilities: each component's posterior probability for each row.
@@ -325,7 +333,7 @@ class Mixture(DensityMixin, BaseEstimator):
             >>> GaussianMixture(2, random_state=0).fit(X).predict_proba([[0.0]]).max().round(3).item()
             1.0
         """
-        return self._apply(jaxgmm.responsibilities, X)
+        return self._apply(jaxgmm.responsibilities, X)[0]
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Each row's log-density.
@@ -342,7 +350,8 @@ class Mixture(DensityMixin, BaseEstimator):
             >>> GaussianMixture(2, random_state=0).fit(X).score_samples([[0.0]]).round(2).tolist()
             [-1.41]
         """
-        return self._apply(jaxgmm.log_prob, X) + self._log_total()
+        densities, offset = self._apply(jaxgmm.log_prob, X)
+        return densities + offset
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The mean log-likelihood.
@@ -361,10 +370,8 @@ class Mixture(DensityMixin, BaseEstimator):
             >>> round(GaussianMixture(2, random_state=0).fit(X).score(X), 2)
             -1.91
         """
-        return (
-            float(self._apply(partial(jaxgmm.evaluate_population, weights=sample_weight), X))
-            + self._log_total()
-        )
+        mean, offset = self._apply(partial(jaxgmm.evaluate_population, weights=sample_weight), X)
+        return float(mean) + offset
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Draw rows from the mixture, by ``random_state``.
@@ -382,13 +389,7 @@ class Mixture(DensityMixin, BaseEstimator):
             (4, 1)
         """
         key = int(check_random_state(self.random_state).randint(2**31 - 1))
-        drawn = jaxgmm.sample(
-            key, self._model(to_sample=True), validation.as_count(n_samples, "n_samples"), labels=True
-        )
-        rows, labels = map(np.asarray, drawn)
+        model, count = self._model(to_sample=True), checked_count(n_samples, "n_samples")
+        rows, labels = map(np.asarray, jaxgmm.sample(key, model, count, labels=True))
         order = np.argsort(labels.astype(np.min_scalar_type(labels.max())), kind="stable")  # a radix sort
         return rows.take(order, 0), labels[order].astype(np.intp)
-
-
-def _pooled(model: GMM) -> np.ndarray:
-    return np.asarray(model.weights @ column_variances(model))

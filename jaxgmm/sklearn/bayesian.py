@@ -2,20 +2,15 @@
 
 import numbers
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.random import RandomState
+from sklearn.utils import gen_batches
 
 import jaxgmm
-from jaxgmm.core.families.base import REDUNDANT_VARIANCE
-from jaxgmm.core.floors import RELATIVE_FLOOR, Floors
-from jaxgmm.core.model import GMM
-from jaxgmm.data.sources import pieces
-from jaxgmm.data.validation import vouched_for
-from jaxgmm.runtime.arrays import matmul
-from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.sklearn import layout
-from jaxgmm.sklearn.base import Mixture
+from jaxgmm.sklearn.base import Mixture, Weights
 
 PRIOR_TYPES = ("dirichlet_process", "dirichlet_distribution")
 # scikit-learn's parameter for each option of the trainer.
@@ -24,6 +19,9 @@ PRIORS = {
     "mean_rows": "mean_precision_prior",
     "rows": "degrees_of_freedom_prior",
 }
+# Added to the default scale matrix's diagonal: relative to a column's variance, or in place of none.
+RELATIVE_MARGIN, CONSTANT_MARGIN = 1e-9, 2.0**-20
+BLOCK_NUMBERS = 2**16  # in float64, small enough to stay in cache
 
 
 class BayesianGaussianMixture(Mixture):
@@ -75,6 +73,11 @@ class BayesianGaussianMixture(Mixture):
         Blei and Jordan, "Variational inference for Dirichlet process mixtures", 2006.
     """
 
+    _choices: ClassVar = {
+        "covariance_type": (*layout.CLASSIC_CODES,),
+        "weight_concentration_prior_type": PRIOR_TYPES,
+    }
+
     def __init__(
         self,
         *,
@@ -119,11 +122,6 @@ class BayesianGaussianMixture(Mixture):
     def _set_priors(self, mean: np.ndarray, covariance: np.ndarray, degrees: float) -> None:
         """From the parameters, with these as defaults. ``covariance`` is a matrix or its diagonal."""
         dims, family = len(mean), self.covariance_type
-        if self.weight_concentration_prior_type not in PRIOR_TYPES:
-            kind = self.weight_concentration_prior_type
-            raise ValueError(
-                f"weight_concentration_prior_type must be {' or '.join(PRIOR_TYPES)}; got {kind!r}"
-            )
         defaults = (1 / self.n_components, 0), (1.0, 0), (degrees, dims - 1)
         for name, (default, bound) in zip(PRIORS.values(), defaults, strict=True):
             value = default if getattr(self, name) is None else getattr(self, name)
@@ -137,11 +135,7 @@ class BayesianGaussianMixture(Mixture):
             if np.shape(given) != np.shape(found):
                 raise ValueError(f"{name} must have shape {np.shape(found)}; got {np.shape(given)}")
             setattr(self, f"{name}_", given[()])
-        layout.factors_of_covariances(
-            np.atleast_1d(self.covariance_prior_),
-            family if np.ndim(covariance) < 2 else "tied",
-            "covariance_prior",
-        )
+        layout.checked_roots(np.asarray(self.covariance_prior_), np.ndim(covariance) == 2, "covariance_prior")
 
     def _trainer(self) -> Any:
         strengths: dict[str, Any] = {
@@ -159,10 +153,8 @@ class BayesianGaussianMixture(Mixture):
             widen=self.reg_covar == "auto" and self.covariance_prior is None,
         )
 
-    def _fit(
-        self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
-    ) -> None:
-        start = self._mixture(self._model(X.dtype)) if resumed else None
+    def _fit(self, X: np.ndarray, weights: Weights, random: RandomState, resumed: bool) -> None:
+        start = self._posterior_mixture(self._model(X.dtype))[0] if resumed else None
         first = None
         if self.reg_covar != "auto":
             self._set_priors(*_moments(X, weights), X.shape[1])
@@ -171,9 +163,8 @@ class BayesianGaussianMixture(Mixture):
             self._set_priors(self.mean_prior_, covariance, self.degrees_of_freedom_prior_)
         else:
             key = int(random.randint(2**31 - 1))
-            first = to_host(
-                jaxgmm.start(key, X, self.n_components, self._method, self.covariance_type, weights)
-            )
+            first = jaxgmm.start(key, X, self.n_components, self._method, self.covariance_type, weights)
+            first = layout.in_numpy(first)
             given = self.degrees_of_freedom_prior
             rows = given if isinstance(given, numbers.Real) and X.shape[1] - 1 < float(given) else None
             plain: Any = jaxgmm.trainer("variational", rows=rows, widen=self.covariance_prior is None)
@@ -183,42 +174,29 @@ class BayesianGaussianMixture(Mixture):
         options = self._options(trainer, X, weights, random, start)
         if first is not None and isinstance(options["start"], str):
             options["start"] = first
-        # The fit returns a mixture, and not the counts behind it; so the last update is made here.
+        # The trainer's `infer` counts as the last step.
         options["max_steps"] = None if self.max_iter is None else max(self.max_iter - 1, 0)
         options["tolerance"] = None if self.tol is None else self.tol / total
         result = jaxgmm.fit(X, self.n_components, **options)
-        model, ridge = to_host(result.model).replace(columns=None), self._ridge
+        model = layout.in_numpy(result.model)
+        stats = jaxgmm.e_step(model, X, weights).with_noise(np.full_like(model.variances, self._ridge))
         # A rounded column's floor has served to find the clusters. The prior is enough to keep them wide.
-        result = replace(result, floors=Floors.given(result.floors.directions, self.n_components))
-        stats = jaxgmm.e_step(model, X, weights).replace(floor=result.floor)
-        stats, prior = to_host(stats).with_noise(np.full_like(model.variances, ridge)), trainer.prior(model)
-        posterior = trainer.posterior(prior, stats)
-        self._set_attributes(result, posterior.model)
-        self._set_posterior(trainer, posterior)
-        mixture, log_total = trainer.mixture(posterior)
-        likelihood = float(jaxgmm.evaluate_population(mixture, X, weights) + log_total)
-        earlier, self.lower_bound_ = (
-            getattr(self, "lower_bound_", np.inf),
-            total * likelihood - float(trainer.divergence(prior, posterior)),
-        )
-        self.converged_ |= bool(resumed and abs(self.lower_bound_ - earlier) < (self.tol or 0))
-        self.n_iter_, self.lower_bounds_ = result.steps + (self.max_iter != 0), [self.lower_bound_]
+        floors = result.floors._replace(columns=0 * result.floors.columns)
+        posterior = trainer.infer(stats.replace(floor=floors.directions))
 
-    def _set_posterior(self, trainer: Any, posterior: Any) -> None:
-        concentrations, degrees = trainer.concentrations(posterior.counts)[0], trainer.degrees(posterior)
-        proportions = concentrations / concentrations.sum(1, keepdims=True)
-        if trainer.process:
-            weights = proportions[:, 0] * np.cumprod(np.append(1, proportions[:-1, 1])).astype(
-                proportions.dtype
-            )
-        else:
-            weights = proportions[0]
-        self.weights_ = weights / weights.sum()
+        self._set_model(replace(result, model=posterior.model, floors=floors))
+        concentrations, degrees = posterior.concentrations, posterior.degrees
         self.weight_concentration_ = tuple(concentrations.T) if trainer.process else concentrations[0]
-        self.mean_precision_ = posterior.mean_rows + posterior.counts
+        self.mean_precision_ = posterior.mean_precisions
         self.degrees_of_freedom_ = degrees[0] if self.covariance_type == "tied" else degrees
 
-    def _posterior_mixture(self, model: GMM) -> tuple[GMM, Any]:
+        earlier = getattr(self, "lower_bound_", np.inf) if resumed else np.inf
+        likelihood = float(jaxgmm.evaluate_population(posterior.mixture, X, weights))
+        self.lower_bound_ = total * (likelihood + float(posterior.elbo_offset))
+        self.converged_ = result.converged or abs(self.lower_bound_ - earlier) < (self.tol or 0)
+        self.n_iter_, self.lower_bounds_ = result.steps + (self.max_iter != 0), [self.lower_bound_]
+
+    def _posterior_mixture(self, model: jaxgmm.GMM) -> tuple[jaxgmm.GMM, Any]:
         trainer = self._trainer()
         if trainer.process:
             counts = np.maximum(self.weight_concentration_[0] - 1, 0)
@@ -227,29 +205,26 @@ class BayesianGaussianMixture(Mixture):
         mean_rows = self.mean_precision_ - counts
         return trainer.mixture((model, counts.astype(model.dtype), mean_rows.astype(model.dtype)))
 
-    def _mixture(self, model: GMM) -> GMM:
-        return self._posterior_mixture(model)[0]
+    def _mixture(self, dtype: np.dtype) -> tuple[jaxgmm.GMM, float]:
+        mixture, log_normaliser = self._posterior_mixture(super()._mixture(dtype)[0])
+        return layout.in_numpy(mixture), float(log_normaliser)
 
-    def _for_scoring(self, dtype: np.dtype) -> GMM:
-        model = super()._for_scoring(dtype)
-        return vouched_for(self._mixture(model), model.known_log_determinants)
-
-    def _log_total(self) -> float:
-        return float(self._posterior_mixture(self._model(np.float64))[1])
+    def _mixture_attributes(self) -> list[Any]:
+        priors = self.weight_concentration_prior_, self.degrees_of_freedom_prior_
+        return [*super()._mixture_attributes(), *priors, self.weight_concentration_, self.mean_precision_]
 
 
-def _moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+def _moments(X: np.ndarray, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
     """The mean, and the unbiased covariance; kept invertible if columns are constant or dependent."""
     origin = X[0 if weights is None else weights.argmax()].astype(np.float64)
     total, first, products = 0.0, 0.0, 0.0
-    for x, own in pieces([(X, weights)]):
-        residuals = x - origin
-        total, first, products = (
-            total + own.sum(),
-            first + own @ residuals,
-            products + matmul(residuals.T * own, residuals),
-        )
+    for block in gen_batches(len(X), max(1, BLOCK_NUMBERS // X.shape[1])):
+        residuals = X[block] - origin
+        own = np.ones(len(residuals)) if weights is None else weights[block].astype(np.float64)
+        total += own.sum()
+        first += own @ residuals
+        products += jaxgmm.backend.matmul(residuals.T * own, residuals)
     covariance = (products - np.outer(first, first) / total) / (total - 1 if total >= 2 else total)
     variances = covariance.diagonal()
-    margins = np.where(variances > 0, RELATIVE_FLOOR * variances, REDUNDANT_VARIANCE)
+    margins = np.where(variances > 0, RELATIVE_MARGIN * variances, CONSTANT_MARGIN)
     return origin + first / total, (covariance + covariance.T) / 2 + np.diag(margins)

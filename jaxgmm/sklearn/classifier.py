@@ -1,8 +1,6 @@
 """Classifying with a mixture for each class."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import cache
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -13,20 +11,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 import jaxgmm
-from jaxgmm.core.floors import RELATIVE_FLOOR
-from jaxgmm.core.spacing import observed_moments, rounding_variances, spacing_of
-from jaxgmm.data import validation
-from jaxgmm.data.redundancy import Redundancy
-from jaxgmm.data.sources import ArraySource
-from jaxgmm.data.summary import summarise
-from jaxgmm.data.tables import read_table
-from jaxgmm.protocols import promises
-from jaxgmm.runtime.devices import Devices
-from jaxgmm.runtime.dispatch import to_host
-from jaxgmm.sklearn.base import checked_rows, checked_weights
+from jaxgmm.sklearn import layout
+from jaxgmm.sklearn.base import NAMES, checked_probabilities, checked_rows, checked_weights
 
 # Of the variance between the classes: what the default prior pulls towards, if no class varies in a column.
 LEAST_SCALE = 1e-6
+RELATIVE_FLOOR = 1e-9  # of the variance within the classes
 NORMAL_MAD = 0.6745  # the median absolute deviation of a unit Gaussian
 
 
@@ -105,19 +95,20 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
             ['a', 'b']
         """
         X, y = checked_rows(self, X, self.missing, y)
-        self._check_cells(X)
+        weights = checked_weights(X, sample_weight, self.missing)
         check_classification_targets(y)
-        weights = checked_weights(sample_weight, len(X))
         weights = np.ones(len(X)) if weights is None else weights.astype(np.float64)
         weights /= min(1, weights[weights > 0].mean())  # priors and BIC count them as rows
         self.classes_ = np.unique(y[weights > 0])
-        constants = self._constant_columns(X, weights)
-        varying = X.take(constants.kept, axis=1) if len(constants.columns) else X
+        whole = self._one_gaussian(X, weights)
+        # Classes of different sizes would give a constant column different variances, so it is left out.
+        constant = whole.redundant & self._takes_any_columns()
+        varying = X[:, ~constant] if constant.any() else X
         members = [(y == label) & (weights > 0) for label in self.classes_]
         groups = [(varying[own], weights[own]) for own in members]
         self.class_prior_ = self._priors(np.array([own.sum() for _, own in groups]))
         scale = _variances_within(groups)
-        rounding = cache(lambda: _rounding_variances(varying[weights > 0], weights[weights > 0]))
+        rounding = whole.floor[~constant]
         options = {
             "trainer": jaxgmm.trainer(self.trainer) if self.trainer else jaxgmm.trainer("map", scale=scale),
             "restarts": self.n_init,
@@ -131,35 +122,40 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
             for label, group in zip(self.classes_.tolist(), groups, strict=True)
         ]
         names = getattr(self, "feature_names_in_", None)
-        self.models_ = [constants.restored(to_host(fit.model)).replace(columns=names) for fit in fits]
+        models = [_with_constants(layout.in_numpy(fit.model), whole.model, constant) for fit in fits]
+        self.models_ = [model.replace(columns=names) for model in models]
         self.converged_ = np.array([fit.converged for fit in fits])
         self.n_iter_ = np.array([fit.steps for fit in fits])
         return self
 
-    def _constant_columns(self, X: np.ndarray, weights: np.ndarray) -> Redundancy:
-        """Those to leave out of every class's fit. Classes of other sizes would give them other variances."""
-        summary = summarise(
-            ArraySource.of(X, weights, "X", missing=self.missing), Devices(), None, self.missing
-        )
-        needs_all = self.trainer is not None and not promises(jaxgmm.trainer(self.trainer), "any_columns")
-        if needs_all or summary.constant.all():
-            summary = replace(summary, constant=np.zeros_like(summary.constant))
-        return Redundancy.of_constants(summary)
+    def _one_gaussian(self, x: np.ndarray, weights: np.ndarray) -> jaxgmm.FitResult:
+        """It shows which columns are constant, and as its floor the variance of each one's rounding."""
+        with jax.enable_x64(x.dtype == np.float64):
+            return jaxgmm.fit(x, 1, "em", weights=weights, max_steps=0, missing=self.missing)
+
+    def _takes_any_columns(self) -> bool:
+        """A subclass may refer to columns, so only the trainer's own class can promise this."""
+        if self.trainer is None:
+            return True
+        trainer = jaxgmm.trainer(self.trainer)
+        return "any_columns" in vars(type(trainer)) and trainer.any_columns
 
     def _floor(
-        self, x: np.ndarray, weights: np.ndarray, scale: np.ndarray, rounding: Callable[[], np.ndarray]
+        self, x: np.ndarray, weights: np.ndarray, scale: np.ndarray, rounding: np.ndarray
     ) -> np.ndarray | None:
         """None, unless a column is constant in this class: the default floor would ignore its units.
 
         Such a column keeps the variance of the whole table's ``rounding``. Otherwise a rare flag that this
         class happened not to show would outweigh all other evidence.
         """
-        variances = observed_moments(x.astype(np.float64), weights)[2]
-        if variances.all():
+        varies = np.fmax.reduce(x) > np.fmin.reduce(x)
+        if varies.all():
             return None
         has_one_component = not isinstance(self.n_components, Iterable) and self.n_components == 1
-        own = 0 if has_one_component else _rounding_variances(x, weights)
-        return np.maximum(RELATIVE_FLOOR * scale, np.where(variances > 0, own, rounding()))
+        # A class with a column that it never observed is reported by its own fit.
+        is_unobserved = np.isnan(x).all(0).any()
+        own = 0 if has_one_component or is_unobserved else self._one_gaussian(x, weights).floor
+        return np.maximum(RELATIVE_FLOOR * scale, np.where(varies, own, rounding))
 
     def _fit_class(self, label: Any, group: tuple[np.ndarray, np.ndarray], options: dict[str, Any]) -> Any:
         sizes: Any
@@ -167,32 +163,19 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         (x, weights), sizes, family = group, self.n_components, self.covariance_type
         if weights.sum() < 2 and _is_search(sizes, family):  # BIC needs more, and the simplest would win
             sizes, family = 1, "spherical"
+        options = options | {"weights": weights, "covariance": family}
         try:
             with jax.enable_x64(x.dtype == np.float64):
                 if not _is_search(sizes, family):
-                    return jaxgmm.fit(x, sizes, weights=weights, covariance=family, **options)
-                return jaxgmm.select(
-                    x,
-                    sizes if isinstance(sizes, Iterable) else [sizes],
-                    weights=weights,
-                    covariance=family,
-                    **options,
-                )
+                    return jaxgmm.fit(x, sizes, **options)
+                return jaxgmm.select(x, sizes if isinstance(sizes, Iterable) else [sizes], **options)
         except ValueError as error:
             raise ValueError(f"class {label!r} cannot be fitted: {error}") from None
 
     def _priors(self, totals: np.ndarray) -> np.ndarray:
         if self.priors is None:
             return totals / totals.sum()
-        priors = validation.as_numbers(self.priors, "priors").astype(np.float64)
-        if priors.shape != totals.shape or not (priors >= 0).all() or not abs(priors.sum() - 1) < 1e-5:
-            raise ValueError(f"priors must be {len(totals)} probabilities that sum to 1; got {self.priors!r}")
-        return priors
-
-    def _check_cells(self, X: np.ndarray) -> None:
-        table = read_table(X, "X", missing=self.missing)
-        names = getattr(self, "feature_names_in_", None)
-        table._replace(columns=None if names is None else tuple(names)).check_finite()
+        return checked_probabilities(self.priors, "priors", len(totals), tolerance=1e-5)
 
     def predict_joint_log_proba(self, X: Any) -> np.ndarray:
         """The log of each class's prior times its density.
@@ -211,7 +194,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         X = checked_rows(self, X, self.missing, reset=False)
-        self._check_cells(X)
+        jaxgmm.check_data(X, missing=self.missing, names=NAMES)
         densities = [jaxgmm.log_prob(model, X, missing=self.missing) for model in self.models_]
         with np.errstate(divide="ignore"):
             return np.array(densities, np.float64).T + np.log(self.class_prior_)
@@ -274,13 +257,29 @@ def _is_search(sizes: Any, family: Any) -> bool:
     return isinstance(sizes, Iterable) or not isinstance(family, str) or family == "all"
 
 
-def _rounding_variances(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    _, means, variances = observed_moments(x.astype(np.float64), weights)
-    return rounding_variances(spacing_of(np.where(np.isnan(x), means, x)).resolutions, variances)
+def _with_constants(model: jaxgmm.GMM, whole: jaxgmm.GMM, constant: np.ndarray) -> jaxgmm.GMM:
+    """The model of all the columns, in which every component has the constant ones as ``whole`` has them."""
+    if not constant.any():
+        return model
+    kept, k = np.flatnonzero(~constant), model.num_components
+    means = np.asarray(whole.means, model.dtype).repeat(k, 0)
+    variances = np.asarray(whole.variances, model.dtype).repeat(k, 0)
+    means[:, kept], variances[:, kept] = model.means, model.variances
+    axes, unconstrained = None, "diag"
+    if model.axes is not None:
+        axes = np.tile(np.eye(len(constant), dtype=model.dtype), (*model.axes.shape[:-2], 1, 1))
+        axes[..., kept[:, None], kept] = model.axes
+        unconstrained = "full" if axes.ndim == 3 else "semi-tied"
+    model = model.replace(means=means, variances=variances, axes=axes)
+    # A dead column's noise may be too wide for the family's constraints.
+    return model.replace(covariance=unconstrained) if model.family.broken_rule(model) else model
 
 
 def _median(values: np.ndarray, weights: np.ndarray) -> float:
-    return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+    """The lower weighted median. ``np.quantile`` takes ten times as long on a small class."""
+    order = values.argsort()
+    cumulative = weights[order].cumsum()
+    return float(values[order[cumulative.searchsorted(cumulative[-1] / 2)]])
 
 
 def _robust_variance(deviations: np.ndarray, weights: np.ndarray) -> float:

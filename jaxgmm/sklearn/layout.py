@@ -2,33 +2,33 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxgmm.core.families import Family, family_named
-from jaxgmm.core.geometry import column_variances, covariances
-from jaxgmm.core.m_step import m_step
-from jaxgmm.core.model import GMM, assemble, check_shapes, in_family
-from jaxgmm.core.statistics import expected_statistics
-from jaxgmm.data.validation import vouched_for
-from jaxgmm.runtime.linalg import diagonals, inverse_upper, positive_definite, symmetric_product
+from jaxgmm import GMM, backend, covariances
 
-PROJECTION_STEPS = 10  # the M-steps of some families iterate
+CLASSIC_CODES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
+# For each of the fourteen codes, which of scikit-learn's four types has arrays that can hold it.
+LAYOUTS = {
+    **dict.fromkeys(["EII", "VII"], "spherical"),
+    **dict.fromkeys(["EEI", "VEI", "EVI", "VVI"], "diag"),
+    "EEE": "tied",
+    **dict.fromkeys(["VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV"], "full"),
+}
 
 
 def shape_for(family: str, k: int, dims: int) -> tuple[int, ...]:
     return {"spherical": (k,), "diag": (k, dims), "tied": (dims, dims)}.get(family, (k, dims, dims))
 
 
-def layout_of(family: Family) -> str:
-    """Which of scikit-learn's four types has arrays that can hold the family's covariances."""
-    if family.axes is None:
-        return "spherical" if family.shape == "I" else "diag"
-    return "tied" if family.one_covariance else "full"
+def in_numpy(model: GMM) -> GMM:
+    """With read-only arrays, so that jaxgmm checks it only once."""
+    return jax.tree.map(lambda array: np.broadcast_to(array, array.shape), model)
 
 
 def precision_factors(model: GMM) -> np.ndarray:
     """``precisions_cholesky_``, in float64: upper-triangular where there are axes."""
-    variances, layout = np.asarray(model.variances, np.float64), layout_of(model.family)
+    variances, layout = np.asarray(model.variances, np.float64), LAYOUTS.get(model.family.code or "", "full")
     if model.axes is None:
         return (variances[:, 0] if layout == "spherical" else variances) ** -0.5
     factor = np.asarray(model.axes, np.float64) / np.sqrt(
@@ -46,87 +46,60 @@ def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if model.axes is None:
         variances = np.array(model.variances[:, 0] if factor.ndim == 1 else model.variances)
         return variances, 1 / variances, factor.astype(dtype)
-    root = inverse_upper(factor)
-    matrices, precisions = symmetric_product(root, root).astype(dtype), (factor @ factor.mT).astype(dtype)
-    return positive_definite(matrices), positive_definite(precisions), factor.astype(dtype)
+    return _gram(backend.inverse(factor), dtype), _gram(factor.mT, dtype), factor.astype(dtype)
 
 
-def upper_factor(precisions: np.ndarray) -> np.ndarray:
-    """The upper-triangular U with U @ U.T equal to each matrix."""
-    return np.linalg.cholesky(precisions[..., ::-1, ::-1])[..., ::-1, ::-1]
-
-
-def _along_factors(family: str, weights: Any, means: Any, factors: Any, dtype: np.dtype) -> GMM:
-    """The precisions' factors, which are what scikit-learn itself scores with, serve as axes as they are."""
-    weights, means, factors = (np.asarray(array, dtype) for array in (weights, means, factors))
-    if factors.ndim < 3 and family != "tied":
-        model = assemble(
-            weights, means, np.ones_like(means) / factors.reshape(len(factors), -1) ** 2, None, family
-        )
-    else:
-        model = assemble(weights, means, np.ones_like(means), factors, "tied" if family == "tied" else "full")
-    check_shapes(model)
-    return model
-
-
-def for_scoring(family: str, weights: Any, means: Any, factors: Any, dtype: np.dtype) -> GMM:
-    """Unchecked, and with the determinants of triangular factors: either would cost more than a few rows."""
-    model = _along_factors(family, weights, means, factors, dtype)
-    if model.axes is None:
-        return vouched_for(model, 0.0)
-    return vouched_for(model, np.log(np.abs(model.axes.diagonal(0, -2, -1))).sum(-1).reshape(-1))
+def _gram(roots: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """``R.T @ R``, with the diagonals raised by what rounding may take from an eigenvalue."""
+    products, dims = backend.matmul(roots.mT, roots).astype(dtype), roots.shape[-1]
+    margins = 2 * dims * np.finfo(dtype).eps * np.eye(dims, dtype=dtype)
+    return (products + products.mT) / 2 + margins * products
 
 
 def from_arrays(family: str, weights: Any, means: Any, factors: Any, dtype: np.dtype) -> GMM:
-    model = _along_factors(family, np.array(weights), np.array(means), factors, dtype)
-    if model.axes is None:
-        return model
-    scales = model.axes.diagonal(0, -2, -1)
-    return model.replace(variances=model.variances / scales**2, axes=model.axes / scales[..., None, :])
+    """The precisions' factors, which are what scikit-learn itself scores with, become the axes."""
+    weights, means, factors = (np.array(array, dtype) for array in (weights, means, factors))
+    if factors.ndim < 3 and family != "tied":
+        scales, axes = factors.reshape(len(factors), -1), None
+    else:
+        scales = factors.diagonal(0, -2, -1)
+        axes, family = factors / scales[..., None, :], "tied" if family == "tied" else "full"
+    with jax.enable_x64(dtype == np.float64):
+        return in_numpy(GMM(weights, means, np.ones_like(means) / scales**2, axes, family))
 
 
-def nearest_in_family(model: GMM, covariance: str) -> GMM:
-    """The model of that family that rows spread as this one's components would be fitted by."""
-    family = family_named(covariance)
-    if model.family == family:
-        return model
-    scatters = model.weights[:, None, None] * covariances(model)
-    nearest = in_family(assemble(model.weights, model.means, column_variances(model)), family.name)
-    for _ in range(PROJECTION_STEPS):
-        axes = np.eye(model.num_dimensions, dtype=model.dtype) if nearest.axes is None else nearest.axes
-        full = axes.mT @ scatters @ axes
-        nearest = m_step(
-            expected_statistics(nearest, "full").replace(second=diagonals(full), full=full, floor=None)
-        )
-    return nearest
+def pooled_factors(model: GMM, family: str) -> np.ndarray:
+    """Those of components that all have this model's mean variance in each column."""
+    variances = model.variances if model.axes is None else covariances(model).diagonal(0, -2, -1)
+    factors = np.asarray(model.weights @ variances, np.float64) ** -0.5
+    if family != "diag":
+        factors = factors[0] if family == "spherical" else np.diag(factors)
+    return np.broadcast_to(factors, shape_for(family, *model.means.shape))
 
 
 def factors_of(precisions: Any, family: str, k: int, dims: int) -> np.ndarray:
     """Checks ``precisions_init``."""
-    precisions = np.asarray(precisions, np.float64)
-    if precisions.shape != shape_for(family, k, dims):
-        raise ValueError(
-            f"precisions_init must have shape {shape_for(family, k, dims)}; got {precisions.shape}"
-        )
+    precisions, shape = np.asarray(precisions, np.float64), shape_for(family, k, dims)
+    if precisions.shape != shape:
+        raise ValueError(f"precisions_init must have shape {shape}; got {precisions.shape}")
     if family in ("diag", "spherical"):
-        if not (precisions > 0).all():
-            raise ValueError("precisions_init must be positive")
-        return np.sqrt(precisions)
+        return checked_roots(precisions, False, "precisions_init")
     if not np.allclose(precisions, precisions.mT, atol=1e-5 * np.abs(precisions).max()):
         raise ValueError("precisions_init must be symmetric")
-    try:
-        return upper_factor(precisions)
-    except np.linalg.LinAlgError:
-        raise ValueError("precisions_init must be positive definite") from None
+    # Reversing the columns makes the factors upper-triangular.
+    return checked_roots(precisions[..., ::-1, ::-1], True, "precisions_init")[..., ::-1, ::-1]
 
 
-def factors_of_covariances(covariances: Any, family: str, name: str = "covariances_") -> np.ndarray:
-    covariances = np.asarray(covariances, np.float64)
-    if covariances.ndim < 3 and family != "tied":
-        if not (covariances > 0).all():
-            raise ValueError(f"{name} must be positive")
-        return covariances**-0.5
-    try:
-        return np.triu(np.linalg.inv(np.linalg.cholesky(covariances)).mT)
-    except np.linalg.LinAlgError:
-        raise ValueError(f"{name} must be positive definite") from None
+def factors_of_covariances(values: Any, family: str) -> np.ndarray:
+    are_matrices = np.ndim(values) == 3 or family == "tied"
+    roots = checked_roots(np.asarray(values, np.float64), are_matrices, "covariances_")
+    return np.triu(np.linalg.inv(roots).mT) if are_matrices else 1 / roots
+
+
+def checked_roots(values: np.ndarray, are_matrices: bool, name: str) -> np.ndarray:
+    """Cholesky factors of matrices, or else square roots."""
+    with np.errstate(invalid="ignore"):
+        roots = backend.cholesky(values) if are_matrices else np.sqrt(values)
+    if not (np.isfinite(roots).all() and (are_matrices or roots.all())):
+        raise ValueError(f"{name} must be positive{' definite' if are_matrices else ''}")
+    return roots

@@ -1,22 +1,18 @@
 """A drop-in replacement for ``sklearn.mixture.GaussianMixture``."""
 
-from typing import Any, Self
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
+from numpy.random import RandomState
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.metaestimators import available_if
 
 import jaxgmm
-from jaxgmm import inference
-from jaxgmm.core.families import CODES, FAMILIES, family_named
-from jaxgmm.core.families.base import redundant_axes
-from jaxgmm.core.model import GMM
-from jaxgmm.data import validation
-from jaxgmm.data.tables import read_table
-from jaxgmm.fitting.online import Batch, Learner, Method
-from jaxgmm.fitting.options import resolved_trainer
-from jaxgmm.sklearn.base import CLASSIC_TYPES, Mixture, is_plain_em
+from jaxgmm.sklearn import layout
+from jaxgmm.sklearn.base import Mixture, Weights, is_plain_em
 
 RESUMED_TOLERANCE = 1e-5
 
@@ -74,7 +70,7 @@ class GaussianMixture(Mixture):
         [0, 100]
     """
 
-    _covariance_types = (*CLASSIC_TYPES, *CODES)
+    _choices: ClassVar = {"covariance_type": (*layout.CLASSIC_CODES, *layout.LAYOUTS)}
 
     def __init__(
         self,
@@ -120,40 +116,37 @@ class GaussianMixture(Mixture):
 
     @property
     def _missing(self) -> bool:
-        return validation.as_flag(self.missing, "missing")
+        return self.missing
 
     @property
     def _trainer(self) -> jaxgmm.Trainer:
-        return resolved_trainer(self.trainer, None if self.reg_covar == "auto" else self.reg_covar)
+        has_own_regulariser = self.trainer == "auto" and self.reg_covar != "auto"
+        return jaxgmm.trainer("em" if has_own_regulariser else self.trainer)
 
     def _given_parts(self) -> tuple[Any, Any, Any]:
         return self.weights_init, self.means_init, self.precisions_init
 
-    def _fit(
-        self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, resumed: bool
-    ) -> None:
+    def _fit(self, X: np.ndarray, weights: Weights, random: RandomState, resumed: bool) -> None:
         earlier = self.lower_bound_ if resumed else np.inf
-        result = self._whole_fit(
-            X, weights, random, self._model(X.dtype, constrained=True) if resumed else None
-        )
-        self._learner = Learner.after(result)
+        start = self._model(X.dtype, constrained=True) if resumed else None
+        self._set_attributes(self._whole_fit(X, weights, random, start))
         if self.regularised_.any():  # each call's steps would gain what the last call's shrinkage gave up
-            self.converged_ |= abs(self.lower_bound_ - earlier) < (
-                RESUMED_TOLERANCE if self.tol is None else self.tol
-            )
+            tolerance = RESUMED_TOLERANCE if self.tol is None else self.tol
+            self.converged_ |= abs(self.lower_bound_ - earlier) < tolerance
 
     def _whole_fit(
-        self, X: np.ndarray, weights: np.ndarray | None, random: np.random.RandomState, start: GMM | None
+        self, X: np.ndarray, weights: Weights, random: RandomState, start: jaxgmm.GMM | None = None
     ) -> jaxgmm.FitResult:
-        options = self._options(self._trainer, X, weights, random, start)
-        result = jaxgmm.fit(X, self.n_components, **options)
-        self._set_attributes(result, result.model)
+        return jaxgmm.fit(X, self.n_components, **self._options(self._trainer, X, weights, random, start))
+
+    def _set_attributes(self, result: jaxgmm.FitResult) -> None:
+        self._set_model(result)
+        self.converged_, self.n_iter_ = result.converged, result.steps
         # scikit-learn's bounds are the likelihoods before each step.
         self.lower_bounds_ = [result.start_log_likelihood, *result.history.tolist()][: result.steps]
         self.lower_bound_ = self.lower_bounds_[-1] if result.steps else -np.inf
         if self.regularised_.any():
             self.lower_bound_ = result.log_likelihood
-        return result
 
     @available_if(_learns_online)
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -179,24 +172,19 @@ class GaussianMixture(Mixture):
         References:
             Cappé and Moulines, "On-line expectation-maximization algorithm for latent data models", 2009.
         """
-        learner = getattr(self, "_learner", None)
-        X, weights = self._checked(X, sample_weight, reset=learner is None)
-        batch: Batch = X, np.ones(len(X)) if weights is None else weights.astype(np.float64)
-        random = check_random_state(self.random_state)
-
-        def fit_afresh(x: np.ndarray, weights: np.ndarray) -> jaxgmm.FitResult:
-            return jaxgmm.fit(x, self.n_components, **self._options(self._trainer, x, weights, random, None))
-
+        resumed = hasattr(self, "_result")
+        X, weights = self._checked(X, sample_weight, reset=not resumed)
+        refit = partial(self._whole_fit, random=check_random_state(self.random_state))
         with jax.enable_x64(X.dtype == np.float64):
-            if learner is None:
-                self._learner = Learner.after(self._whole_fit(X, weights, random, None), batch)
-                return self
-            method = Method(self._ridge, self._missing, fit_afresh)
-            self._learner, model, self.lower_bound_ = learner.learn(
-                self._model(constrained=True), batch, method
+            previous = replace(self._result, model=self._model(constrained=True)) if resumed else None
+            result = jaxgmm.partial_fit(
+                previous, X, weights, refit=refit, ridge=self._ridge, missing=self.missing
             )
-        self._set_model(model, self._learner.floors, self._learner.regularised)
-        self.n_iter_ += 1
+        if resumed:
+            self._set_model(result)
+            self.lower_bound_, self.n_iter_ = result.log_likelihood, self.n_iter_ + 1
+        else:
+            self._set_attributes(result)
         return self
 
     def bic(self, X: Any, sample_weight: Any = None) -> float:
@@ -215,7 +203,7 @@ class GaussianMixture(Mixture):
             >>> round(GaussianMixture(2, random_state=0).fit(X).bic(X), 1)
             31.9
         """
-        return self._penalised("bic", X, sample_weight)
+        return float(self._apply(partial(jaxgmm.bic, weights=sample_weight), X)[0])
 
     def aic(self, X: Any, sample_weight: Any = None) -> float:
         """Akaike's information criterion.
@@ -233,16 +221,8 @@ class GaussianMixture(Mixture):
             >>> round(GaussianMixture(2, random_state=0).fit(X).aic(X), 1)
             32.9
         """
-        return self._penalised("aic", X, sample_weight)
-
-    def _penalised(self, criterion: str, X: Any, weights: Any) -> float:
-        likelihood = self.score(X, sample_weight=weights)
-        rows = len(read_table(X).rows) if weights is None else float(np.sum(weights, dtype=np.float64))
-        return inference.penalised(criterion, self._n_parameters(), likelihood, rows)
+        return float(self._apply(partial(jaxgmm.aic, weights=sample_weight), X)[0])
 
     def _n_parameters(self) -> int:
         """Private in scikit-learn, but much used. Columns that the fit found redundant are not counted."""
-        family = FAMILIES[getattr(self, "_learnt_family", family_named(self.covariance_type).name)]
-        k, dims = np.shape(self.means_)
-        redundant = redundant_axes(self._fitted).sum() if hasattr(self, "_fitted") else 0
-        return int(family.free_parameters(k, max(1, dims - redundant)))
+        return int(self._model().num_parameters)

@@ -36,6 +36,17 @@ class Posterior(NamedTuple):
     scales: Any = 1.0  # (K,) the factors that multiply the prior's scale matrix
 
 
+class Inference(NamedTuple):
+    """A variational posterior in the usual parameters, from ``Variational.infer``."""
+
+    model: GMM  # the expected weights and means, and the inverses of the expected precisions
+    concentrations: Array  # of the weights: (K, 2) for a Dirichlet process, and else (1, K)
+    mean_precisions: Array  # (K,)
+    degrees: Array  # (K,) of freedom
+    mixture: GMM  # the mixture that has the posterior's responsibilities
+    elbo_offset: Array  # the ELBO for each row, less that mixture's mean log-likelihood
+
+
 class VariationalState(NamedTuple):
     """The prior, the current posterior as the loop evaluates it, and any trial merge."""
 
@@ -163,6 +174,39 @@ class Variational(jaxgmm.Trainer):
             scales=scale_factors,
         )
 
+    def infer(self, stats: jaxgmm.Stats) -> Inference:
+        """The posterior over the parameters, of which a fit returns only the mixture.
+
+        Args:
+            stats: the sufficient statistics of the rows under a fit's model. Any default of the prior comes
+                from that model.
+
+        Returns:
+            The posterior for those responsibilities, which is one update beyond the fit's own.
+
+        Example:
+            >>> x, trainer = np.arange(9.0)[:, None], jaxgmm.trainer("variational", rows=1)
+            >>> model = jaxgmm.fit(x, 1, trainer).model
+            >>> trainer.infer(jaxgmm.e_step(model, x)).degrees.tolist()
+            [10.0]
+        """
+        prior = self.prior(stats.model)
+        posterior = self.posterior(prior, stats)
+        update = self._iterate(prior, posterior, stats.total_weight)
+        return Inference(
+            model=posterior.model.replace(weights=self._expected_weights(posterior.counts)),
+            concentrations=self.concentrations(posterior.counts)[0],
+            mean_precisions=posterior.mean_rows + posterior.counts,
+            degrees=self.degrees(posterior),
+            mixture=update.models[0],
+            elbo_offset=update.elbo_offset,
+        )
+
+    def _iterate(self, prior: Prior, posterior: Posterior, total_weight: Array) -> Iterate:
+        model, log_normaliser = self.mixture(posterior)
+        kl_per_row = self.divergence(prior, posterior) / total_weight
+        return Iterate(models=model[None], elbo_offset=log_normaliser - kl_per_row)
+
     def _scale_factors(self, prior: Prior, model: GMM) -> Array:
         """(K,) the scale matrix's factors that maximise the ELBO; at least 1, lest a component collapse."""
         if not self._widens:
@@ -209,6 +253,17 @@ class Variational(jaxgmm.Trainer):
         posterior = xp.stack([1 + counts, concentration + later_counts], 1)
         prior = xp.stack([ones, concentration], 1)
         return posterior, prior
+
+    def _expected_weights(self, counts: Array) -> Array:
+        """(K,) the posterior means of the weights, less what a truncated process leaves over."""
+        concentrations, _ = self.concentrations(counts)
+        proportions = concentrations / concentrations.sum(1, keepdims=True)
+        if not self.process:
+            return proportions[0]
+        xp = backend.namespace(counts)
+        stick_lengths = xp.concatenate([xp.ones_like(counts[:1]), xp.cumprod(proportions[:-1, 1])])
+        weights = proportions[:, 0] * stick_lengths
+        return weights / weights.sum()
 
     def _expected_log_weights(self, counts: Array) -> Array:
         """(K,) the expectation of each log-weight under the posterior."""
@@ -272,9 +327,7 @@ class Variational(jaxgmm.Trainer):
     ) -> VariationalState:
         unstacked = jax.tree.map(lambda leaf: leaf[0], stats)
         posterior = self.posterior(state.prior, unstacked)
-        model, log_normaliser = self.mixture(posterior)
-        kl_per_row = self.divergence(state.prior, posterior) / unstacked.total_weight
-        update = Iterate(models=model[None], elbo_offset=log_normaliser - kl_per_row)
+        update = self._iterate(state.prior, posterior, unstacked.total_weight)
         if not self.prune:
             return state._replace(iterate=update)
 
