@@ -58,8 +58,9 @@ def axes_of_root(root: Any) -> tuple[Array, Array]:
 
 def log_normalisers(model: GMM) -> Array:
     """(K,) the log of each component's weight times its normalising constant."""
-    xp, empty = model.xp, model.weights == 0
-    log_weights = xp.where(empty, -math.inf, xp.log(model.weights + empty))  # with a finite gradient at zero
+    xp, alive = model.xp, model.weights != 0
+    # The inner `where` keeps the gradient finite at a weight of zero.
+    log_weights = xp.where(alive, xp.log(xp.where(alive, model.weights, 1)), -math.inf)
     return log_weights - log_volumes(model) - model.num_dimensions * math.log(2 * math.pi) / 2
 
 

@@ -96,7 +96,7 @@ def test_portable_pass_picks_an_accurate_parameterisation_for_each_member_of_a_s
     monkeypatch.setattr(parameterisations, "WORTH_EXPANDING", 0)
     monkeypatch.setattr(parameterisations, "WORTH_MIXING", 0)
     accumulate = jax.jit(
-        jax.vmap(partial(e_step._accumulate_blocks, moments="diagonal", copies=2), (0, None, None))
+        jax.vmap(partial(e_step.accumulate_in_blocks, moments="diagonal", copies=2), (0, None, None))
     )
     near, weights = random_model("diag", k=8), np.ones(900, np.float32)
     for far_components in (0, 1, 4):
@@ -117,7 +117,7 @@ def test_scatter_of_tight_clusters_far_apart():
 
 
 @pytest.mark.parametrize(
-    "accumulate", [jaxgmm.e_step, jax.jit(partial(e_step._accumulate_blocks, moments="diagonal", copies=1))]
+    "accumulate", [jaxgmm.e_step, jax.jit(partial(e_step.accumulate_in_blocks, moments="diagonal", copies=1))]
 )
 def test_long_sums_keep_float32_precision(accumulate):
     x = np.tile(np.float32([0.1, 0.7]), 3_000_000)[:, None]
@@ -149,7 +149,7 @@ def test_nested_vmap_over_models_and_data():
 def test_e_step_holds_no_rows_by_components_array():
     model, x = random_model("diag", k=512, columns=39), jax.ShapeDtypeStruct((1_000_000, 39), np.float32)
     weights = jax.ShapeDtypeStruct((1_000_000,), np.float32)
-    for accumulate in (jaxgmm.e_step, partial(e_step._accumulate_blocks, moments="diagonal", copies=1)):
+    for accumulate in (jaxgmm.e_step, partial(e_step.accumulate_in_blocks, moments="diagonal", copies=1)):
         if jax.default_backend() == "cpu":
             assert (
                 jax.jit(accumulate).lower(model, x, weights).compile().memory_analysis().temp_size_in_bytes

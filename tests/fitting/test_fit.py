@@ -35,7 +35,7 @@ def test_ten_steps_agree_with_scikit_learn(family):
     wide = x.astype(float)
     theirs.fit(wide)
 
-    ours = jaxgmm.fit(x, 3, start=start, max_steps=10, tolerance=0)
+    ours = jaxgmm.fit(x, 3, "em", start=start, max_steps=10, tolerance=0)
     assert (ours.steps, len(ours.history), ours.converged, ours.model.dtype) == (10, 10, False, np.float32)
     assert ours.log_likelihood == pytest.approx(theirs.score(wide), abs=1e-5)
     np.testing.assert_allclose(jaxgmm.log_prob(ours.model, x), theirs.score_samples(wide), atol=1e-4)

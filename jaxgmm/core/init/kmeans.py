@@ -106,8 +106,8 @@ def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
 def quantiser(centres: Array, variance: Array | float = HARD, used: Any = True) -> GMM:
     """A mixture so narrow that the E-step gives each row to the nearest of the centres that are ``used``."""
     xp, k = namespace(centres), centres.shape[-2]
-    weights = xp.zeros(centres.shape[:-1], centres.dtype) + used
-    return assemble(weights / k, centres, xp.zeros(centres.shape, centres.dtype) + variance)
+    weights = xp.where(used, xp.full(centres.shape[:-1], 1 / k, centres.dtype), 0)
+    return assemble(weights, centres, xp.zeros(centres.shape, centres.dtype) + variance)
 
 
 def _lloyd_step(model: GMM, z: Array, weights: Array) -> tuple[Array, Array, Array]:
