@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.floors import AT_THE_FLOOR
-from jaxgmm.core.geometry import column_variances, diagonal_along_axes
+from jaxgmm.core.geometry import diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
+from jaxgmm.fitting.extrapolation import extrapolated
 from jaxgmm.protocols import Trainer, last_update, runs_eagerly
-from jaxgmm.runtime.arrays import any_in_batch, choose, cond
-
-# The most that one extrapolation may add to the logarithm of a weight or a variance.
-LONGEST_LOG_STEP = 1.0
+from jaxgmm.runtime.arrays import choose, cond
 
 
 def _delegated(name: str) -> Any:
@@ -121,11 +118,10 @@ class Accelerated(Wrapper):
         plain = self.trainer.step(key, stats.model, stats, measured)
         streak = state.streak.astype(plain.dtype)
 
-        def extrapolated() -> GMM:
-            trial = _extrapolated(state.plain, plain, streak / (streak + 3))
-            return _above_column_floor(trial, plain, stats.column_floor)
-
-        trial = cond(streak > 0, extrapolated, lambda: plain)
+        rate = streak / (streak + 3)
+        trial = cond(
+            streak > 0, lambda: extrapolated(state.plain, plain, rate, stats.column_floor), lambda: plain
+        )
         longer = choose(stats.tolerance[0] > 0, state.streak + 1, state.streak)
         kept = Momentum(trial, plain, self._objective(state, stats), longer)
         return choose(
@@ -145,34 +141,3 @@ def measures(trainer: Trainer) -> bool:
 def as_run(trainer: Trainer) -> Trainer:
     """The trainer as the loop runs it."""
     return Accelerated(trainer) if trainer.accelerate else trainer
-
-
-def _extrapolated(old: GMM, new: GMM, rate: Array) -> GMM:
-    """Weights and variances move in logarithms, which keeps them positive and the path free of units."""
-    xp = new.xp
-
-    def scaled(old: Array, new: Array) -> Array:
-        move = xp.log(xp.where((old > 0) & (new > 0), new / old, 1))
-        return new * xp.exp(xp.maximum(xp.minimum(rate * move, LONGEST_LOG_STEP), -LONGEST_LOG_STEP))
-
-    def linear(old: Any, new: Any) -> Array:
-        return new + rate * (new - old)
-
-    return new.replace(
-        weights=scaled(old.weights, new.weights),
-        means=linear(old.means, new.means),
-        variances=scaled(old.variances, new.variances),
-        axes=new.axes if new.axes is None or new.family.orthogonal else linear(old.axes, new.axes),
-    )
-
-
-def _above_column_floor(trial: GMM, plain: GMM, floor: Array | None) -> GMM:
-    """The trial, with the plain covariances if its own pass the floor, which no clamp along axes can mend."""
-    if floor is None or trial.axes is None:
-        return trial
-
-    def checked() -> GMM:
-        too_narrow = (column_variances(trial) < AT_THE_FLOOR * floor).any()
-        return choose(too_narrow, trial.replace(variances=plain.variances, axes=plain.axes), trial)
-
-    return cond(any_in_batch((floor > 0).any()), checked, lambda: trial)

@@ -5,6 +5,7 @@ import pytest
 from speakers.synthesis import RATE, speak
 from threadpoolctl import ThreadpoolController
 
+from jaxgmm.display import quiet
 from jaxgmm.speakers import work
 
 CLIP = speak("bob", 1, 10)
@@ -57,5 +58,5 @@ def test_a_loop_over_answers_has_its_own(enrolled, threads, monkeypatch):
 
 def test_a_job_that_fails_leaves_them_as_they_were(threads):
     with pytest.raises(ZeroDivisionError):
-        work.require_each(lambda number: 1 / number, [1, 0, 2], "Dividing", work.quiet)
+        work.require_each(lambda number: 1 / number, [1, 0, 2], "Dividing", quiet)
     assert threads() == {3}
