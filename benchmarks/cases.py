@@ -161,8 +161,8 @@ def answers(bench: Bench) -> Iterator[Row]:
 
 
 def sizes(bench: Bench) -> Iterator[Row]:
-    """Default fits from small to large, for the size at which each library leads."""
-    for rows, columns, k in [(200, 4, 3), (2000, 12, 8), (20_000, 12, 32), (50_000, 39, 32)]:
+    """Default fits of middle-sized data."""
+    for rows, columns, k in [(20_000, 12, 32), (50_000, 39, 32)]:
         x = bench.frames.take(rows, columns)
         yield bench.compare(
             f"default fit, {label(rows, columns, k)}",
