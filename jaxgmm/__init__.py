@@ -8,7 +8,6 @@ from jaxgmm.core.geometry import covariances
 from jaxgmm.core.m_step import expected_log_likelihood, m_step, map_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.population import stack
-from jaxgmm.core.projection import project
 from jaxgmm.core.scatter import principal_axes, rotate
 from jaxgmm.core.shrinkage import shrink, undetermined, weighted_median
 from jaxgmm.core.statistics import Stats
@@ -33,6 +32,7 @@ from jaxgmm.inference import (
     log_prob,
     marginal,
     predict,
+    project,
     responsibilities,
     sample,
 )

@@ -9,13 +9,16 @@ import numpy as np
 
 from jaxgmm import boundary
 from jaxgmm.boundary import Models, as_models
-from jaxgmm.core import conditioning, densities, population
+from jaxgmm.core import conditioning, densities, population, projection
 from jaxgmm.core.e_step import e_step as unchecked_e_step
+from jaxgmm.core.families import family_named
+from jaxgmm.core.families.base import redundant_axes
 from jaxgmm.core.m_step import PARAMETERS, map_step
 from jaxgmm.core.model import GMM
 from jaxgmm.data import validation
 from jaxgmm.data.frames import Frame, collected, filled_cells
-from jaxgmm.data.rows import rows_for
+from jaxgmm.data.redundancy import Redundancy
+from jaxgmm.data.rows import like, rows_for
 from jaxgmm.data.tables import frame_columns, read_table
 from jaxgmm.runtime.arrays import is_traced
 from jaxgmm.runtime.dispatch import keeps_float64
@@ -73,6 +76,21 @@ def impute(model: GMM, x: Any) -> Any:
     observed = np.ma.getdata(x).reshape(rows.shape) if np.ma.is_masked(x) else rows
     filled = filled_cells(observed, np.isnan(rows), np.asarray(expected))
     return filled[:, 0] if isinstance(x, Frame) or np.ndim(x) == 1 else filled
+
+
+@boundary.public(projection.project)
+def project(model: GMM, *, covariance: str) -> GMM:
+    host = validation.check_model(model, single=True)
+    if host is None or model.family == family_named(covariance):
+        return projection.project(model, covariance=covariance)
+    # As in a fit, constant columns take no part in the family's constraints.
+    redundant = np.flatnonzero(redundant_axes(host))
+    is_constant = ~Redundancy.of_model(host, redundant).slopes.any(0)
+    if not 0 < is_constant.sum() < model.num_dimensions:
+        return projection.project(model, covariance=covariance)
+    constants = Redundancy.of_model(host, redundant[is_constant])
+    nearest = constants.restored(projection.project(constants.removed(host), covariance=covariance))
+    return like(model, nearest.replace(columns=model.columns))
 
 
 def check_counts_rows(criterion: str, rows: Any) -> None:

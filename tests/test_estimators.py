@@ -237,3 +237,61 @@ def test_a_regularised_warm_start_of_one_step_at_a_time_ends():
     x = clusters(rows=30, columns=10, spread=6, dtype=np.float64)
     ours = GaussianMixture(3, warm_start=True, max_iter=1, random_state=0)
     assert any(ours.fit(x).converged_ for _ in range(10)) and ours.regularised_.all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"covariance_type": "VEE"}, {"covariance_type": "diag", "trainer": "semi-tied"}]
+)
+def test_criteria_follow_the_score_and_the_fitted_family(options):
+    fitted = GaussianMixture(3, random_state=0, **options).fit(X)
+    before = fitted.bic(X), fitted.aic(X)
+    for name in ("weights_", "means_", "covariances_", "precisions_cholesky_"):
+        setattr(fitted, name, getattr(fitted, name)[[2, 0, 1]])
+    assert (fitted.bic(X), fitted.aic(X)) == pytest.approx(before)
+    fitted.weights_ *= 2
+    assert fitted.bic(X) == pytest.approx(before[0] - 2 * len(X) * np.log(2))
+
+
+def test_a_warm_start_keeps_learnt_axes():
+    fitted = GaussianMixture(
+        3, random_state=0, covariance_type="diag", trainer="common-axes", warm_start=True
+    )
+    before = fitted.fit(X).score(X)
+    assert fitted.set_params(max_iter=1).fit(X).score(X) == pytest.approx(before, abs=1e-3)
+
+
+def test_an_unhashable_subclass_scores():
+    class Unhashable(GaussianMixture):
+        __hash__ = None
+
+    assert Unhashable().fit(X).score(X) == GaussianMixture().fit(X).score(X)
+
+
+@pytest.mark.parametrize("code", ["VEI", "VVI", "EEE", "VEV", "EVV"])
+def test_a_projection_leaves_a_constant_column_out(code):
+    models = [jaxgmm.fit(x, 3, covariance="full").model for x in (X, np.c_[np.ones(len(X)), X])]
+    plain, wide = (jaxgmm.project(model, covariance=code) for model in models)
+    assert (wide.family.code, wide.num_parameters) == (code, plain.num_parameters)
+    np.testing.assert_allclose(wide.variances[:, 1:], plain.variances, rtol=1e-3)
+
+
+def test_partial_fit_estimates_the_likelihood_of_all_its_rows():
+    x, refit, result = clusters(rows=6000), partial(jaxgmm.fit, k=3), None
+    for batch in np.split(x[np.random.default_rng(0).permutation(len(x))], 60):
+        result = jaxgmm.partial_fit(result, batch, refit=refit)
+    assert result.log_likelihood == pytest.approx(
+        float(jaxgmm.evaluate_population(result.model, x)), abs=0.03
+    )
+
+
+def test_mistakes_with_partial_fit_and_project_name_their_remedy():
+    result = jaxgmm.fit(X, 3)
+    for call, message in [
+        (partial(jaxgmm.partial_fit, result.model, X, refit=jaxgmm.fit), "start=model"),
+        (partial(jaxgmm.partial_fit, result, X, refit=partial(jaxgmm.fit, k=2)), "refit must give 3"),
+        (partial(GaussianMixture(3).fit(X).set_params(n_components=2).partial_fit, X), "call fit"),
+        (partial(jaxgmm.project, result, covariance="tied"), "pass its .model"),
+        (partial(jaxgmm.project, result.model, covariance="semi-tied"), "only a trainer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

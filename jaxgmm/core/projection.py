@@ -22,7 +22,7 @@ def project(model: GMM, *, covariance: str) -> GMM:
 
     Args:
         model: one model.
-        covariance: the family, as for ``fit``. It is static.
+        covariance: one of the fourteen codes, or its name. It is static.
 
     Returns:
         A model of that family.
@@ -35,6 +35,8 @@ def project(model: GMM, *, covariance: str) -> GMM:
     family = family_named(covariance)
     if model.family == family:
         return model
+    if family.learnt_axes:
+        raise ValueError(f"only a trainer learns {covariance!r} axes; start that trainer from a 'diag' model")
     scatters = model.weights[..., None, None] * covariances(model)
     nearest = in_family(model.replace(variances=column_variances(model), axes=None), family.name)
     for _ in range(PROJECTION_STEPS):

@@ -72,7 +72,7 @@ def read_table(
 def check_data(
     x: Any, weights: Any = None, *, missing: bool | None = None, names: tuple[str, str] = ("x", "weights")
 ) -> tuple[Any, np.ndarray | None]:
-    """Check rows and their weights as ``fit`` does, for code that checks nothing itself, such as ``run``.
+    """Check that each value and weight is a usable number, for code that does not, such as ``run``.
 
     Args:
         x: (N, D) rows, as an array or a DataFrame.

@@ -123,13 +123,12 @@ def compare(
     scores = {key: _score(criterion, fit, scored) for key, fit in fits.items()}
     unfinished = set(fits) if roughly else set()
     reach = NEAR + 2 * MORE_STEPS * tolerance * summary.rows
-    sign = -1 if criterion == "held-out" else 1
+    best_of = max if criterion == "held-out" else min
 
     def is_contender(key: Key) -> bool:
-        leads_its_size = all(
-            sign * scores[key] <= sign * scores[other] for other in fits if other[1] == key[1]
-        )
-        return (by_size and leads_its_size) or (sign > 0 and scores[key] <= min(scores.values()) + reach)
+        best_of_its_size = best_of(score for (_, k), score in scores.items() if k == key[1])
+        may_win = criterion != "held-out" and scores[key] <= min(scores.values()) + reach
+        return may_win or (by_size and scores[key] == best_of_its_size)
 
     while contenders := [key for key in fits if key in unfinished and is_contender(key)]:
         finished = search.fit(fitted, contenders, {})

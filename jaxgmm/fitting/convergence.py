@@ -188,13 +188,15 @@ def updated(
 
 
 def _moving_share(info: StepInfo) -> Array:
-    """The share of the default tolerance that the components still moving would have if fitted alone.
+    """The share of the default tolerance that is left once the components that have arrived are set aside.
 
-    Those that have arrived lend them none, or a slow pair among many clear clusters would go unnoticed.
+    Otherwise a slow pair among many clear clusters would go unnoticed. Fitted alone, the others would have a
+    tolerance in proportion to their number, on only their own rows.
     """
-    weights, gains = info.iterate.model.weights, abs(info.predicted_gains)
-    moving = (gains >= AT_OPTIMUM * gains.sum() * weights).astype(weights.dtype)
-    return matmul(moving, weights) * moving.sum() / len(weights)
+    weights, gains = info.iterate.model.weights, info.predicted_gains
+    has_arrived = (gains >= 0) & (gains < AT_OPTIMUM * gains.sum() * weights)
+    moving = 1 - has_arrived.astype(weights.dtype)
+    return moving.mean() * matmul(moving, weights)
 
 
 def predicted_gains(stats: Stats) -> Array:

@@ -41,7 +41,10 @@ def _in_logarithms(old: Array, new: Array, rate: Array) -> Array:
 
 
 def _with_extrapolated_precisions(old: GMM, new: GMM, rate: Array) -> GMM:
-    """Along a line of precision matrices. A line of Cholesky factors would depend on the columns' order."""
+    """With precision matrices ``(1 + rate) * P_new - rate * P_old``; or ``new``, if one is not definite.
+
+    A line of Cholesky factors would be cheaper, but would depend on the order of the columns.
+    """
     xp, old_stds, stds = new.xp, _axis_stds(old), _axis_stds(new)
     # In coordinates where the new precision is the identity, the old one is `root.T @ root`.
     root = (stds[..., :, None] * product(inverse_axes(new), old.axes) / old_stds[..., None, :]).mT
@@ -50,7 +53,8 @@ def _with_extrapolated_precisions(old: GMM, new: GMM, rate: Array) -> GMM:
     # Reversing the columns makes the factor upper triangular, as the axes are.
     factor = cholesky(precision[..., ::-1, ::-1])[..., ::-1, ::-1]
     scales = diagonals(factor)
-    axes = product(new.axes, factor / stds[..., :, None] * (stds / scales)[..., None, :])
+    shear = factor / stds[..., :, None] * (stds / scales)[..., None, :]  # with ones on its diagonal
+    axes = product(new.axes, shear)
     variances = new.variances / (scales if new.family.own_axes else scales[..., None, :]) ** 2
     is_positive_definite = xp.isfinite(scales).all()
     return choose(is_positive_definite, new.replace(axes=axes, variances=variances), new)

@@ -43,6 +43,7 @@ class OnlineResult(FitResult):
         exact_weight: the weight at the last whole fit that saw every row. None of that is forgotten.
         refit_weight: the weight when a whole fit was last tried.
         expected: the mean log-likelihood that new rows should have.
+        batch_log_likelihood: the last batch's mean, before its step.
         surprise: the log-likelihood by which batches have since fallen short of that (Page's CUSUM).
     """
 
@@ -50,6 +51,7 @@ class OnlineResult(FitResult):
     exact_weight: float
     refit_weight: float
     expected: float
+    batch_log_likelihood: float
     surprise: float = 0.0
 
 
@@ -71,14 +73,16 @@ def partial_fit(
         previous: the result of the last batch or of any fit; None for the first batch.
         x: (N, D) rows, as an array or a DataFrame.
         weights: (N,) how much each row counts.
-        refit: a whole fit, called as ``refit(x, weights=weights)`` on the first batch and on the sample.
-        ridge: what each step adds to every variance, as :class:`Ridge` does.
+        refit: a whole fit with a fixed number of components. It is called as
+            ``refit(x, weights=weights, missing=missing)`` on the first batch and on the sample.
+        ridge: what the steps between whole fits add to every variance. Pass it if ``refit`` uses a
+            :class:`Ridge`, and the same amount.
         missing: whether NaN cells are unobserved.
 
     Returns:
-        A ``FitResult``. After a step, its ``log_likelihood`` is the batch's mean before that step, and its
-        ``total_weight`` is that of all the rows so far. ``history``, ``steps`` and ``converged`` stay those
-        of the first fit.
+        A ``FitResult``. Its ``total_weight`` is that of all the rows so far. Its ``log_likelihood``, and so
+        its BIC, is an estimate: each batch counts as it scored on arrival, and a whole fit scores all earlier
+        ones afresh by the sample. ``history``, ``steps`` and ``converged`` stay those of the first fit.
 
     Example:
         >>> from functools import partial
@@ -94,8 +98,14 @@ def partial_fit(
     """
     if not 0 <= ridge < np.inf:
         raise ValueError(f"ridge must be a finite number, zero or more; got {ridge}")
+    if not callable(refit):
+        raise ValueError(f"refit must be a function, such as partial(jaxgmm.fit, k=3); got {refit!r}")
+    if not isinstance(previous, FitResult | None):
+        raise ValueError(
+            "previous must be a FitResult or None; to go on from a model, pass fit(x, k, start=model)"
+        )
     x = collected(x)
-    fit = refit(x, weights=weights) if previous is None else previous
+    fit = refit(x, weights=weights, missing=missing) if previous is None else previous
     rows = rows_for(fit.model, x, weights, missing=missing)
     batch = np.asarray(rows.x), np.ones(len(rows.x)) if weights is None else rows.weights.astype(np.float64)
     if previous is None:
@@ -125,7 +135,9 @@ def _stepped(fit: OnlineResult, batch: Sample, ridge: float, missing: bool) -> O
         model = _updated(fit, stats, remembered, ridge, slice(None))
     surprise = max(0, fit.surprise + weight * (fit.expected - likelihood))
     total = fit.total_weight + weight
-    return replace(fit, model=model, log_likelihood=likelihood, total_weight=total, surprise=surprise)
+    mean = fit.log_likelihood + (likelihood - fit.log_likelihood) * weight / total
+    fit = replace(fit, model=model, log_likelihood=mean, total_weight=total)
+    return replace(fit, batch_log_likelihood=likelihood, surprise=surprise)
 
 
 def _updated(fit: FitResult, stats: Stats, remembered: float, ridge: float, columns: Any) -> GMM:
@@ -144,19 +156,23 @@ def _refitted(fit: OnlineResult, refit: Refit, dtype: Any, missing: bool) -> Onl
     """A fresh fit replaces the model if it is likelier by more than fitting the reservoir explains."""
     model = fit.model
     x, weights = fit.reservoir.sample(model.num_dimensions, Devices())
-    fresh = refit(x.astype(np.result_type(dtype, np.float32)), weights=weights)
+    fresh = refit(x.astype(np.result_type(dtype, np.float32)), weights=weights, missing=missing)
+    if fresh.model.num_components != model.num_components:
+        raise ValueError(f"refit must give {model.num_components} components, as the model so far has")
     fit = replace(fit, floors=fresh.floors, refit_weight=fit.total_weight, surprise=0.0)
     stats = to_host(e_step(model, x, weights, missing=missing))
     expected, holds_all = _expected(fresh, len(x)), len(x) < RESERVOIR_ROWS
     if holds_all or expected > stats.log_likelihood:
         fit = replace(fit, model=fresh.model, regularised=fresh.regularised, redundant=fresh.redundant)
-        return replace(fit, expected=expected, exact_weight=fit.total_weight if holds_all else 0.0)
+        exact_weight = fit.total_weight if holds_all else 0.0
+        return replace(fit, log_likelihood=fresh.log_likelihood, expected=expected, exact_weight=exact_weight)
     # Rows that an early model assigned wrongly stay in the mixing weights, until the reservoir shows it.
     occupancies = stats.counts / stats.total_weight
     if len(x) * ((occupancies - model.weights) ** 2 / model.weights).sum() > 3 * model.num_components:
         model = reseed(model.replace(weights=occupancies / occupancies.sum()))
     optimism = model.num_parameters / fit.reservoir.position
-    return replace(fit, model=model, expected=float(stats.log_likelihood) - optimism)
+    likelihood = float(stats.log_likelihood)
+    return replace(fit, model=model, log_likelihood=likelihood, expected=likelihood - optimism)
 
 
 def _expected(fit: FitResult, rows: float) -> float:
@@ -173,7 +189,7 @@ def _with_reservoir(fit: FitResult, x: np.ndarray, weights: np.ndarray) -> Onlin
     reservoir, weight = Sampler(np.zeros(2, np.uint32), _reservoir_rows), fit.total_weight
     reservoir.add(x, weights)
     whole = {field.name: getattr(fit, field.name) for field in fields(FitResult)}
-    whole |= {"exact_weight": weight, "refit_weight": weight}
+    whole |= {"exact_weight": weight, "refit_weight": weight, "batch_log_likelihood": fit.log_likelihood}
     return OnlineResult(**whole, reservoir=reservoir, expected=_expected(fit, weight))
 
 

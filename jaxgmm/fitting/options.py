@@ -155,7 +155,8 @@ def _start_family(trainer: Trainer, covariance: str | None, given: tuple[GMM, ..
         return family
     if not learnt:
         raise ValueError(
-            f"start is a {family!r} model, but covariance is {covariance!r}; leave covariance out"
+            f"start is a {family!r} model, but covariance is {covariance!r}; "
+            "leave covariance out, or convert the start with jaxgmm.project"
         )
     if _family_learnt(trainer) != covariance:
         raise ValueError(f"{name_of(trainer)} does not learn {covariance!r} axes; use trainer={covariance!r}")

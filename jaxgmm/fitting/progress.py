@@ -24,6 +24,6 @@ def reporter(progress: Progress, fits: int | None = None) -> Iterator[Callable[[
 
         def report(result: FitResult) -> None:
             done = int(result.steps) if fits is None else next(finished)
-            show(f"Fitting, log-likelihood {result.log_likelihood:.4f}", done, fits)
+            show(f"Fitting, log-likelihood {result.log_likelihood:.4f} a row", done, fits)
 
         yield report

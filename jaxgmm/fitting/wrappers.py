@@ -51,8 +51,8 @@ class Ridge(Wrapper):
     eager = property(lambda self: runs_eagerly(self.trainer))
 
     def __post_init__(self) -> None:
-        if not isinstance(self.trainer, Trainer) or not 0 <= self.amount < np.inf:
-            raise ValueError(f"Ridge takes jaxgmm.trainer(name) and an amount of zero or more; got {self!r}")
+        if not isinstance(self.trainer, Trainer) or np.ndim(self.amount) or not 0 <= self.amount < np.inf:
+            raise ValueError(f"Ridge takes jaxgmm.trainer(name) and one number, zero or more; got {self!r}")
 
     def step(self, key: Array, state: Any, stats: Stats, measured: Any) -> Any:
         return self.trainer.step(key, state, stats.with_noise(self._amounts(stats.model)), measured)

@@ -2,11 +2,11 @@
 
 import numbers
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self
-from weakref import WeakKeyDictionary
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -25,9 +25,18 @@ Weights = np.ndarray | None
 STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
 NAMES = ("X", "sample_weight")
 
-# Each estimator's attributes as they last were, and its `_mixture`. Building that takes longer than scoring
-# a row, and scikit-learn forbids a prediction to change the estimator itself.
-_mixtures: WeakKeyDictionary["Mixture", tuple[list[np.ndarray], tuple[GMM, float]]] = WeakKeyDictionary()
+
+class _Scoring(NamedTuple):
+    """An estimator's attributes as they last were, and its ``_mixture`` for them."""
+
+    attributes: list[np.ndarray]
+    model: GMM
+    offset: float
+
+
+# By each estimator's id. Building a mixture takes longer than scoring a row, and scikit-learn forbids a
+# prediction to change the estimator itself.
+_scorings: dict[int, _Scoring] = {}
 
 
 def checked_count(value: Any, name: str, least: int = 1) -> int:
@@ -226,7 +235,8 @@ class Mixture(DensityMixin, BaseEstimator):
             model = self._result.model.replace(weights=weights, means=means).astype(dtype)
         else:
             model = layout.from_arrays(self._layout, self.weights_, self.means_, factors, dtype)
-        return jaxgmm.project(model, covariance=self._code) if constrained else model
+        has_learnt_axes = model.family.code is None
+        return jaxgmm.project(model, covariance=self._code) if constrained and not has_learnt_axes else model
 
     def _is_as_fitted(self, factors: np.ndarray) -> bool:
         """Whether the attributes still have the shapes and the covariances that the last fit gave them."""
@@ -253,10 +263,12 @@ class Mixture(DensityMixin, BaseEstimator):
         return [self.covariance_type, self.weights_, self.means_, self._factors()]
 
     def _cached_mixture(self, dtype: np.dtype) -> tuple[GMM, float]:
-        attributes, cached = self._mixture_attributes(), _mixtures.get(self)
-        if not (cached and cached[1][0].dtype == dtype and all(map(np.array_equal, cached[0], attributes))):
-            cached = _mixtures[self] = [np.array(value) for value in attributes], self._mixture(dtype)
-        return cached[1]
+        attributes, last = self._mixture_attributes(), _scorings.get(id(self))
+        if last is None:
+            weakref.finalize(self, _scorings.pop, id(self), None)
+        if not (last and last.model.dtype == dtype and all(map(np.array_equal, last.attributes, attributes))):
+            last = _scorings[id(self)] = _Scoring(list(map(np.array, attributes)), *self._mixture(dtype))
+        return last.model, last.offset
 
     def _takes_as_it_is(self, X: Any) -> bool:
         """Whether scikit-learn's checks would return X unchanged. They take longer than scoring a row."""

@@ -1,7 +1,7 @@
 """A drop-in replacement for ``sklearn.mixture.GaussianMixture``."""
 
+import math
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,7 +12,7 @@ from sklearn.utils.metaestimators import available_if
 
 import jaxgmm
 from jaxgmm.sklearn import layout
-from jaxgmm.sklearn.base import Mixture, Weights, is_plain_em
+from jaxgmm.sklearn.base import Mixture, Weights, checked_weights, is_plain_em
 
 RESUMED_TOLERANCE = 1e-5
 
@@ -174,15 +174,21 @@ class GaussianMixture(Mixture):
         """
         resumed = hasattr(self, "_result")
         X, weights = self._checked(X, sample_weight, reset=not resumed)
-        refit = partial(self._whole_fit, random=check_random_state(self.random_state))
+        if resumed and self.n_components != len(self.weights_):
+            raise ValueError(f"partial_fit cannot change n_components from {len(self.weights_)}; call fit")
+        random = check_random_state(self.random_state)
+
+        def refit(x: np.ndarray, weights: Weights, missing: bool) -> jaxgmm.FitResult:
+            return self._whole_fit(x, weights, random)
+
         with jax.enable_x64(X.dtype == np.float64):
             previous = replace(self._result, model=self._model(constrained=True)) if resumed else None
-            result = jaxgmm.partial_fit(
+            result: Any = jaxgmm.partial_fit(
                 previous, X, weights, refit=refit, ridge=self._ridge, missing=self.missing
             )
         if resumed:
             self._set_model(result)
-            self.lower_bound_, self.n_iter_ = result.log_likelihood, self.n_iter_ + 1
+            self.lower_bound_, self.n_iter_ = result.batch_log_likelihood, self.n_iter_ + 1
         else:
             self._set_attributes(result)
         return self
@@ -203,7 +209,8 @@ class GaussianMixture(Mixture):
             >>> round(GaussianMixture(2, random_state=0).fit(X).bic(X), 1)
             31.9
         """
-        return float(self._apply(partial(jaxgmm.bic, weights=sample_weight), X)[0])
+        deviance, rows = self._deviance(X, sample_weight)
+        return deviance + self._n_parameters() * math.log(rows)
 
     def aic(self, X: Any, sample_weight: Any = None) -> float:
         """Akaike's information criterion.
@@ -221,8 +228,22 @@ class GaussianMixture(Mixture):
             >>> round(GaussianMixture(2, random_state=0).fit(X).aic(X), 1)
             32.9
         """
-        return float(self._apply(partial(jaxgmm.aic, weights=sample_weight), X)[0])
+        return self._deviance(X, sample_weight)[0] + 2 * self._n_parameters()
+
+    def _deviance(self, X: Any, weights: Any) -> tuple[float, float]:
+        """Minus twice the total log-likelihood, and the number of rows that it is a sum over."""
+        densities = self.score_samples(X)
+        weights = checked_weights(densities, np.ones(len(densities)) if weights is None else weights, None)
+        assert weights is not None
+        if (rows := float(weights.sum(dtype=np.float64))) < 1.001:
+            raise ValueError(
+                f"a criterion counts weights as rows, and these sum to {rows:g}; scale them to the rows"
+            )
+        return -2 * float(weights.astype(np.float64) @ densities), rows
 
     def _n_parameters(self) -> int:
         """Private in scikit-learn, but much used. Columns that the fit found redundant are not counted."""
-        return int(self._model().num_parameters)
+        fitted = self._result.model if hasattr(self, "_result") else None
+        if fitted is not None and fitted.means.shape == np.shape(self.means_):
+            return int(fitted.num_parameters)
+        return int(self._model(constrained=True).num_parameters)

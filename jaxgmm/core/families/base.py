@@ -35,7 +35,7 @@ class Family:
     Each of the three is Equal across components, Variable, or the Identity. This class serves the families
     whose M-step leaves the axes as they are. Its methods take stacks too.
 
-    A family with another kind of constraint is a subclass. It overrides ``_pooled``, which imposes a
+    A family with another kind of constraint is a subclass. It overrides ``pool``, which imposes a
     constraint on the variances (or ``maximise`` and ``clamp``, to fit axes too); ``covariance_parameters``,
     which BIC counts; and ``broken_rule``, which checks it. It sets ``code = None``, and takes the volume and
     shape of the family that it lies within. The constraint must treat all columns alike, since a fit may
@@ -131,13 +131,17 @@ class Family:
         """
         # After a long move the difference is only rounding; the next step measures it from close by.
         rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(mean_squares)
-        return self._pooled(model, model.xp.maximum(mean_squares - shift**2, rounding), floor)
+        return self.pool(model, model.xp.maximum(mean_squares - shift**2, rounding), floor)
 
     def clamp(self, model: GMM, floor: Array) -> GMM:
         """The nearest model that keeps both to the family and to the floor."""
-        return self._pooled(model, model.variances, floor)
+        return self.pool(model, model.variances, floor)
 
-    def _pooled(self, model: GMM, sample_variances: Array, floor: Array) -> GMM:
+    def pool(self, model: GMM, sample_variances: Array, floor: Array) -> GMM:
+        """The model with the likeliest variances that keep both to the constraint and above the floor.
+
+        ``sample_variances`` are (..., K, D) along the axes, and ``floor`` the same in the data's coordinates.
+        """
         floor = diagonal_along_axes(model, floor)
         xp = model.xp
 

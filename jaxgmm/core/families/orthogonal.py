@@ -58,7 +58,7 @@ class OrthogonalFamily(Family):
         rounding = 4 * np.finfo(model.dtype).eps * stop_gradient(mean_squares)
         rotated_rounding = matmul(rounding[..., None, :], rotations**2)[..., 0, :]
         sample_variances = _variances_along(covariances, rotations) + rotated_rounding
-        return self._pooled(model.replace(axes=axes, variances=previous), sample_variances, floor)
+        return self.pool(model.replace(axes=axes, variances=previous), sample_variances, floor)
 
     def _shared_rotation(self, model: GMM, covariances: Array, floor: Array) -> Array:
         """The best of Jacobi's rotations, at some step sizes, and of the pooled covariance's eigenvectors."""

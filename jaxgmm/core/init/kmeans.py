@@ -71,7 +71,7 @@ def _for_each_run(function: Callable[[Any, Array, Array], T]) -> Callable[[Any, 
             return function(runs, z, weights)
 
         def one(run: Any, index: Array) -> T:
-            return mapped(run, z[index % len(z)], weights[index % len(weights)])
+            return mapped(run, *(array[index if len(array) > 1 else 0] for array in (z, weights)))
 
         return arrays.map(one, runs, namespace(z).arange(len(jax.tree.leaves(runs)[0])))
 
@@ -98,9 +98,9 @@ def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
         best = xp.where(index == 0, 0, xp.argmax(potentials <= (1 + TIE) * potentials.min()))
         return distances[best], set_at(chosen, index, trials[best].astype(np.int32))
 
-    return fori_loop(
-        0, len(draws), add_seed, (xp.full_like(weights, np.inf), xp.zeros(len(draws), np.int32))
-    )[1]
+    # Made like z, so that they vary as it does under a caller's shard_map.
+    no_seeds = xp.full_like(lengths, np.inf), xp.zeros_like(z, np.int32, shape=len(draws))
+    return fori_loop(0, len(draws), add_seed, no_seeds)[1]
 
 
 def quantiser(centres: Array, variance: Array | float = HARD, used: Any = True) -> GMM:
