@@ -16,7 +16,7 @@ from jaxgmm.core.model import GMM
 from jaxgmm.core.parameterisations import Parameterisation, model_centre, normalise, with_cheapest
 from jaxgmm.runtime import random
 from jaxgmm.runtime.arrays import grouped_matmul, matmul, namespace
-from jaxgmm.runtime.blocks import block_rows, map_blocks
+from jaxgmm.runtime.blocks import Blocks
 from jaxgmm.runtime.native import Job
 from jaxgmm.runtime.shards import map_shards
 
@@ -165,12 +165,12 @@ def _for_each_row(job: Job, reduce: Reduction, model: GMM, x: Array, missing: bo
     return map_shards(partial(kernel_or_portable, in_kernel, portable), model, x)
 
 
-def _in_blocks(reduce: Reduction, model: GMM, x: Array, copies: int) -> Array:
+def _in_blocks(reduce: Reduction, model: GMM, x: Array, blocks: Blocks) -> Array:
     def run(parameterisation: Parameterisation) -> Array:
         def of_block(rows: Array) -> Array:
             log_joint, _ = parameterisation.log_joint(rows.T)
             return reduce(parameterisation.in_order(log_joint))
 
-        return map_blocks(of_block, x, block_rows(copies * parameterisation.width))
+        return blocks.map(of_block, x, parameterisation.width)
 
     return with_cheapest(run, model, model_centre(model), None, len(x))

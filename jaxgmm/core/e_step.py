@@ -6,8 +6,9 @@ them. With the residual :math:`y_{nk} = (x_n - \mu_k) A_k`, its log joint densit
 .. math:: \ell_{nk} = \log \pi_k + \log |\det A_k|
     - \frac{1}{2} \sum_d \left( \log 2 \pi v_{kd} + y_{nkd}^2 / v_{kd} \right).
 
-``block_statistics`` goes from there to the statistics. ``parameterisations.py`` evaluates the quadratic
-form, ``kernel/`` does the same work in C++ on a CPU, and ``missing.py`` takes rows with missing values.
+``block_statistics`` goes from there to the statistics. ``parameterisations.py`` and ``shortlist.py``
+evaluate the quadratic form, ``kernel/`` does the same work in C++ on a CPU, and ``missing.py`` takes rows
+with missing values.
 """
 
 from collections.abc import Callable
@@ -22,10 +23,11 @@ from jaxgmm.core import kernel
 from jaxgmm.core import missing as missing_values
 from jaxgmm.core.model import GMM, check_shapes
 from jaxgmm.core.parameterisations import Parameterisation, data_centre, normalise, with_cheapest
+from jaxgmm.core.shortlist import Shortlist
 from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
 from jaxgmm.runtime import native
 from jaxgmm.runtime.arrays import vmap
-from jaxgmm.runtime.blocks import block_rows, counted_rows, sum_blocks
+from jaxgmm.runtime.blocks import Blocks, counted_rows
 from jaxgmm.runtime.shards import add_shards
 
 
@@ -103,16 +105,23 @@ def accumulate(
 
 
 def accumulate_in_blocks(
-    model: GMM, x: Array, weights: Array, moments: str | None, copies: int
+    model: GMM, x: Array, weights: Array, moments: str | None, blocks: Blocks
 ) -> Accumulator:
     """The portable pass, for one model."""
+    centre = data_centre(x, weights)
+
+    def unfinished(parameterisation: Parameterisation) -> Accumulator:
+        return blocks.sum(partial(block_statistics, parameterisation), x, weights, parameterisation.width)
 
     def run(parameterisation: Parameterisation) -> Accumulator:
-        rows = block_rows(copies * parameterisation.width)
-        sums = sum_blocks(partial(block_statistics, parameterisation), x, weights, rows)
-        return parameterisation.finish(sums)
+        return parameterisation.finish(unfinished(parameterisation))
 
-    return with_cheapest(run, model, data_centre(x, weights), moments, len(x))
+    def by_shortlist() -> tuple[Accumulator, Array]:
+        shortlist = Shortlist(model, centre, moments or "diagonal")  # its check needs the counts
+        sums = unfinished(shortlist)
+        return shortlist.finish(sums) if moments else Accumulator(*sums[:2]), shortlist.is_accurate(sums)
+
+    return with_cheapest(run, model, centre, moments, len(x), by_shortlist)
 
 
 def _accumulate_with_missing(
@@ -142,14 +151,17 @@ def kernel_or_portable(
     """``in_kernel(model, *rows)`` where the kernel serves, or else ``portable`` for each model."""
     check_shapes(model)  # the kernel trusts the sizes of its buffers
 
-    def for_each_model(model: GMM, *rows: Array, copies: int = copies) -> Any:
-        if not model.is_stack:
-            return portable(model, *rows, copies=copies)
-        size = len(model.weights)
-        if size == 1:  # spares vmap's tracing time
-            return jax.tree.map(lambda leaf: leaf[None], for_each_model(model[0], *rows, copies=copies))
-        return vmap(lambda member: for_each_model(member, *rows, copies=copies * size), model)
+    def for_each_model(model: GMM, *rows: Array, blocks: Blocks) -> Any:
+        size = model.weights.size // model.num_components
+        for_one = partial(portable, blocks=blocks.shared_by(copies * size))
+        return _over_stack(lambda member: for_one(member, *rows), model)
 
-    if in_kernel is None:
-        return for_each_model(model, *rows)
     return native.or_else(in_kernel, for_each_model, model, *rows)
+
+
+def _over_stack(function: Callable[[GMM], Any], model: GMM) -> Any:
+    if not model.is_stack:
+        return function(model)
+    if len(model.weights) == 1:  # spares vmap's tracing time
+        return jax.tree.map(lambda leaf: leaf[None], _over_stack(function, model[0]))
+    return vmap(partial(_over_stack, function), model)

@@ -24,7 +24,7 @@ from jaxgmm.core.model import GMM
 from jaxgmm.core.parameterisations import normalise
 from jaxgmm.core.statistics import Accumulator
 from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespace, segment_sum
-from jaxgmm.runtime.blocks import block_rows, counted_rows, map_blocks, sum_all, sum_blocks
+from jaxgmm.runtime.blocks import Blocks, counted_rows, for_platform, sum_all
 from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, outer
 
 LOG_TWO_PI = math.log(2 * math.pi)
@@ -166,26 +166,24 @@ def _correlated_posterior(model: GMM, roots: Array, size: int, rows: Array) -> P
 
 
 class Group(NamedTuple):
-    """Rows that are worked on together: which they are, how, and how many at a time."""
+    """Rows that are worked on together: which they are, how, and the numbers that each then takes."""
 
     rows: Any
     posterior: Callable[[Array], Posterior]
-    block_rows: int
+    width: int
 
 
-def _groups(model: GMM, x: Array, copies: int) -> Iterator[Group]:
+def _groups(model: GMM, x: Array) -> Iterator[Group]:
     """NumPy's rows are grouped by the size of their smaller block. Compiled code has one size for all."""
-    dims, width = model.num_dimensions, CACHE_FACTOR * copies * model.means.size
+    dims, width = model.num_dimensions, CACHE_FACTOR * model.means.size
     if model.axes is None:
-        yield Group(slice(None), partial(_diagonal_posterior, model), block_rows(4 * width))
+        yield Group(slice(None), partial(_diagonal_posterior, model), 4 * width)
         return
     roots = _square_roots(model)
 
     def group(rows: Any, size: int, one_pattern: bool = False) -> Group:
-        most_rows = block_rows(width)
-        if not one_pattern:  # each row has a basis
-            most_rows = block_rows(width * size)
-        return Group(rows, partial(_correlated_posterior, model, roots, size), most_rows)
+        basis_size = 1 if one_pattern else size  # which each row has, unless they share one
+        return Group(rows, partial(_correlated_posterior, model, roots, size), width * basis_size)
 
     if not isinstance(x, np.ndarray) or not len(x):
         yield group(slice(None), max(1, dims // 2))
@@ -229,24 +227,24 @@ def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weig
     return sums._replace(second=diagonals(full), **products)
 
 
-def accumulate(model: GMM, x: Array, weights: Array, moments: str | None, copies: int) -> Accumulator:
+def accumulate(model: GMM, x: Array, weights: Array, moments: str | None, blocks: Blocks) -> Accumulator:
     """The statistics that the whole rows are expected to have, and the likelihood of the observed cells."""
     parts = [
-        sum_blocks(
-            partial(_block_sums, model, group, moments), x[group.rows], weights[group.rows], group.block_rows
+        blocks.sum(
+            partial(_block_sums, model, group, moments), x[group.rows], weights[group.rows], group.width
         )
-        for group in _groups(model, x, copies)
+        for group in _groups(model, x)
     ]
     return parts[0] if len(parts) == 1 else sum_all(parts)
 
 
-def for_each_row(reduce: Callable[[Posterior], Array], model: GMM, x: Array, copies: int = 1) -> Array:
+def for_each_row(reduce: Callable[[Posterior], Array], model: GMM, x: Array, blocks: Blocks) -> Array:
     """``reduce`` takes a block's posterior to an array with a row for each of the block's."""
 
     def of(group: Group) -> Array:
-        return map_blocks(lambda rows: reduce(group.posterior(rows)), x[group.rows], group.block_rows)
+        return blocks.map(lambda rows: reduce(group.posterior(rows)), x[group.rows], group.width)
 
-    groups = list(_groups(model, x, copies))
+    groups = list(_groups(model, x))
     if isinstance(groups[0].rows, slice):
         return of(groups[0])
     values: Any = np.concatenate([of(group) for group in groups])
@@ -264,4 +262,4 @@ def expectations(model: GMM, x: Array) -> Array:
         offsets = offsets if to_columns is None else matmul(to_columns, offsets)
         return ((unnormalised / totals[None])[:, None] * (model.means[:, :, None] + offsets)).sum(0).T
 
-    return for_each_row(mix, model, x)
+    return for_platform(partial(for_each_row, mix, model, x), x)

@@ -253,9 +253,17 @@ def model_centre(model: GMM) -> Array:
 
 
 def with_cheapest(
-    run: Callable[[Parameterisation], T], model: GMM, centre: Array, moments: str | None, rows: int
+    run: Callable[[Parameterisation], T],
+    model: GMM,
+    centre: Array,
+    moments: str | None,
+    rows: int,
+    by_shortlist: Callable[[], tuple[T, Array]] | None = None,
 ) -> T:
-    """``run`` of the cheapest parameterisation that is accurate for this model, on so many rows."""
+    """``run`` of the cheapest parameterisation that is accurate for this model, on so many rows.
+
+    ``by_shortlist`` makes an attempt at the same result, and says whether it is accurate.
+    """
     k, dims = model.means.shape
     direct = Direct(model, centre, moments)
     pairwise = direct.own_axes or moments == "full"
@@ -270,6 +278,9 @@ def with_cheapest(
     def without_cancellation() -> T:
         if multiplications < WORTH_MIXING or not few:
             return run(direct)
+        if by_shortlist is not None and not pairwise:
+            result, is_accurate = by_shortlist()
+            return cond(any_in_batch(~is_accurate), partial(run, direct), lambda: result)
         return cond(any_in_batch(inaccurate > few), partial(run, direct), lambda: run(Mixed(expanded, few)))
 
     return cond(any_in_batch(inaccurate > 0), without_cancellation, partial(run, expanded))

@@ -23,7 +23,7 @@ from jaxgmm.fitting.wrappers import measures
 from jaxgmm.protocols import Trainer, name_of
 from jaxgmm.runtime import random
 from jaxgmm.runtime.arrays import choose, cond, fori_loop, namespace, set_at, while_loop
-from jaxgmm.runtime.blocks import block_rows, sum_blocks
+from jaxgmm.runtime.blocks import for_platform
 
 Totals = tuple[Accumulator, Any]  # the sufficient statistics, and the sum of the trainer's own `measure`
 
@@ -150,8 +150,8 @@ class Loop:
         sums = accumulate(models, x, weights, moments, self.copies, self.missing)
         measured = None
         if for_step and measures(self.trainer):
-            rows = block_rows(self.copies * models.means.size)
-            measured = sum_blocks(partial(self.trainer.measure, trainer_state), x, weights, rows)
+            measure, width = partial(self.trainer.measure, trainer_state), self.copies * models.means.size
+            measured = for_platform(lambda blocks: blocks.sum(measure, x, weights, width), x)
         return (sums, measured) if self.axis is None else lax.psum((sums, measured), self.axis)
 
     def _step_info(self, stats: Stats, stated: Any, rejected: Array) -> StepInfo:

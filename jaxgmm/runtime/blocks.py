@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,21 +12,54 @@ import numpy as np
 from jax import Array, lax
 from jax.dtypes import float0
 
-from jaxgmm.runtime.arrays import any_in_batch, namespace
-from jaxgmm.runtime.platforms import on_cpu
+from jaxgmm.runtime.arrays import any_in_batch, cond, namespace
 
 T = TypeVar("T")
 
-# The most rows in a block, and the most numbers in its widest intermediate array.
-CPU_BLOCK = (8192, 2**21)
-ACCELERATOR_BLOCK = (2**17, 2**26)
 FEWEST_ROWS = 64
 
 
-def block_rows(width: int) -> int:
-    """A power of two of rows for intermediates that hold ``width`` numbers a row."""
-    most_rows, most_numbers = CPU_BLOCK if on_cpu() else ACCELERATOR_BLOCK
-    return 1 << (max(FEWEST_ROWS, min(most_rows, most_numbers // width)).bit_length() - 1)
+@dataclass(frozen=True)
+class Blocks:
+    """How a platform cuts up the rows.
+
+    Attributes:
+        most_rows: in a block.
+        most_numbers: in a block's widest intermediate array.
+        skips_padding: whether to test each block for weight. A GPU would wait on its host for each answer.
+    """
+
+    most_rows: int
+    most_numbers: int
+    skips_padding: bool
+
+    def shared_by(self, copies: int) -> "Blocks":
+        """For each of so many members of a ``vmap``."""
+        return replace(self, most_numbers=self.most_numbers // copies)
+
+    def rows(self, width: int) -> int:
+        """A power of two of rows for intermediates that hold ``width`` numbers a row."""
+        return 1 << (max(FEWEST_ROWS, min(self.most_rows, self.most_numbers // width)).bit_length() - 1)
+
+    def sum(self, measure: Callable[[Array, Array], T], x: Array, weights: Array, width: int) -> T:
+        """The compensated sum of ``measure(rows, weights)`` over the blocks."""
+        return _sum_blocks(measure, x, weights, self.rows(width), self.skips_padding)
+
+    def map(self, transform: Callable[[Array], Array], x: Array, width: int) -> Array:
+        """``transform(x)``, for a function that treats each row by itself."""
+        return _map_blocks(transform, x, self.rows(width))
+
+
+ON_CPU = Blocks(most_rows=8192, most_numbers=2**21, skips_padding=True)
+# On an H100, blocks an eighth of this size are 10% slower, and four times the size only 3% faster.
+ON_ACCELERATOR = Blocks(most_rows=2**17, most_numbers=2**26, skips_padding=False)
+
+
+def for_platform(function: Callable[[Blocks], T], x: Array) -> T:
+    """``function`` of the blocks of whichever platform the program is lowered for."""
+    if isinstance(x, np.ndarray) or len(x) <= ON_CPU.most_rows:  # so few rows would not repay tracing twice
+        return function(ON_CPU)
+    return lax.platform_dependent(cpu=partial(function, ON_CPU), default=partial(function, ON_ACCELERATOR))
 
 
 def compensated_add(running: tuple[T, T], addend: T) -> tuple[T, T]:
@@ -77,8 +112,9 @@ def _layout(count: int, most: int) -> tuple[int, int]:
     return blocks, min(count, -(-count // (blocks * FEWEST_ROWS)) * FEWEST_ROWS)
 
 
-def sum_blocks(measure: Callable[[Array, Array], T], x: Array, weights: Array, most_rows: int) -> T:
-    """The compensated sum of ``measure(rows, weights)`` over blocks. Blocks without weight cost nothing."""
+def _sum_blocks(
+    measure: Callable[[Array, Array], T], x: Array, weights: Array, most_rows: int, skips_padding: bool
+) -> T:
     if len(x) <= most_rows:
         return measure(x, weights)
     if isinstance(x, np.ndarray):
@@ -94,7 +130,8 @@ def sum_blocks(measure: Callable[[Array, Array], T], x: Array, weights: Array, m
         def add() -> tuple[T, T]:
             return compensated_add(running, measure(lax.dynamic_slice_in_dim(x, actual, size), own))
 
-        return lax.cond(any_in_batch(jnp.any(_may_count(own))), add, lambda: running), None
+        is_needed = not skips_padding or any_in_batch(jnp.any(_may_count(own)))
+        return cond(is_needed, add, lambda: running), None
 
     shapes = jax.eval_shape(measure, x[:size], weights[:size])
     # zeros_like keeps x's sharding type, which a carry needs under a caller's shard_map.
@@ -102,8 +139,7 @@ def sum_blocks(measure: Callable[[Array, Array], T], x: Array, weights: Array, m
     return lax.scan(jax.checkpoint(add_block), (zeros, zeros), jnp.arange(blocks) * size)[0][0]
 
 
-def map_blocks(transform: Callable[[Array], Array], x: Array, most_rows: int) -> Array:
-    """``transform(x)``, for a function that treats each row by itself."""
+def _map_blocks(transform: Callable[[Array], Array], x: Array, most_rows: int) -> Array:
     if len(x) <= most_rows:
         return transform(x)
     if isinstance(x, np.ndarray):

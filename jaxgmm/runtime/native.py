@@ -22,6 +22,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxgmm.runtime import threads
+from jaxgmm.runtime.blocks import ON_ACCELERATOR, for_platform
 
 T = TypeVar("T")
 
@@ -123,19 +124,28 @@ def thread_limit() -> int:
     return _LIBRARIES[0].jaxgmm_thread_limit() if _LIBRARIES else threads.initial_limit()
 
 
-def or_else(kernel: Callable[..., T], elsewhere: Callable[..., T], *arguments: Any) -> T:
-    """``kernel`` on a CPU; its equal ``elsewhere`` for other devices and for derivatives."""
-    if isinstance(arguments[-1], np.ndarray):
-        return (kernel if is_built() else elsewhere)(*arguments)
-    if not available():
-        return elsewhere(*arguments)
+def or_else(kernel: Callable[..., T] | None, portable: Callable[..., T], model: Any, *rows: Any) -> T:
+    """``kernel(model, *rows)`` on a CPU; for other devices and for derivatives, its ``portable`` equal.
+
+    That takes the platform's ``blocks`` too.
+    """
+
+    def anywhere(model: Any, *rows: Any) -> T:
+        return for_platform(lambda blocks: portable(model, *rows, blocks=blocks), rows[-1])
+
+    if kernel is None or not (is_built() if isinstance(rows[-1], np.ndarray) else available()):
+        return anywhere(model, *rows)
+    if isinstance(rows[-1], np.ndarray):
+        return kernel(model, *rows)
 
     @jax.custom_jvp
     def either(*arguments: Any) -> T:
-        return lax.platform_dependent(*arguments, cpu=kernel, default=elsewhere)
+        return lax.platform_dependent(
+            *arguments, cpu=kernel, default=partial(portable, blocks=ON_ACCELERATOR)
+        )
 
-    either.defjvp(partial(_jvp_of, elsewhere), symbolic_zeros=True)
-    return either(*arguments)
+    either.defjvp(partial(_jvp_of, anywhere), symbolic_zeros=True)
+    return either(model, *rows)
 
 
 def _jvp_of(function: Callable[..., T], primals: Any, tangents: Any) -> tuple[T, T]:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -13,6 +14,7 @@ from reference import ALL_FAMILIES, clusters, random_model
 import jaxgmm
 from jaxgmm.core import e_step, parameterisations
 from jaxgmm.core.init import kmeans
+from jaxgmm.core.shortlist import Shortlist
 from jaxgmm.runtime import blocks
 
 MOMENTS = {"diagonal": [], "scatter": ["scatter"], "full": ["full"]}
@@ -83,7 +85,9 @@ def test_portable_parameterisations(kind, family, moments):
         parameterisation = base(model, x[0], moments)
         if kind == "mixed":
             parameterisation = parameterisations.Mixed(parameterisation, 2)
-        stats = blocks.sum_blocks(partial(e_step.block_statistics, parameterisation), x, weights, 128)
+        stats = blocks.Blocks(128, 128, True).sum(
+            partial(e_step.block_statistics, parameterisation), x, weights, 1
+        )
         log_joint = parameterisation.log_joint(x[:5].T)[0]
         return parameterisation.finish(stats), parameterisation.in_order(log_joint)
 
@@ -96,7 +100,9 @@ def test_portable_pass_picks_an_accurate_parameterisation_for_each_member_of_a_s
     monkeypatch.setattr(parameterisations, "WORTH_EXPANDING", 0)
     monkeypatch.setattr(parameterisations, "WORTH_MIXING", 0)
     accumulate = jax.jit(
-        jax.vmap(partial(e_step.accumulate_in_blocks, moments="diagonal", copies=2), (0, None, None))
+        jax.vmap(
+            partial(e_step.accumulate_in_blocks, moments="diagonal", blocks=blocks.ON_CPU), (0, None, None)
+        )
     )
     near, weights = random_model("diag", k=8), np.ones(900, np.float32)
     for far_components in (0, 1, 4):
@@ -117,7 +123,8 @@ def test_scatter_of_tight_clusters_far_apart():
 
 
 @pytest.mark.parametrize(
-    "accumulate", [jaxgmm.e_step, jax.jit(partial(e_step.accumulate_in_blocks, moments="diagonal", copies=1))]
+    "accumulate",
+    [jaxgmm.e_step, jax.jit(partial(e_step.accumulate_in_blocks, moments="diagonal", blocks=blocks.ON_CPU))],
 )
 def test_long_sums_keep_float32_precision(accumulate):
     x = np.tile(np.float32([0.1, 0.7]), 3_000_000)[:, None]
@@ -149,7 +156,10 @@ def test_nested_vmap_over_models_and_data():
 def test_e_step_holds_no_rows_by_components_array():
     model, x = random_model("diag", k=512, columns=39), jax.ShapeDtypeStruct((1_000_000, 39), np.float32)
     weights = jax.ShapeDtypeStruct((1_000_000,), np.float32)
-    for accumulate in (jaxgmm.e_step, partial(e_step.accumulate_in_blocks, moments="diagonal", copies=1)):
+    for accumulate in (
+        jaxgmm.e_step,
+        partial(e_step.accumulate_in_blocks, moments="diagonal", blocks=blocks.ON_CPU),
+    ):
         if jax.default_backend() == "cpu":
             assert (
                 jax.jit(accumulate).lower(model, x, weights).compile().memory_analysis().temp_size_in_bytes
@@ -203,3 +213,57 @@ def test_the_derivative_by_a_zero_weight_is_that_row_s_log_density(missing):
     slopes = jax.jit(jax.grad(total))(weights, padded)
     np.testing.assert_allclose(slopes[:-1], jaxgmm.log_prob(model, x[:-1]), rtol=1e-4)
     assert slopes[-1] == 0
+
+
+def far_apart(family, sharing, k=24, rows=4000):
+    """Tight clusters thousands of standard deviations apart, each shared by so many components."""
+    model = random_model(family, k=k)
+    far = 300 * np.random.default_rng(0).normal(size=(k // sharing, 1, model.num_dimensions))
+    means = (far + np.asarray(model.means).reshape(len(far), sharing, -1) / 100).reshape(k, -1)
+    model = model.replace(means=np.float32(means), variances=model.variances / 100)
+    return model, np.asarray(jaxgmm.sample(0, model, rows)), uneven_weights(rows)
+
+
+@pytest.mark.parametrize("sharing", [1, 2, 4])
+def test_a_shortlist_knows_when_it_is_accurate(sharing):
+    model, x, weights = far_apart("diag", sharing)
+    shortlist = Shortlist(jax.tree.map(np.asarray, model), x.mean(0), "diagonal")
+    assert shortlist.is_accurate(e_step.block_statistics(shortlist, x, weights)) == (sharing <= 2)
+
+
+@pytest.fixture
+def accelerator_pass(monkeypatch):
+    """The program that an accelerator gets, at its largest, but run here."""
+    monkeypatch.setattr(parameterisations, "WORTH_EXPANDING", 0)
+    monkeypatch.setattr(parameterisations, "WORTH_MIXING", 0)
+    several = replace(blocks.ON_ACCELERATOR, most_rows=512)
+    return jax.jit(partial(e_step.accumulate_in_blocks, blocks=several), static_argnums=3)
+
+
+@pytest.mark.parametrize(("family", "moments"), [("diag", "diagonal"), ("diag", "scatter"), ("diag", None)])
+def test_an_accelerator_s_pass_on_clusters_far_apart(accelerator_pass, family, moments):
+    for sharing in (1, 2, 4):
+        model, x, weights = far_apart(family, sharing)
+        stats = accelerator_pass(model, x, weights, moments)
+        expected = weights @ reference.log_prob(model, x)
+        assert float(stats.total_log_likelihood) == pytest.approx(expected, abs=1e-5 * len(x))
+        if moments:
+            assert_statistics(stats, model, x, weights, moments)
+
+
+def test_an_accelerator_s_pass_keeps_small_variances_far_out_and_scores_a_remote_row(accelerator_pass):
+    centres = np.float32(10_000 * np.arange(8)[:, None] * np.ones(3))
+    x = np.float32(np.repeat(centres, 500, 0) + 0.1 * np.random.default_rng(0).normal(size=(4000, 3)))
+    model, weights = jaxgmm.GMM(np.full(8, 1 / 8), centres, np.full((8, 3), 0.02)), np.ones(4000, np.float32)
+    fitted = jaxgmm.m_step(jaxgmm.Stats(model, *accelerator_pass(model, x, weights, "diagonal")))
+    np.testing.assert_allclose(fitted.variances, np.float64(x).reshape(8, 500, 3).var(1), rtol=1e-4)
+    x[0] = -1e5
+    stats = accelerator_pass(model, x, weights, "diagonal")
+    assert np.isfinite(stats.total_log_likelihood) and stats.counts.tolist() == [500] * 8
+
+
+def test_the_gradient_through_a_shortlist(accelerator_pass):
+    model, x, weights = far_apart("diag", sharing=2)
+    gradient = jax.grad(lambda model: accelerator_pass(model, x, weights, None).total_log_likelihood)(model)
+    expected = reference.sufficient_statistics(model, x, weights.astype(float))["first"] / model.variances
+    np.testing.assert_allclose(gradient.means, expected, atol=1e-4 * np.abs(expected).max())

@@ -13,8 +13,10 @@ from jaxgmm.core import kernel
 from jaxgmm.core.densities import predict
 from jaxgmm.core.e_step import accumulate_in_blocks
 from jaxgmm.core.model import GMM, assemble
+from jaxgmm.core.statistics import Accumulator
 from jaxgmm.runtime import arrays, native, random
 from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespace, set_at, while_loop
+from jaxgmm.runtime.blocks import Blocks
 
 T = TypeVar("T")
 
@@ -60,22 +62,24 @@ def greedy_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
 
     Each seed is the best of a few rows drawn in proportion to their squared distance from the seeds so far.
     """
-    return native.or_else(native.seed_rows, _for_each_run(_portable_kmeans_pp), draws, z, weights)
+
+    def portable(draws: Array, z: Array, weights: Array, blocks: Blocks) -> Array:
+        return _for_each_run(_portable_kmeans_pp, draws, z, weights)
+
+    return native.or_else(native.seed_rows, portable, draws, z, weights)
 
 
-def _for_each_run(function: Callable[[Any, Array, Array], T]) -> Callable[[Any, Array, Array], T]:
+def _for_each_run(function: Callable[[Any, Array, Array], T], runs: Any, z: Array, weights: Array) -> T:
     """``function(run, z, weights)`` over any leading axes, which broadcast as they do in the kernel."""
+    if z.ndim == 2:
+        return function(runs, z, weights)
 
-    def mapped(runs: Any, z: Array, weights: Array) -> T:
-        if z.ndim == 2:
-            return function(runs, z, weights)
+    def one(run: Any, index: Array) -> T:
+        return _for_each_run(
+            function, run, *(array[index if len(array) > 1 else 0] for array in (z, weights))
+        )
 
-        def one(run: Any, index: Array) -> T:
-            return mapped(run, *(array[index if len(array) > 1 else 0] for array in (z, weights)))
-
-        return arrays.map(one, runs, namespace(z).arange(len(jax.tree.leaves(runs)[0])))
-
-    return mapped
+    return arrays.map(one, runs, namespace(z).arange(len(jax.tree.leaves(runs)[0])))
 
 
 def _portable_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
@@ -112,9 +116,13 @@ def quantiser(centres: Array, variance: Array | float = HARD, used: Any = True) 
 
 def _lloyd_step(model: GMM, z: Array, weights: Array) -> tuple[Array, Array, Array]:
     """The clusters' means, their (K, D) mean squares about the old centres, and their weights."""
-    in_kernel = partial(kernel.accumulate, moments="diagonal")
-    portable = _for_each_run(partial(accumulate_in_blocks, moments="diagonal", copies=1))
-    sums = native.or_else(in_kernel, portable, model, z, weights)
+
+    def portable(model: GMM, z: Array, weights: Array, blocks: Blocks) -> Accumulator:
+        return _for_each_run(
+            partial(accumulate_in_blocks, moments="diagonal", blocks=blocks), model, z, weights
+        )
+
+    sums = native.or_else(partial(kernel.accumulate, moments="diagonal"), portable, model, z, weights)
     counts = model.xp.maximum(sums.counts, np.finfo(z.dtype).tiny)
     return model.means + sums.first / counts[..., None], sums.second / counts[..., None], counts
 
