@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxgmm.core.spacing import Spacing, continuous_values, has_two_points, spacing_of, spacing_of_counts
+from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.imputation import hot_deck
-from jaxgmm.data.samples import Interest, Sample, Sampler
+from jaxgmm.data.samples import Interest, Sample, Sampler, draw_positions
 from jaxgmm.data.sources import ColumnSubset, Source, pieces
 from jaxgmm.data.summary import Summary, summarise
 from jaxgmm.runtime.devices import Devices
@@ -72,7 +73,12 @@ class Dataset:
         """The same rows, with only the columns at these positions."""
 
         def narrowed() -> Dataset:
-            source = ColumnSubset(self.source, kept, self.source.streamed)
+            whole = self.source
+            source = (
+                whole.of_columns(kept)
+                if isinstance(whole, DeviceSource)
+                else ColumnSubset(whole, kept, whole.streamed)
+            )
             drawn = self.drawn and (self.drawn[0][:, kept], self.drawn[1])
             return Dataset(source, self.devices, self.summary.of_columns(kept), self.key, self.missing, drawn)
 
@@ -90,15 +96,32 @@ class Dataset:
 
     def draw(self, size: int, interest: Interest | None = None) -> Sample:
         """A sample from one pass. ``interest`` makes some rows likelier, and their weights less."""
+        if not self.source.streamed and not self.devices.is_shared:
+            return self._draw_by_position(size, interest)
         rows = pieces(self.source.parts())
         if self.summary.counted <= size and not self.devices.is_shared:
             kept = [(x[weights > 0], weights[weights > 0]) for x, weights in rows]
             return np.concatenate([x for x, _ in kept]), np.concatenate([weights for _, weights in kept])
         first_row = sum(self.summary.rows_by_process[: self.devices.rank])
-        sampler = Sampler(self.key, lambda _: size, first_row, interest)
+        sampler = Sampler(self.key, lambda _: size, first_row)
         for x, weights in rows:
-            sampler.add(x, weights)
+            sampler.add(x, weights, 1 if interest is None else interest(x))
         return sampler.sample(self.dims, self.devices)
+
+    def _draw_by_position(self, size: int, interest: Interest | None) -> Sample:
+        """The same sample from rows in memory, of which only the chosen are read."""
+        source = self.source
+        x, weights = (source.x, source.weights) if isinstance(source, DeviceSource) else next(source.parts())
+        weights = np.ones(len(x)) if weights is None else weights.astype(np.float64)
+        if self.summary.counted <= size:
+            positions = np.flatnonzero(weights)
+            weights = weights[positions]
+        else:
+            positions, weights = draw_positions(
+                self.key, size, weights, None if interest is None else interest(x)
+            )
+        rows = source.take(positions) if isinstance(source, DeviceSource) else x[positions]
+        return np.asarray(rows, np.float64), weights
 
     def completed(self, sample: Sample) -> Sample:
         """With missing values imputed, and without dead columns' noise, which scaling would magnify."""

@@ -59,13 +59,19 @@ class LevelCounter:
         columns = np.concatenate(self._held, axis=1)
         columns.sort(axis=1)
         for column, cells in zip(self._counting.tolist(), columns, strict=True):
-            self._merge(column, *_first_runs(cells))
+            self.merge(column, *_first_runs(cells))
         still = [len(self._tallies[column][0]) <= MOST_LEVELS for column in self._counting]
         self._counting = self._counting[still]
         self._held, self._held_rows = [], 0
         self._room = max(FIRST_ROWS, LATER_NUMBERS // max(1, len(self._counting)))
 
-    def _merge(self, column: int, values: np.ndarray, counts: np.ndarray) -> None:
+    def discrete_columns(self) -> np.ndarray:
+        """Those that have had few enough values so far."""
+        self._count()
+        return self._counting
+
+    def merge(self, column: int, values: np.ndarray, counts: np.ndarray) -> None:
+        """Takes a column's distinct values in further rows, and how many rows have each."""
         known_values, known_counts = self._tallies[column]
         kept = slice(MOST_LEVELS + 1)
         values, places = np.unique(np.concatenate([known_values, values[kept]]), return_inverse=True)
@@ -88,5 +94,5 @@ class LevelCounter:
         together = LevelCounter(len(self._tallies))
         for values, counts in devices.gather(np.array(self._own_levels())):
             for column, seen in enumerate(counts > 0):
-                together._merge(column, values[column, seen], counts[column, seen])
+                together.merge(column, values[column, seen], counts[column, seen])
         return together._own_levels()

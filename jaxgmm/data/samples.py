@@ -1,20 +1,26 @@
 """A weighted sample of the rows, to make starts from and to measure the columns' spacing on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from jaxgmm.core.densities import log_prob
 from jaxgmm.core.geometry import column_variances, log_normalisers, weighted_mean
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.data.padding import pad
+from jaxgmm.data.sources import PIECE_NUMBERS
+from jaxgmm.runtime.arrays import namespace
+from jaxgmm.runtime.blocks import ON_CPU
+from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import host_generator
 
 Sample = tuple[np.ndarray, np.ndarray]  # rows in float64, and weights that make them stand for all
-Interest = Callable[[np.ndarray], np.ndarray]  # of rows: how much likelier each is to be drawn
+Interest = Callable[[Any], np.ndarray]  # of rows: how much likelier each is to be drawn
 
 LIGHT = 0.1  # of an even weight
 
@@ -25,22 +31,16 @@ class Sampler:
     ``size_for`` gives the most rows to keep, from the number of columns.
     """
 
-    def __init__(
-        self,
-        key: np.ndarray,
-        size_for: Callable[[int], int],
-        first_row: int = 0,
-        interest: Interest | None = None,
-    ) -> None:
+    def __init__(self, key: np.ndarray, size_for: Callable[[int], int], first_row: int = 0) -> None:
         self.random = host_generator(key)
         self.random.bit_generator.advance(first_row)  # type: ignore[attr-defined]
-        self.size_for, self.position, self.interest = size_for, first_row, interest
+        self.size_for, self.position = size_for, first_row
         # A row of a table: priority, position, weight, importance, and then the data.
         self.tables: list[np.ndarray] = []
         self.threshold = 0.0
 
-    def add(self, x: np.ndarray, weights: np.ndarray) -> None:
-        importance = weights if self.interest is None else weights * self.interest(x)
+    def add(self, x: np.ndarray, weights: np.ndarray, interest: Any = 1) -> None:
+        importance = weights * interest
         priority = importance / (1 - self.random.random(len(x)))
         (high,) = np.nonzero(priority > self.threshold)
         columns = [priority[high], self.position + high, weights[high], importance[high], x[high]]
@@ -60,38 +60,58 @@ class Sampler:
         return table[:, 4:], table[:, 2] * np.maximum(1, threshold / table[:, 3])
 
 
+def draw_positions(key: np.ndarray, size: int, weights: np.ndarray, interest: np.ndarray | None) -> Sample:
+    """The positions of the rows that a ``Sampler`` would draw, and their weights."""
+    sampler = Sampler(key, lambda _: size)
+    for begin in range(0, len(weights), PIECE_NUMBERS):
+        part = slice(begin, begin + PIECE_NUMBERS)
+        positions = np.arange(*part.indices(len(weights)))[:, None]
+        sampler.add(positions, weights[part], 1 if interest is None else interest[part])
+    drawn, drawn_weights = sampler.sample(1, Devices())
+    return drawn[:, 0].astype(np.intp), drawn_weights
+
+
 def _highest(tables: list[np.ndarray], count: int) -> np.ndarray:
     """The rows of highest priority, with the lowest of them first."""
     table = np.concatenate(tables)
     return table[np.argpartition(table[:, 0], len(table) - count)[-count:]]
 
 
-def interest_beyond(pilot: GMM, sample: Sample) -> Interest:
+def interest_beyond(pilot: GMM, sample: Sample, on_device: bool) -> Interest:
     """Favours rows that lie far from all of the pilot's heavy components, so that rare clusters are seen.
 
-    That counts as much as chance does, on average over ``sample``.
+    That counts as much as chance does, on average over ``sample``. The function takes NumPy or JAX
+    arrays, and with ``on_device`` computes on JAX's default device.
     """
-    pilot = to_host(pilot).astype(np.float64)
+    dtype, pilot = pilot.dtype, to_host(pilot).astype(np.float64)
     origin, scales = weighted_mean(pilot, pilot.means), weighted_mean(pilot, column_variances(pilot)) ** -0.5
     centres = ((pilot.means - origin) * scales)[pilot.weights > LIGHT / pilot.num_components].astype(
         np.float32
     )
     heavy = assemble(np.ones(len(centres), np.float32), centres, np.ones_like(centres))
-    log_normaliser = log_normalisers(heavy)[0]
 
     @np.errstate(all="ignore")
-    def surprise(x: np.ndarray) -> np.ndarray:
-        z: Any = ((x - origin) * scales).astype(np.float32)
-        z[np.isnan(z)] = 0  # a missing cell
-        return (
-            np.clip(np.nan_to_num(log_normaliser - log_prob(heavy, z), nan=np.inf), 0, 1e30).astype(
-                np.float64
-            )
-            ** 2
-        )
+    def on_host(x: Any) -> Any:
+        return ON_CPU.map(partial(_surprise, heavy, origin, scales), x, x.shape[1]).astype(np.float64) ** 2
 
-    usual = np.average(surprise(sample[0]), weights=sample[1]) + 1
+    def compiled_surprise(x: Any) -> np.ndarray:
+        x = x if isinstance(x, Array) else np.asarray(x, dtype)
+        surprises = _compiled_surprise(heavy, origin.astype(x.dtype), scales.astype(x.dtype), x)
+        return np.asarray(surprises, np.float64) ** 2
+
+    surprise = compiled_surprise if on_device else on_host
+    usual = np.average(on_host(sample[0]), weights=sample[1]) + 1
     return lambda x: 1 + surprise(x) / usual
+
+
+def _surprise(heavy: GMM, origin: Array, scales: Array, x: Array) -> Array:
+    """(N,) how far each scaled row's log-density lies below that at a centre."""
+    xp, z = namespace(x), ((x - origin) * scales).astype(np.float32)
+    z = xp.where(xp.isnan(z), 0, z)  # a missing value
+    return xp.clip(xp.nan_to_num(log_normalisers(heavy)[0] - log_prob(heavy, z), nan=np.inf), 0, 1e30)
+
+
+_compiled_surprise = compiled()(_surprise)
 
 
 class StratifiedSample:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.core.spacing import column_moments, dead_columns, observed_moments
+from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.levels import FIRST_ROWS, LevelCounter, Levels
 from jaxgmm.data.samples import Sampler
 from jaxgmm.data.sources import Part, Source, pieces
@@ -76,7 +77,13 @@ def _merge(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.concatenate([a[:3] + b[:3], weights, means_a + fraction * difference, within + between])
 
 
-def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing: bool) -> Summary:
+def _read(
+    source: Source, sampler: Sampler | None, missing: bool
+) -> tuple[np.ndarray, LevelCounter | None, set[np.dtype]]:
+    """This process's ``_moments``, the counter of its levels, and the dtypes that its rows came in."""
+    if isinstance(source, DeviceSource) and (columns := source.moments()) is not None:
+        rows = len(source.weights), np.count_nonzero(source.weights), source.weights.sum(dtype=np.float64)
+        return np.concatenate([rows, *columns]), source.levels(), {source.x.dtype}
     dtypes: set[np.dtype] = set()
     own, counter = np.zeros(3), None
 
@@ -85,16 +92,19 @@ def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing
             dtypes.add(part[0].dtype)
             yield part
 
+    for x, weights in pieces(parts()):
+        if sampler is not None:
+            sampler.add(x, weights)
+        counter = counter or LevelCounter(x.shape[1])
+        counter.add(x if weights.all() else x[weights > 0], np.result_type(np.float32, *dtypes))
+        moments = _moments(x, weights, missing)
+        own = _merge(own, moments) if len(own) > 3 else moments
+    return own, counter, dtypes
+
+
+def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing: bool) -> Summary:
     with devices.failing_together(), np.errstate(over="ignore", invalid="ignore"):
-        for piece in pieces(parts()):
-            if sampler is not None:
-                sampler.add(*piece)
-            counter = counter or LevelCounter(piece[0].shape[1])
-            counter.add(
-                piece[0] if piece[1].all() else piece[0][piece[1] > 0], np.result_type(np.float32, *dtypes)
-            )
-            moments = _moments(*piece, missing)
-            own = _merge(own, moments) if len(own) > 3 else moments
+        own, counter, dtypes = _read(source, sampler, missing)
     lengths = devices.gather(np.array([len(own)]))[:, 0]
     if len(set(lengths) - {3}) > 1:
         raise ValueError(f"the processes' rows have different numbers of columns: {(lengths - 3) // 3}")

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxgmm.core import init
 from jaxgmm.core.model import GMM
+from jaxgmm.data.device import DeviceSource, devices_holding
 from jaxgmm.data.sources import ArraySource, ChunkSource, MappedSource, Source
 from jaxgmm.fitting.driver import drive, initialise_precisely
 from jaxgmm.fitting.execution.routes import routed, warn_once_if_slow
@@ -97,6 +98,9 @@ def fit(
         missing=missing,
     )
     devices = Devices.of(mesh)
+    if compiled is not False and (holding := devices_holding(x, devices)):
+        with jax.set_mesh(None), holding.computing(x.dtype):
+            return _fit(options, DeviceSource.of(x, weights, missing, holding), holding, progress)
     streamed = devices.gather(np.array([isinstance(x, np.memmap) and x.nbytes > LARGEST_LOADED_MAP])).any()
     with devices.failing_together():
         mapped = streamed and isinstance(x, np.memmap)

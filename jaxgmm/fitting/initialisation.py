@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxgmm.core import init
+from jaxgmm.core.init import kmeans
 from jaxgmm.core.model import GMM
 from jaxgmm.core.population import evaluate_population
 from jaxgmm.data import imputation
@@ -20,10 +21,12 @@ from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import fold_in, split
+from jaxgmm.runtime.routes import COMPILING_A_PASS, pass_seconds
 
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
 
 _compiled_initial_model = compiled("k", "method", "covariance", effort="least")(init.initial_model)
+_compiled_seeds = compiled()(kmeans.greedy_kmeans_pp)
 
 
 @np.errstate(all="ignore")
@@ -88,15 +91,34 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
     def cached(name: Any, compute: Callable[[], Any]) -> Any:
         return _cached(problem, (name, sample_name, index), compute)
 
-    return init.initial_model(key, *_arrays(problem, sample, len(sample[0])), budget, **static, cached=cached)
+    arrays = _arrays(problem, sample, len(sample[0]))
+    return init.initial_model(key, *arrays, budget, **static, cached=cached, seeding=_seeding(problem))
+
+
+def _seeding(problem: Problem) -> kmeans.Seeding:
+    """With many components, k-means++ is most of the host's work, and its program is quick to compile."""
+    k, dims, devices = problem.options.k, problem.data.dims, problem.data.devices
+    trials = sum(init.budget_for(k).runs) * kmeans.seeding_trials(k)
+    is_long = trials * pass_seconds(problem.sample_size, k, dims, products=False) > COMPILING_A_PASS
+    if not (is_long and problem.initialises_on_device and devices.platform != "cpu"):
+        return kmeans.greedy_kmeans_pp
+
+    def on_device(draws: Any, z: Any, weights: Any) -> Any:
+        with devices.computing(problem.dtype):
+            return np.asarray(_compiled_seeds(draws, z, weights))
+
+    return partial(kmeans.for_each_run, on_device)
 
 
 def _importance_sample(problem: Problem) -> tuple[Sample, Sample]:
     """A sample, as observed and completed, that favours outlying rows, so that a rare cluster is in it."""
     uniform = problem.subsample.complete
     key = fold_in(problem.options.key, 0)
-    pilot = init.pilot_model(key, *_arrays(problem, uniform, len(uniform[0])), problem.options.k)
-    observed = problem.data.draw(problem.sample_size, interest_beyond(pilot, uniform))
+    arrays = _arrays(problem, uniform, len(uniform[0]))
+    pilot = init.pilot_model(key, *arrays, problem.options.k, _seeding(problem))
+    interest = interest_beyond(pilot, uniform, problem.initialises_on_device)
+    with problem.data.devices.computing(problem.dtype):
+        observed = problem.data.draw(problem.sample_size, interest)
     return observed, problem.data.completed(observed)
 
 

@@ -15,6 +15,7 @@ from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Accumulator, Stats
 from jaxgmm.data.dataset import Dataset, Subsample
+from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.redundancy import Redundancy
 from jaxgmm.data.samples import StratifiedSample
 from jaxgmm.data.sources import even_blocks, stream_block_rows
@@ -23,7 +24,9 @@ from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.wrappers import as_run
 from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.blocks import sum_all
+from jaxgmm.runtime.dispatch import call, to_host
 from jaxgmm.runtime.random import fold_in
+from jaxgmm.runtime.routes import COMPILING_A_PASS, pass_seconds
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,16 @@ class Problem:
     def is_small(self) -> bool:
         """Whether the subsample is all the rows."""
         return self.data.summary.counted <= self.sample_size
+
+    @property
+    def initialises_on_device(self) -> bool:
+        """Whether the pass that draws the subsample, and the seeding, are compiled apart from the rest."""
+        data, options = self.data, self.options
+        if isinstance(data.source, DeviceSource):
+            return True
+        is_long = pass_seconds(data.summary.length, options.k, data.dims, products=False) > COMPILING_A_PASS
+        in_memory = not data.source.streamed and not data.devices.is_shared
+        return self.compiled_loop and is_long and in_memory and data.devices.platform != "cpu"
 
     @property
     def trainer_as_run(self) -> Trainer:
@@ -113,8 +126,12 @@ class Problem:
 
     @np.errstate(all="ignore")
     def statistics(self, model: GMM, moments: str | None = None) -> Stats:
-        """The E-step on all the rows, from a pass on the host."""
+        """The E-step on all the rows, from a pass on the host unless they lie on a device."""
         data, missing = self.data, self.options.missing
+        if isinstance(data.source, DeviceSource):
+            with data.devices.computing(self.dtype):
+                rows = data.source.rows(self.dtype, data.devices)
+                return to_host(call(e_step, True, model, *rows, moments=moments, missing=missing))
 
         def of_blocks() -> Iterator[Accumulator]:
             blocks = even_blocks(

@@ -91,6 +91,12 @@ class Devices:
         if len(failed := np.flatnonzero(self.gather(np.array([False])))):
             raise ValueError(f"process {failed[0]} could not use its rows; see the error that it raised")
 
+    def share(self, array: Any) -> jax.Array:
+        """An array of rows, shared evenly among the mesh's devices. Without a mesh it stays where it is."""
+        if self.mesh is None:
+            return array if isinstance(array, jax.Array) else jax.device_put(array)
+        return jax.device_put(array, NamedSharding(self.mesh, PartitionSpec(AXIS)))
+
     def place(self, shards: list[np.ndarray]) -> jax.Array:
         """One array from a (members, rows, ...) shard for each local device."""
         if self.mesh is None:

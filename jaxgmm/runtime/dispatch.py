@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from jaxgmm.runtime import platforms
 from jaxgmm.runtime.arrays import ON_HOST, is_traced
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.platforms import is_forked, refuse_if_forked
@@ -36,9 +37,12 @@ def to_host(tree: Any) -> Any:
 
 
 def to_device(tree: Any) -> Any:
-    """Arrays for the caller. They stay in NumPy where JAX would narrow them, or hang."""
-    narrowed = not jax.enable_x64.value and any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree))
-    return jax.tree.map(_read_only, tree) if is_forked() or narrowed else jax.device_put(tree)
+    """Arrays for the caller. They stay in NumPy where JAX would narrow them or hang, and float64 avoids a TPU."""
+    is_wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree))
+    if is_forked() or (is_wide and not jax.enable_x64.value):
+        return jax.tree.map(_read_only, tree)
+    lacks_float64 = is_wide and platforms.platform() == "tpu"
+    return jax.device_put(tree, jax.local_devices(backend="cpu")[0] if lacks_float64 else None)
 
 
 def _read_only(array: Any) -> np.ndarray:

@@ -9,6 +9,8 @@ import pytest
 from reference import clusters, random_model
 
 import jaxgmm
+from jaxgmm.data import device
+from jaxgmm.fitting import initialisation, problem
 from jaxgmm.fitting.execution import programs, routes
 from jaxgmm.runtime import arrays, dispatch, native, platforms
 from jaxgmm.runtime.devices import Devices
@@ -112,3 +114,80 @@ def test_small_jobs_compile_nothing_beside_an_accelerator(on_a_tpu, compilations
     jaxgmm.predict(model, jaxgmm.sample(0, model, 10))
     jaxgmm.covariances(model)
     assert compilations == []
+
+
+@pytest.fixture
+def kept_off_the_host(monkeypatch):
+    """Device arrays of any size count as large. Gives the sizes of those that are read on the host."""
+    monkeypatch.setattr(device, "MOST_EAGER_NUMBERS", 0)
+    sizes, asarray, array = [], np.asarray, np.array
+
+    def noting(convert):
+        def converted(value, *arguments, **options):
+            if isinstance(value, jax.Array):
+                sizes.append(value.size)
+            return convert(value, *arguments, **options)
+
+        return converted
+
+    monkeypatch.setattr(np, "asarray", noting(asarray))
+    monkeypatch.setattr(np, "array", noting(array))
+    return sizes
+
+
+def awkward_table(rows=60_000):
+    """With a constant column, a rare flag and a rare cluster, in rows of which some have no weight."""
+    random = np.random.default_rng(0)
+    x = np.c_[clusters(rows=rows, spread=6), np.ones(rows), np.arange(rows) % 9000 == 8999].astype(np.float32)
+    x[-40:, :3] += 80
+    return x, np.float32(random.integers(3, size=rows))
+
+
+def assert_same_fit(found, expected):
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, abs=1e-4)
+    assert (found.total_weight, found.redundant.tolist()) == (
+        expected.total_weight,
+        expected.redundant.tolist(),
+    )
+    np.testing.assert_allclose(found.floor, expected.floor, rtol=1e-3)
+    np.testing.assert_allclose(np.sort(found.model.weights), np.sort(expected.model.weights), rtol=1e-2)
+
+
+@pytest.mark.parametrize("missing", [False, True])
+def test_a_device_array_is_fitted_where_it_lies(on_a_tpu, kept_off_the_host, missing):
+    x, weights = awkward_table()
+    x[::7, 0] = np.nan if missing else x[::7, 0]
+    found = jaxgmm.fit(jax.device_put(x), 4, weights=weights, missing=missing)
+    assert 0 < max(kept_off_the_host) <= len(x)
+    assert_same_fit(found, jaxgmm.fit(x, 4, weights=weights, missing=missing, compiled=False))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_so_is_a_sharded_one(kept_off_the_host, kind):
+    (x, weights), mesh = awkward_table(), jax.make_mesh((4,), ("d",), (kind,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        found = jaxgmm.fit(jax.device_put(x, jax.P("d")), 4, covariance="full", weights=weights)
+    assert 0 < max(kept_off_the_host) <= len(x)
+    assert_same_fit(found, jaxgmm.fit(x, 4, covariance="full", weights=weights))
+
+
+def test_a_bad_value_on_a_device_is_named(on_a_tpu, kept_off_the_host):
+    for value, message in [(np.nan, "NaN in row 7, column 1"), (np.inf, "infinite value in row 7, column 1")]:
+        x = clusters()
+        x[7, 1] = value
+        with pytest.raises(ValueError, match=message):
+            jaxgmm.fit(jax.device_put(x), 3, weights=np.arange(len(x)) != 7)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_a_device_array_beyond_the_squares_of_float32(on_a_tpu, kept_off_the_host, scale):
+    x = clusters() * np.float32(scale)
+    assert_same_fit(jaxgmm.fit(jax.device_put(x), 3), jaxgmm.fit(x, 3))
+
+
+def test_seeding_and_sampling_on_a_device_give_the_host_s_initial_model(on_a_tpu, monkeypatch):
+    x = clusters(rows=20_000, spread=6)
+    expected = jaxgmm.fit(x, 3, max_steps=0)
+    for module in (initialisation, problem, routes):
+        monkeypatch.setattr(module, "COMPILING_A_FIT" if module is routes else "COMPILING_A_PASS", 0)
+    assert_same_fit(jaxgmm.fit(x, 3, max_steps=0), expected)

@@ -58,6 +58,7 @@ def initial_model(
     method: str,
     covariance: str,
     cached: Cache = _uncached,
+    seeding: kmeans.Seeding = kmeans.greedy_kmeans_pp,
 ) -> GMM:
     """A model to begin EM with.
 
@@ -71,6 +72,7 @@ def initial_model(
         method: "k-means++" or "lbg".
         covariance: the model's family.
         cached: may keep intermediate results, which serve other families too.
+        seeding: k-means++, wherever it is to run.
     """
     rows = cached("rows", lambda: Rows.of(x, weights, resolutions, k))
     family = _comparison_family(covariance)
@@ -80,7 +82,7 @@ def initial_model(
             return rows.clusters(namespace(x).zeros(len(x), np.int32))
         if method == "lbg":
             return rows.clusters(cached("lbg", lambda: _lbg_partition(key, rows)))
-        partitions = cached("partitions", lambda: _kmeans_partitions(key, rows, resolutions, budget))
+        partitions = cached("partitions", lambda: _kmeans_partitions(key, rows, resolutions, budget, seeding))
         return refinement.best_clusters(rows, partitions, family)
 
     return rows.mixture(cached(family.name, clusters), covariance)
@@ -94,11 +96,13 @@ def from_labels(
     return rows.mixture(rows.clusters(labels), covariance)
 
 
-def pilot_model(key: Any, x: Array, weights: Array, resolutions: Array, k: int) -> GMM:
+def pilot_model(
+    key: Any, x: Array, weights: Array, resolutions: Array, k: int, seeding: kmeans.Seeding
+) -> GMM:
     """A rough diagonal model, from k-means++ seeds alone."""
     rows = Rows.of(x, weights, resolutions, k)
     z = scalings.by_range(rows.x - rows.means[None], resolutions)
-    seeds = kmeans.greedy_kmeans_pp(kmeans.seeding_draws(key, (), k), z, rows.weights)
+    seeds = seeding(kmeans.seeding_draws(key, (), k), z, rows.weights)
     return rows.mixture(rows.clusters(kmeans.nearest(z[seeds], z)), "diag")
 
 
@@ -115,8 +119,10 @@ def _lbg_partition(key: Any, rows: Rows) -> Array:
     return kmeans.nearest(kmeans.lbg(key, z, rows.weights, rows.k), z)
 
 
-def _kmeans_partitions(key: Any, rows: Rows, resolutions: Array, budget: Budget) -> Array:
+def _kmeans_partitions(
+    key: Any, rows: Rows, resolutions: Array, budget: Budget, seeding: kmeans.Seeding
+) -> Array:
     """(3, N) for each scaling, the labels from its run of k-means with the least distortion."""
     scaled = scalings.all_three(rows.x, rows.weights, rows.means, rows.variances, resolutions)
     draws = kmeans.seeding_draws(key, (len(scaled), 1 if rows.k > MANY_CLUSTERS else max(RUNS)), rows.k)
-    return arrays.map(kmeans.nearest, kmeans.kmeans(draws, scaled, rows.weights, *budget), scaled)
+    return arrays.map(kmeans.nearest, kmeans.kmeans(draws, scaled, rows.weights, *budget, seeding), scaled)

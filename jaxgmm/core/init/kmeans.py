@@ -19,6 +19,7 @@ from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespa
 from jaxgmm.runtime.blocks import Blocks
 
 T = TypeVar("T")
+Seeding = Callable[[Array, Array, Array], Array]  # `greedy_kmeans_pp`, wherever it is to run
 
 LBG_STEPS = 10
 # k-means ends when a step removes less than this fraction of the distortion. With 0.01, the adjusted Rand
@@ -35,9 +36,14 @@ DRAW_GROUP = 64
 EXPANDED_LIMIT = 1e-4
 
 
+def seeding_trials(k: int) -> int:
+    """How many rows are tried for each seed."""
+    return 2 + int(math.log(k))
+
+
 def seeding_draws(key: Array, runs: tuple[int, ...], k: int) -> Array:
     """The numbers that ``greedy_kmeans_pp`` consumes, with leading axes for several runs."""
-    return random.uniform(key, (*runs, k, 2 + int(math.log(k))))
+    return random.uniform(key, (*runs, k, seeding_trials(k)))
 
 
 def _draw(masses: Array, draws: Array) -> Array:
@@ -64,20 +70,18 @@ def greedy_kmeans_pp(draws: Array, z: Array, weights: Array) -> Array:
     """
 
     def portable(draws: Array, z: Array, weights: Array, blocks: Blocks) -> Array:
-        return _for_each_run(_portable_kmeans_pp, draws, z, weights)
+        return for_each_run(_portable_kmeans_pp, draws, z, weights)
 
     return native.or_else(native.seed_rows, portable, draws, z, weights)
 
 
-def _for_each_run(function: Callable[[Any, Array, Array], T], runs: Any, z: Array, weights: Array) -> T:
+def for_each_run(function: Callable[[Any, Array, Array], T], runs: Any, z: Array, weights: Array) -> T:
     """``function(run, z, weights)`` over any leading axes, which broadcast as they do in the kernel."""
     if z.ndim == 2:
         return function(runs, z, weights)
 
     def one(run: Any, index: Array) -> T:
-        return _for_each_run(
-            function, run, *(array[index if len(array) > 1 else 0] for array in (z, weights))
-        )
+        return for_each_run(function, run, *(array[index if len(array) > 1 else 0] for array in (z, weights)))
 
     return arrays.map(one, runs, namespace(z).arange(len(jax.tree.leaves(runs)[0])))
 
@@ -118,7 +122,7 @@ def _lloyd_step(model: GMM, z: Array, weights: Array) -> tuple[Array, Array, Arr
     """The clusters' means, their (K, D) mean squares about the old centres, and their weights."""
 
     def portable(model: GMM, z: Array, weights: Array, blocks: Blocks) -> Accumulator:
-        return _for_each_run(
+        return for_each_run(
             partial(accumulate_in_blocks, moments="diagonal", blocks=blocks), model, z, weights
         )
 
@@ -137,7 +141,7 @@ class _LloydState(NamedTuple):
     steps: Array
 
 
-def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any) -> Array:
+def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any, seeding: Seeding) -> Array:
     """Lloyd's algorithm from greedy seeds, for several runs side by side on each of several scalings.
 
     Args:
@@ -146,6 +150,7 @@ def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any) -
         weights: (N,) of the rows.
         runs: (S,) how many of the R runs to make.
         most_steps: for each run.
+        seeding: chooses the seeds.
 
     Returns:
         (S, K, D) for each scaling, the centres of its run with the least distortion.
@@ -174,7 +179,7 @@ def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any) -
 
     scalings = xp.arange(len(z))
     wanted = xp.arange(draws.shape[1])[None] < runs[:, None]
-    chosen = greedy_kmeans_pp(draws, z[:, None], xp.where(wanted[..., None], weights[None, None], 0))
+    chosen = seeding(draws, z[:, None], xp.where(wanted[..., None], weights[None, None], 0))
     seeds = z[scalings[:, None, None], chosen]
     zeros = xp.zeros_like(z, shape=draws.shape[:2])
     first = _LloydState(seeds, zeros + HARD, zeros + np.inf, wanted, steps=xp.zeros((), np.int32))

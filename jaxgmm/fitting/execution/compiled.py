@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.padding import pad, padded_length
 from jaxgmm.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution import programs
@@ -52,20 +53,28 @@ def _member(tree: Any, index: tuple[int, ...]) -> Any:
 
 
 class Resident(Compiled):
-    """Each problem's rows are copied to the devices once."""
+    """Each problem's rows are copied to the devices once, unless they lie there already."""
 
     def __init__(self, batch: list[Initialised]) -> None:
         super().__init__(batch)
         problems = [fit.problem for fit in batch]
+        source = self.problem.data.source
+        if isinstance(source, DeviceSource):
+            self.x, self.weights = source.rows(self.problem.dtype, self.devices)
+        else:
+            self.x, self.weights = self._copied(problems)
+        # Processes must agree on the number of passes, so this may not depend on what each has installed.
+        self.passes = 4 if self.devices.is_shared else CHUNK_SECONDS / sum(map(fit_pass_seconds, problems))
+
+    def _copied(self, problems: list[Problem]) -> list[jax.Array]:
+        """The rows and the weights of all the problems, padded to one length on each device."""
         length = self.problem.length if self.devices.mesh is None else padded_length(self.most_rows)
         count = len(self.devices.local)
         shards = [[_shard(problem, index, count, length) for problem in problems] for index in range(count)]
-        self.x, self.weights = (
+        return [
             self.devices.place([_stacked([member[part] for member in shard]) for shard in shards])
             for part in (0, 1)
-        )
-        # Processes must agree on the number of passes, so this may not depend on what each has installed.
-        self.passes = 4 if self.devices.is_shared else CHUNK_SECONDS / sum(map(fit_pass_seconds, problems))
+        ]
 
     def advance(self) -> list[Run]:
         passes, began = min(max(1, int(self.passes)), MOST_PASSES), time.perf_counter()

@@ -76,7 +76,8 @@ def begin(keys: Array, starts: GMM, settings: Settings, *, layout: Layout) -> Lo
 def advance(
     fits: LoopState, x: Array, weights: Array, passes: Any, *, layout: Layout
 ) -> tuple[LoopState, Array]:
-    """Several passes over rows in memory, and their likelihoods."""
+    """Several passes over rows in memory, and their likelihoods. A lone member's rows need no axis for it."""
+    x, weights = (x, weights) if x.ndim == 3 else (x[None], weights[None])
 
     def for_fit(fit: LoopState, rows: tuple[Array, Array], passes: Array) -> tuple[LoopState, Array]:
         return layout.loop.run(fit, *rows, passes, MOST_PASSES)

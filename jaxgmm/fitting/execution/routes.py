@@ -7,6 +7,7 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from jaxgmm.core.families import FAMILIES
+from jaxgmm.data.device import DeviceSource
 from jaxgmm.protocols import name_of, runs_eagerly
 from jaxgmm.runtime import native
 from jaxgmm.runtime.platforms import is_forked
@@ -34,6 +35,7 @@ def fit_pass_seconds(problem: "Problem", fused: bool = True) -> float:
 def routed(problems: Sequence["Problem"], needs_devices: bool = False) -> list["Problem"]:
     """Problems that would share their programs, each with the route that suits them all."""
     options = problems[0].options
+    needs_devices |= isinstance(problems[0].data.source, DeviceSource)
     must_compile = needs_devices or not runs_eagerly(options.trainer)
     if options.compiled is None:
         is_large = _eager_overhead(problems) > COMPILING_A_FIT
