@@ -4,7 +4,7 @@ KERNEL := jaxgmm/core/kernel
 KERNEL_SOURCES := $(wildcard $(KERNEL)/*.h $(KERNEL)/*.cc)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 
-.PHONY: demo test lint docs bench test-neon test-wide
+.PHONY: demo test lint docs bench check-gpu test-neon test-wide
 
 demo: $(VENV)/installed
 	$(VENV)/bin/jaxgmm evaluate
@@ -27,6 +27,18 @@ ONLY ?= steps predictions compiled
 bench: $(VENV)/installed-dev
 	mkdir -p build
 	$(VENV)/bin/python benchmarks/speed.py run --json build/bench.json $(ONLY:%=--only %) $(FRAMES:%=--frames %)
+
+# Compiles for an H100 without one. The compiler, for Linux, takes about 700 MB of build/cuda.
+check-gpu: build/cuda/installed
+	JAX_PLATFORMS=cpu PYTHONPATH=build/cuda \
+	XLA_FLAGS="--xla_gpu_cuda_data_dir=build/cuda/nvidia/cu13 --xla_gpu_autotune_level=0" \
+	$(VENV)/bin/python scripts/check_gpu.py $(OPTIONS)
+
+build/cuda/installed: JAXLIB = $(shell $(VENV)/bin/python -c "import jaxlib; print(jaxlib.__version__)")
+build/cuda/installed: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target build/cuda \
+	  jax-cuda13-plugin==$(JAXLIB) jax-cuda13-pjrt==$(JAXLIB) "nvidia-cuda-nvcc==13.*" "nvidia-nvvm==13.*"
+	touch $@
 
 # These test builds of the kernel that this Python cannot load. The first needs Debian's g++-aarch64-linux-gnu
 # and qemu-user. The second has AVX-512's width and blocks, in ordinary instructions and under the sanitisers.

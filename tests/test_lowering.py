@@ -1,5 +1,6 @@
 """Every program can be built for a GPU and a TPU, with no float64 and no reduced-precision product."""
 
+import re
 from functools import partial
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 from reference import FAMILIES, TRAINERS, random_model
 
 import jaxgmm
+from jaxgmm.runtime.blocks import for_platform
 
 X = jax.ShapeDtypeStruct((200_000, 8), np.float32)  # enough rows for every parameterisation of the pass
 
@@ -62,3 +64,15 @@ def test_trainers(name, options, family):
 def test_scorers(name):
     model = random_model("common-axes", k=32, columns=8)
     assert_portable(lambda model, x: jaxgmm.score([model] * 5, x, name, background=model), model, X)
+
+
+def test_blocks_follow_the_platform_that_a_pass_is_lowered_for():
+    def loops(platform):
+        def total(x):
+            return for_platform(lambda blocks: blocks.sum(lambda x, w: w @ x, x, x[:, 0], width=8), x)
+
+        text = jax.export.export(jax.jit(total), platforms=[platform])(X).mlir_module()
+        return set(re.findall(r"dynamic_slice.*-> tensor<(\d+)x8xf32>", text)), text.count("stablehlo.case")
+
+    (on_cpu, cpu_branches), (on_gpu, gpu_branches) = loops("cpu"), loops("cuda")
+    assert (on_cpu, on_gpu) == ({"8000"}, {"100032"}) and gpu_branches == cpu_branches - 1

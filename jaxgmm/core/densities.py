@@ -13,7 +13,7 @@ from jaxgmm.core import missing as missing_values
 from jaxgmm.core.e_step import kernel_or_portable
 from jaxgmm.core.geometry import inverse_axes
 from jaxgmm.core.model import GMM
-from jaxgmm.core.parameterisations import Parameterisation, model_centre, normalise, with_cheapest
+from jaxgmm.core.parameterisations import Direct, Parameterisation, model_centre, normalise, with_cheapest
 from jaxgmm.runtime import random
 from jaxgmm.runtime.arrays import grouped_matmul, matmul, namespace
 from jaxgmm.runtime.blocks import Blocks
@@ -115,6 +115,18 @@ def predict(model: GMM, x: Any, *, missing: bool = False) -> Array:
         return likeliest.astype(log_joint.dtype)  # as the kernel gives them
 
     return _for_each_row(Job.LABELS, labels, model, x, missing).astype(np.int32)
+
+
+def log_prob_for_one_use(model: GMM, x: Array) -> Array:
+    """``log_prob`` by direct differences alone. On a GPU it runs more slowly, but compiles sooner."""
+
+    def portable(model: GMM, x: Array, blocks: Blocks) -> Array:
+        direct = Direct(model, model_centre(model), None)
+        return blocks.map(lambda rows: normalise(direct.log_joint(rows.T)[0])[2], x, direct.width)
+
+    return map_shards(
+        partial(kernel_or_portable, partial(kernel.for_each_row, Job.DENSITIES), portable), model, x
+    )
 
 
 def conditional_means(model: GMM, x: Array, *, missing: bool) -> Array:

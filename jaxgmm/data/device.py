@@ -18,15 +18,25 @@ from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import MOST_EAGER_NUMBERS
 from jaxgmm.runtime.platforms import is_forked
+from jaxgmm.runtime.routes import COMPILING_A_PASS, pass_seconds
 
 
-def devices_holding(x: Any, devices: Devices) -> Devices | None:
-    """Those on which a large JAX array can be fitted as it lies; None if the host should read it."""
-    if not isinstance(x, Array) or is_forked() or devices.is_shared or not x.is_fully_addressable:
+def devices_holding(x: Any, devices: Devices, k: int) -> Devices | None:
+    """Those on which a large array is to be checked and fitted whole; None if the host should read it.
+
+    That is a JAX array on an accelerator or a mesh. A float32 NumPy array goes there too if one pass on the
+    host would take longer than compiling.
+    """
+    is_whole = type(x) is np.ndarray or (isinstance(x, Array) and x.is_fully_addressable)
+    if not is_whole or x.ndim != 2 or x.size <= MOST_EAGER_NUMBERS or is_forked() or devices.is_shared:
         return None
-    if x.ndim != 2 or x.size <= MOST_EAGER_NUMBERS or x.dtype not in (np.float32, np.float64):
+    if x.dtype not in (np.float32, np.float64):
         return None
-    if devices.mesh is None and x.sharding.num_devices > 1:
+    if isinstance(x, np.ndarray):
+        is_long = pass_seconds(len(x), k, x.shape[1], products=False) > COMPILING_A_PASS
+        if x.dtype != np.float32 or not is_long or devices.platform == "cpu":
+            return None
+    elif devices.mesh is None and x.sharding.num_devices > 1:
         devices = Devices.of(getattr(x.sharding, "mesh", None))
     if devices.mesh is None:
         return None if devices.platform == "cpu" else devices

@@ -98,7 +98,7 @@ def fit(
         missing=missing,
     )
     devices = Devices.of(mesh)
-    if compiled is not False and (holding := devices_holding(x, devices)):
+    if compiled is not False and (holding := devices_holding(x, devices, options.k)):
         with jax.set_mesh(None), holding.computing(x.dtype):
             return _fit(options, DeviceSource.of(x, weights, missing, holding), holding, progress)
     streamed = devices.gather(np.array([isinstance(x, np.memmap) and x.nbytes > LARGEST_LOADED_MAP])).any()

@@ -37,7 +37,7 @@ def to_host(tree: Any) -> Any:
 
 
 def to_device(tree: Any) -> Any:
-    """Arrays for the caller. They stay in NumPy where JAX would narrow them or hang, and float64 avoids a TPU."""
+    """Arrays for the caller: NumPy's where JAX would narrow them or hang. Float64 stays off a TPU."""
     is_wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree))
     if is_forked() or (is_wide and not jax.enable_x64.value):
         return jax.tree.map(_read_only, tree)

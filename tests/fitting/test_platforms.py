@@ -171,6 +171,20 @@ def test_so_is_a_sharded_one(kept_off_the_host, kind):
     assert_same_fit(found, jaxgmm.fit(x, 4, covariance="full", weights=weights))
 
 
+def test_a_long_job_s_numpy_array_goes_to_the_device_first(on_a_tpu, kept_off_the_host, monkeypatch):
+    monkeypatch.setattr(device, "COMPILING_A_PASS", 0)
+    x = clusters()
+    assert device.devices_holding(x, Devices(), 3) and not device.devices_holding(np.float64(x), Devices(), 3)
+    assert_same_fit(jaxgmm.fit(x, 3), jaxgmm.fit(x, 3, compiled=False))
+
+
+def test_float64_results_stay_off_a_tpu(on_a_tpu):
+    with jax.enable_x64(True):
+        model = jaxgmm.fit(clusters(dtype=np.float64), 3).model
+        for array in (model.means, jaxgmm.covariances(model), jaxgmm.log_prob(model, clusters())):
+            assert array.dtype == np.float64 and on_a_tpu not in array.devices()
+
+
 def test_a_bad_value_on_a_device_is_named(on_a_tpu, kept_off_the_host):
     for value, message in [(np.nan, "NaN in row 7, column 1"), (np.inf, "infinite value in row 7, column 1")]:
         x = clusters()
