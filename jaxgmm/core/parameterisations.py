@@ -7,6 +7,8 @@ expanded:  multiply the square out, so that a block costs two matrix products. T
            component lies many standard deviations from the centre of the data.
 mixed:     take a few such components directly, and the others expanded.
 
+In place of the last, sums over the rows try ``shortlist.py`` where components have no axes of their own.
+
 Blocks are transposed on arrival, since rows on the last axis vectorise best.
 """
 
