@@ -5,8 +5,9 @@ result. Traced input goes straight through, so the functions stay pure under ``j
 """
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Protocol, TypeVar
 
 import jax
@@ -19,15 +20,18 @@ from jaxgmm.core.model import GMM
 from jaxgmm.core.population import stack
 from jaxgmm.core.statistics import Stats
 from jaxgmm.data.frames import Frame, collected
-from jaxgmm.data.rows import Rows, like, rows_for
+from jaxgmm.data.rows import Rows, flattened, like, rows_for
 from jaxgmm.data.tables import read_table
 from jaxgmm.data.validation import as_count, as_flag, as_key_words, as_numbers, check_model
+from jaxgmm.runtime import routes
 from jaxgmm.runtime.arrays import is_traced
-from jaxgmm.runtime.dispatch import call, keeps_float64
+from jaxgmm.runtime.dispatch import call, keeps_float64, to_host
 from jaxgmm.runtime.routes import compiles_scoring
 
 R = TypeVar("R")
 Models = GMM | Sequence[GMM]
+
+SECONDS_A_NORMAL_TAIL = 1e-7  # eagerly, in the units of runtime/routes.py
 
 
 class RowFunction(Protocol):
@@ -45,34 +49,50 @@ def public(function: Callable[..., Any]) -> Callable[[Callable[..., R]], Callabl
 
 
 def per_row(function: Callable[..., Array], is_valid: Callable[[Any], Any] | None = None) -> RowFunction:
-    """For a function with a result for each row.
+    """For a function with a result for each of (N, D) rows, which is made to take (..., D).
 
     ``is_valid`` tells a bad row by its result. The rows are then searched only once there is a fault.
     """
 
     @public(function)
     def checked(model: Models, x: Any, *, missing: bool = False) -> Array:
-        models, x = as_models(model), collected(x)
-        missing = as_flag(missing, "missing")
+        models, missing = as_models(model), as_flag(missing, "missing")
         host = check_model(models)
-        check_first = missing or is_valid is None
-        rows = rows_for(models, x, None, may_be_empty=True, checked=check_first, missing=missing)
+        x, batch_shape = flattened(models, collected(x))
+        read = partial(rows_for, models, x, None, may_be_empty=True, missing=missing, batch_shape=batch_shape)
+        rows = read(checked=missing or is_valid is None)
+        count, stack_shape = rows.x.shape[0], models.means.shape[:-2]
 
-        compiles, ready, padded, _ = _routed(models, host, rows, missing)
-        values = call(function, compiles, ready, padded, missing=missing)
-        traced = is_traced(values)
-        if len(padded) != len(rows.x):
-            unpadded = (slice(None),) * (models.weights.ndim - 1) + (slice(len(rows.x)),)
+        values: Any
+        if isinstance(count, int):
+            compiles, ready, padded, _ = _routed(models, host, rows, missing)
+            values = call(function, compiles, ready, padded, missing=missing)
+        else:
+            padded, values = rows.x, _row_by_row(partial(function, missing=missing), models, rows.x)
+        traced = isinstance(values, jax.core.Tracer)
+        if padded.shape[0] != count:
+            unpadded = (slice(None),) * len(stack_shape) + (slice(count),)
             values = values[unpadded] if traced else np.asarray(values)[unpadded]
 
         if traced:  # the results cannot be checked, but the rows may be concrete
-            rows_for(models, x, None, may_be_empty=True, missing=missing)
+            read()
         elif is_valid is not None and not is_valid(np.asarray(values)).all():
-            rows_for(models, x, None, missing=missing)
+            read()
             finite(np.nan, models)
+        if batch_shape is not None:
+            shape = stack_shape + batch_shape + values.shape[len(stack_shape) + 1 :]
+            values = (values if traced else np.asarray(values)).reshape(shape)
         return like(models, values, x)
 
     return checked
+
+
+def _row_by_row(function: Callable[[GMM, Array], Array], model: GMM, x: Array) -> Array:
+    """For the symbolic number of rows of ``jax.export``, by which the core could not choose its blocks."""
+    model = jax.tree.map(jnp.asarray, model)
+    row_axis = model.means.ndim - 2
+    values = jax.vmap(lambda row: function(model, row[None]), out_axes=row_axis)(x)
+    return values.squeeze(row_axis + 1)
 
 
 def over_rows(function: Callable[..., R], may_be_empty: bool) -> Callable[..., R]:
@@ -87,6 +107,11 @@ def over_rows(function: Callable[..., R], may_be_empty: bool) -> Callable[..., R
         missing = as_flag(options.pop("missing", False), "missing")
         host = check_model(models, model_name)
         rows = rows_for(models, x, options.pop("weights", None), may_be_empty=may_be_empty, missing=missing)
+        if not isinstance(rows.x.shape[0], int):
+            raise ValueError(
+                f"{function.__name__} needs a fixed number of rows in x, not a symbolic one; "
+                "pad x with rows of zero weight, or sum log_prob"
+            )
 
         result = call(function, *_routed(models, host, rows, missing), missing=missing, **options)
         if isinstance(result, Stats):
@@ -98,15 +123,17 @@ def over_rows(function: Callable[..., R], may_be_empty: bool) -> Callable[..., R
 
 
 def sampling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that draws ``n`` rows."""
+    """For a function that draws ``n`` rows, or rows in that shape."""
 
     @public(function)
-    def checked(key: Any, model: GMM, n: int, *, labels: bool = False) -> Any:
-        host = check_model(model, single=True)
-        words, n = as_key_words(key), as_count(n, "n", 0)
-        compiles = host is None or is_traced(words) or compiles_scoring(host, n, fused=False)
-        ready = unnamed(model) if compiles else host
-        return like(model, call(function, compiles, words, ready, n=n, labels=bool(labels)))
+    def checked(key: Any, model: Models, n: int | Sequence[int], *, labels: bool = False) -> Any:
+        models = as_models(model)
+        host = check_model(models)
+        words = as_key_words(key)
+        shape = tuple(as_count(size, "n", 0) for size in (n if isinstance(n, list | tuple) else [n]))
+        compiles = host is None or is_traced(words) or compiles_scoring(host, math.prod(shape), fused=False)
+        ready = unnamed(models) if compiles else host
+        return like(models, call(function, compiles, words, ready, n=shape, labels=bool(labels)))
 
     return checked
 
@@ -130,6 +157,15 @@ def of_columns(function: Callable[..., GMM]) -> Callable[..., GMM]:
         return like(model, result.astype(model.dtype))
 
     return checked
+
+
+def elementwise(function: Callable[..., Array], passes: int, model: GMM, *arrays: Any) -> Array:
+    """For a function that evaluates a checked model's CDF so many times on each number of the arrays."""
+    seconds = SECONDS_A_NORMAL_TAIL * passes * math.prod(model.means.shape)
+    if is_traced((model, arrays)) or routes.compiles(seconds * arrays[0].size > routes.COMPILING_A_PASS):
+        return like(model, call(function, True, unnamed(model), *arrays))
+    wide = to_host(model).astype(np.float64)
+    return like(model, np.asarray(call(function, False, wide, *arrays), model.dtype))
 
 
 def _routed(model: GMM, host: GMM | None, rows: Rows, missing: bool) -> tuple[bool, GMM, Any, Any]:

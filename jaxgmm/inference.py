@@ -6,10 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxgmm import boundary
 from jaxgmm.boundary import Models, as_models
-from jaxgmm.core import conditioning, densities, population, projection
+from jaxgmm.core import conditioning, densities, distribution, population, projection, sampling, univariate
+from jaxgmm.core.columns import in_order, unnamed
 from jaxgmm.core.e_step import e_step as unchecked_e_step
 from jaxgmm.core.families import family_named
 from jaxgmm.core.families.base import redundant_axes
@@ -18,10 +20,11 @@ from jaxgmm.core.model import GMM
 from jaxgmm.data import validation
 from jaxgmm.data.frames import Frame, collected, filled_cells
 from jaxgmm.data.redundancy import Redundancy
-from jaxgmm.data.rows import like, rows_for
+from jaxgmm.data.rows import flattened, like, rows_for
 from jaxgmm.data.tables import frame_columns, read_table
-from jaxgmm.runtime.arrays import is_traced
-from jaxgmm.runtime.dispatch import keeps_float64
+from jaxgmm.runtime.arrays import is_traced, namespace
+from jaxgmm.runtime.dispatch import call, keeps_float64, to_host
+from jaxgmm.runtime.routes import compiles_scoring
 
 log_prob = boundary.per_row(densities.log_prob, np.isfinite)
 component_log_probs = boundary.per_row(densities.component_log_probs)
@@ -29,7 +32,7 @@ responsibilities = boundary.per_row(densities.responsibilities, lambda values: n
 predict = boundary.per_row(densities.predict, lambda labels: labels >= 0)
 e_step = boundary.over_rows(unchecked_e_step, may_be_empty=True)
 evaluate_population = boundary.over_rows(population.evaluate_population, may_be_empty=False)
-sample = boundary.sampling(densities.sample)
+sample = boundary.sampling(sampling.sample)
 marginal = boundary.of_columns(conditioning.marginal)
 condition = boundary.of_columns(conditioning.condition)
 _conditional_means = boundary.per_row(densities.conditional_means, np.isfinite)
@@ -65,6 +68,8 @@ def impute(model: GMM, x: Any) -> Any:
     """
     validation.check_model(model, single=True)
     x = collected(x)
+    if flattened(model, x)[1] is not None:
+        raise ValueError(f"x must have shape (rows, columns); got {np.shape(x)}. For one row, pass x[None]")
     expected = _conditional_means(model, x, missing=True)
     if is_traced(expected):
         traced = jnp.asarray(rows_for(model, x, None, may_be_empty=True, missing=True).x, model.dtype)
@@ -91,6 +96,89 @@ def project(model: GMM, *, covariance: str) -> GMM:
     constants = Redundancy.of_model(host, redundant[is_constant])
     nearest = constants.restored(projection.project(constants.removed(host), covariance=covariance))
     return like(model, nearest.replace(columns=model.columns))
+
+
+@boundary.public(distribution.moments)
+def moments(model: Models) -> tuple[Array, Array]:
+    models = as_models(model)
+    validation.check_model(models)
+    return distribution.moments(unnamed(models))
+
+
+@boundary.public(distribution.kl_divergence)
+def kl_divergence(key: Any, model: Models, other: Models, n: int = distribution.KL_ROWS) -> Array:
+    model, other = as_models(model), as_models(other)
+    validation.check_model(model)
+    validation.check_model(other, "other")
+    if other.num_dimensions != model.num_dimensions:
+        raise ValueError(f"other has {other.num_dimensions} columns, but model has {model.num_dimensions}")
+    if model.is_stack and other.is_stack and len(model.means) != len(other.means):
+        raise ValueError(f"other is a stack of {len(other.means)}, but model is one of {len(model.means)}")
+    words, n = validation.as_key_words(key), validation.as_count(n, "n")
+
+    traced = is_traced((words, model, other))
+    compiles = traced or compiles_scoring(model, n) or compiles_scoring(other, n)
+    dtype = np.result_type(model.dtype, other.dtype)
+    first, second = (own if traced else to_host(own) for own in (model, other))
+    pair = [unnamed(own).astype(dtype) for own in (first, in_order(second, model.columns, "other"))]
+    return like(model, call(distribution.kl_divergence, compiles, words, *pair, n=n))
+
+
+@boundary.public(univariate.cdf)
+def cdf(model: Models, values: Any) -> Array:
+    models = _of_one_column(model)
+    reals = _as_reals(values, "values", -math.inf, math.inf)
+    return like(models, boundary.elementwise(univariate.cdf, 1, models, reals), Frame.of(values))
+
+
+@keeps_float64
+def quantile(model: Models, levels: Any) -> Array:
+    r"""The inverse of :func:`cdf`, for a model of one column.
+
+    It is found by bisection in the nearer tail. Its derivatives by the level p and the model's parameters
+    :math:`\theta` follow from the implicit function theorem: with the CDF F and the density f,
+
+    .. math:: \frac{\partial q}{\partial p} = \frac{1}{f(q)}, \quad
+        \frac{\partial q}{\partial \theta} = -\frac{1}{f(q)} \frac{\partial F}{\partial \theta}(q).
+
+    Args:
+        model: one model, or a stack or list of S; the result then has a leading axis of S. :func:`marginal`
+            gives a model of one column.
+        levels: probabilities, of any shape. One outside [0, 1] is an error, or under ``jit`` gives NaN.
+
+    Returns:
+        The quantiles, in the shape of ``levels``. Those of 0 and 1 are infinite.
+
+    Example:
+        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [10.0]], [[1.0], [1.0]])
+        >>> print(jaxgmm.quantile(model, [0.0125, 0.5, 0.75]))
+        [-1.96  5.   10.  ]
+    """
+    models, levels = _of_one_column(model), _as_reals(levels, "levels", 0, 1)
+    # The tail's probability is taken before any narrowing, which would round a level near 1 to 1.
+    upper = levels > 0.5
+    tails = namespace(levels).where(upper, 1 - levels, levels)
+    return boundary.elementwise(univariate.tail_quantile, univariate.USUAL_BISECTIONS, models, tails, upper)
+
+
+def _of_one_column(model: Models) -> GMM:
+    models = as_models(model)
+    validation.check_model(models)
+    if (dims := models.num_dimensions) != 1:
+        raise ValueError(f"model must have one column, not {dims}; use jaxgmm.marginal(model, column)")
+    return models
+
+
+def _as_reals(values: Any, name: str, lowest: float, highest: float) -> Any:
+    """Floats of any shape. Unless they are traced, they are in float64 and within the bounds."""
+    if is_traced(values):
+        return jnp.asarray(values, jnp.result_type(float))
+    array = validation.as_numbers(values, name).astype(np.float64)
+    if not (valid := (array >= lowest) & (array <= highest)).all():
+        index = np.argwhere(~valid)[0].tolist()
+        place = f"{name}{index}" if index else name
+        raise ValueError(f"{name} must lie in [{lowest}, {highest}]; {place} is {array[tuple(index)]}")
+    return array
 
 
 def check_counts_rows(criterion: str, rows: Any) -> None:

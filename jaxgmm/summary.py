@@ -81,8 +81,10 @@ def family_in_words(family: Family) -> str:
 
 def is_describable(model: Any) -> bool:
     """Whether it is one model with numbers in it. JAX also fills pytrees with tracers and placeholders."""
-    leaves = [model.weights, model.means, model.variances, *jax.tree.leaves(model.axes)]
+    leaves = jax.tree.leaves(model)
     if not all(isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves) or is_traced(leaves):
+        return False
+    if len(leaves) != 3 + (model.axes is not None):  # None is a placeholder too
         return False
     shape = model.means.shape
     axes = None if model.axes is None else model.axes.shape

@@ -64,6 +64,7 @@ def reseed(model: GMM) -> GMM:
         >>> jaxgmm.reseed(model).weights.tolist()
         [0.5, 0.5]
     """
+    model = model.replace(weights=model.weights)  # the loop carries weights, not log-weights
     if model.is_stack:
         return cond(
             any_in_batch(model.weights.min() < EMPTY_WEIGHT), lambda: vmap(reseed, model), lambda: model

@@ -24,10 +24,9 @@ def _root(model: GMM, columns: Any) -> Array:
 def _from_root(model: GMM, means: Array, root: Array) -> GMM:
     variances, axes = axes_of_root(root)
     if model.family.one_covariance:
-        return assemble(
-            model.weights, means, variances + model.xp.zeros_like(means), axes[..., 0, :, :], "tied"
-        )
-    return assemble(model.weights, means, variances, axes, "full")
+        variances = variances + model.xp.zeros_like(means)
+        return model.replace(means=means, variances=variances, axes=axes[..., 0, :, :], covariance="tied")
+    return model.replace(means=means, variances=variances, axes=axes, covariance="full")
 
 
 def marginal(model: GMM, columns: Columns) -> GMM:
@@ -52,7 +51,7 @@ def marginal(model: GMM, columns: Columns) -> GMM:
         result = _from_root(model, means, _root(model, kept))
     else:
         family = "diag" if model.family.shape == "V" else model.covariance  # equal volumes do not stay equal
-        result = assemble(model.weights, means, model.variances[..., kept], None, family)
+        result = model.replace(means=means, variances=model.variances[..., kept], covariance=family)
     return result.replace(columns=_names(model, kept))
 
 

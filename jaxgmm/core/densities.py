@@ -1,4 +1,4 @@
-"""Densities, responsibilities and labels, row by row; and drawing rows from a model."""
+"""Densities, responsibilities and labels, row by row."""
 
 import math
 from collections.abc import Callable
@@ -11,11 +11,10 @@ from jax import Array
 from jaxgmm.core import kernel
 from jaxgmm.core import missing as missing_values
 from jaxgmm.core.e_step import kernel_or_portable
-from jaxgmm.core.geometry import inverse_axes
+from jaxgmm.core.geometry import log_weights
 from jaxgmm.core.model import GMM
 from jaxgmm.core.parameterisations import Direct, Parameterisation, model_centre, normalise, with_cheapest
-from jaxgmm.runtime import random
-from jaxgmm.runtime.arrays import grouped_matmul, matmul, namespace
+from jaxgmm.runtime.arrays import namespace
 from jaxgmm.runtime.blocks import Blocks
 from jaxgmm.runtime.native import Job
 from jaxgmm.runtime.shards import map_shards
@@ -30,11 +29,11 @@ def log_prob(model: GMM, x: Any, *, missing: bool = False) -> Array:
 
     Args:
         model: one model, or a stack or list of S; the result then has a leading axis of S.
-        x: (N, D) rows, as an array or a DataFrame.
+        x: (..., D) rows, as an array or a DataFrame. For a model of one column, (N,) is N rows.
         missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
 
     Returns:
-        (N,) log-densities.
+        (...) log-densities.
 
     Example:
         >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
@@ -53,11 +52,11 @@ def component_log_probs(model: GMM, x: Any, *, missing: bool = False) -> Array:
 
     Args:
         model: one model, or a stack or list of S; the result then has a leading axis of S.
-        x: (N, D) rows, as an array or a DataFrame.
+        x: (..., D) rows, as an array or a DataFrame. For a model of one column, (N,) is N rows.
         missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
 
     Returns:
-        (N, K) log joint densities; minus infinity for a component without weight.
+        (..., K) log joint densities; minus infinity for a component without weight.
 
     Example:
         >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
@@ -65,7 +64,7 @@ def component_log_probs(model: GMM, x: Any, *, missing: bool = False) -> Array:
         [[-1.6121 -3.6121]]
     """
     values = _for_each_row(Job.LOG_JOINT, lambda log_joint: log_joint.T, model, x, missing)
-    return model.xp.where(model.weights[..., None, :] == 0, -math.inf, values)
+    return model.xp.where(log_weights(model)[..., None, :] == -math.inf, -math.inf, values)
 
 
 def responsibilities(model: GMM, x: Any, *, missing: bool = False) -> Array:
@@ -73,11 +72,11 @@ def responsibilities(model: GMM, x: Any, *, missing: bool = False) -> Array:
 
     Args:
         model: one model, or a stack or list of S; the result then has a leading axis of S.
-        x: (N, D) rows, as an array or a DataFrame.
+        x: (..., D) rows, as an array or a DataFrame. For a model of one column, (N,) is N rows.
         missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
 
     Returns:
-        (N, K) probabilities, which sum to 1 in each row.
+        (..., K) probabilities, which sum to 1 in each row.
 
     Example:
         >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
@@ -97,11 +96,11 @@ def predict(model: GMM, x: Any, *, missing: bool = False) -> Array:
 
     Args:
         model: one model, or a stack or list of S; the result then has a leading axis of S.
-        x: (N, D) rows, as an array or a DataFrame.
+        x: (..., D) rows, as an array or a DataFrame. For a model of one column, (N,) is N rows.
         missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
 
     Returns:
-        (N,) integer labels. A row that has no finite density is an error, or under ``jit`` gets -1.
+        (...) integer labels. A row that has no finite density is an error, or under ``jit`` gets -1.
 
     Example:
         >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
@@ -132,39 +131,6 @@ def log_prob_for_one_use(model: GMM, x: Array) -> Array:
 def conditional_means(model: GMM, x: Array, *, missing: bool) -> Array:
     """(N, D) each row's expectation, given its observed cells."""
     return map_shards(missing_values.expectations, model, x) if missing else x
-
-
-def sample(key: Any, model: GMM, n: int, *, labels: bool = False) -> Any:
-    """Draw rows from a model.
-
-    Args:
-        key: an integer or a JAX key.
-        model: a single model.
-        n: the number of rows. It is static under ``jit``.
-        labels: whether to return each row's component too.
-
-    Returns:
-        (n, D) rows; with ``labels``, a pair of those and the (n,) components.
-
-    Example:
-        >>> model = jaxgmm.GMM([0.5, 0.5], [[0.0], [2.0]], [[1.0], [1.0]])
-        >>> jaxgmm.sample(0, model, 5).shape
-        (5, 1)
-    """
-    xp = model.xp
-    component_key, noise_key = random.split(key)
-    cumulative = xp.cumsum(model.weights)
-    draws = random.uniform(component_key, (n,), model.dtype) * cumulative[-1]
-    components = xp.searchsorted(cumulative, draws).astype(np.int32)
-
-    noise = random.normal(noise_key, (n, model.num_dimensions), model.dtype)
-    residuals = noise * xp.sqrt(model.variances).take(components, 0)
-    if model.family.own_axes:
-        residuals = grouped_matmul(residuals, inverse_axes(model), components)
-    elif model.axes is not None:
-        residuals = matmul(residuals, inverse_axes(model))
-    rows = model.means.take(components, 0) + residuals
-    return (rows, components) if labels else rows
 
 
 def _for_each_row(job: Job, reduce: Reduction, model: GMM, x: Array, missing: bool) -> Array:

@@ -56,12 +56,18 @@ def axes_of_root(root: Any) -> tuple[Array, Array]:
     return stds**2, inverse_upper(root / stds[..., None])
 
 
-def log_normalisers(model: GMM) -> Array:
-    """(K,) the log of each component's weight times its normalising constant."""
+def log_weights(model: GMM) -> Array:
+    """(K,) minus infinity for a component without weight."""
+    if model.log_weights is not None:
+        return model.log_weights
     xp, alive = model.xp, model.weights != 0
     # The inner `where` keeps the gradient finite at a weight of zero.
-    log_weights = xp.where(alive, xp.log(xp.where(alive, model.weights, 1)), -math.inf)
-    return log_weights - log_volumes(model) - model.num_dimensions * math.log(2 * math.pi) / 2
+    return xp.where(alive, xp.log(xp.where(alive, model.weights, 1)), -math.inf)
+
+
+def log_normalisers(model: GMM) -> Array:
+    """(K,) the log of each component's weight times its normalising constant."""
+    return log_weights(model) - log_volumes(model) - model.num_dimensions * math.log(2 * math.pi) / 2
 
 
 def log_volumes(model: GMM) -> Array:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,9 @@ from jax.core import Tracer
 import jaxgmm.summary as summaries
 from jaxgmm.core.families import FAMILIES, Family, family_named
 from jaxgmm.core.families.base import redundant_axes
-from jaxgmm.core.geometry import axes_of_root
-from jaxgmm.runtime.arrays import is_traced, namespace
-from jaxgmm.runtime.dispatch import NARROWED, runs_on_host, to_device, to_host
+from jaxgmm.core.geometry import axes_of_root, log_weights
+from jaxgmm.runtime.arrays import is_traced, namespace, stop_gradient
+from jaxgmm.runtime.dispatch import NARROWED, jitted, runs_on_host, to_device, to_host
 from jaxgmm.runtime.linalg import cholesky, diagonals, outer
 from jaxgmm.runtime.platforms import is_forked
 
@@ -44,6 +45,8 @@ class GMM:
         covariance: the family. Left out, it is "diag", "semi-tied" or "full", by the shape of ``axes``.
         columns: the columns' names, or None. Tables that have names are matched by them. Like the
             family, they are a static part of the pytree.
+        log_weights: (K,) in a model from :meth:`from_logits`, whose pytree holds them in place of
+            ``weights``. Otherwise None.
 
     Example:
         >>> model = jaxgmm.GMM(weights=[0.3, 0.7], means=[[0, 0], [5, 5]], variances=[[1, 1], [2, 2]])
@@ -58,6 +61,7 @@ class GMM:
     covariance: str
     columns: tuple[str, ...] | None = None
 
+    log_weights = None
     known_log_determinants = None  # of the axes, on a copy that is about to be used; `replace` drops them
 
     def __init__(
@@ -115,6 +119,49 @@ class GMM:
             weights, means, xp.broadcast_to(variances[..., None, :], means.shape), axes, "tied", columns
         )
 
+    @classmethod
+    def from_logits(
+        cls,
+        logits: Any,
+        means: Any,
+        variances: Any,
+        axes: Any = None,
+        covariance: str | None = None,
+        columns: Iterable[str] | None = None,
+    ) -> GMM:
+        """A model whose weights are ``softmax(logits)``. It is pure under ``jit``, ``vmap`` and ``grad``.
+
+        The model holds ``log_weights``, and derives ``weights`` from them. So its densities and their
+        gradients are exact even where a weight underflows to zero, and a gradient by the whole model is read
+        from its ``log_weights``. New weights, a fit and a saved file hold plain weights again.
+
+        Args:
+            logits: (K,) unnormalised log-weights, or (S, K) for a stack. Minus infinity gives no weight.
+            means: (K, D).
+            variances: (K, D), along the axes.
+            axes: None, (D, D) if shared, or (K, D, D).
+            covariance: the family. Left out, it follows from the shape of ``axes``.
+            columns: the columns' names.
+
+        Returns:
+            The model.
+
+        Example:
+            >>> model = jaxgmm.GMM.from_logits([0.0, -200.0], [[0.0], [50.0]], [[1.0], [1.0]])
+            >>> print(model.weights, jaxgmm.log_prob(model, [50.0]).round(1))
+            [1. 0.] [-200.9]
+        """
+        unnormalised = cls(logits, means, variances, axes, covariance, columns)
+        return with_log_weights(unnormalised, _log_softmax(unnormalised.weights))
+
+    if not TYPE_CHECKING:  # which would otherwise accept any attribute
+
+        def __getattr__(self, name: str) -> Array:
+            """Reached only for an absent attribute, as ``weights`` is in a model that holds their logs."""
+            if name != "weights":
+                raise AttributeError(f"'GMM' object has no attribute {name!r}", name=name, obj=self)
+            return _exp(self.log_weights)
+
     def summary(self) -> summaries.Report:
         """The family, and each component's weight, means and standard deviations.
 
@@ -130,9 +177,8 @@ class GMM:
     def _report(self, most: int | None) -> summaries.Report:
         if summaries.is_describable(self):
             return summaries.Report.of(summaries.heading(self), *summaries.components(self, most=most))
-        shapes = (
-            f"{name}={getattr(value, 'shape', value)!r}" for name in FIELDS for value in [getattr(self, name)]
-        )
+        leaves, _ = _flatten_with_keys(self)
+        shapes = (f"{key.name}={getattr(value, 'shape', value)!r}" for key, value in leaves)
         return summaries.Report.of(f"GMM({', '.join(shapes)}, covariance={self.covariance!r})")
 
     def __repr__(self) -> str:
@@ -159,7 +205,7 @@ class GMM:
     @property
     def is_stack(self) -> bool:
         """Whether it holds several models along a leading axis."""
-        return self.weights.ndim > 1
+        return self.means.ndim > 2
 
     @property
     def family(self) -> Family:
@@ -198,6 +244,8 @@ class GMM:
             changes["columns"] = _as_names(changes["columns"])
         if "covariance" in changes:
             changes["covariance"] = family_named(changes["covariance"]).name
+        if "weights" in changes:
+            changes["log_weights"] = None
         model = object.__new__(GMM)
         vars(model).update(vars(self), known_log_determinants=None, **changes)
         return model
@@ -231,7 +279,8 @@ class GMM:
         if self.xp is not np and runs_on_host(self) and not is_traced(index):  # a slice would be compiled
             return to_device(to_host(self)[to_host(index)])
         axes = None if self.axes is None else self.axes[index]
-        return assemble(self.weights[index], self.means[index], self.variances[index], axes, *_static(self))
+        model = assemble(self.weights[index], self.means[index], self.variances[index], axes, *_static(self))
+        return model if self.log_weights is None else with_log_weights(model, self.log_weights[index])
 
 
 def assemble(
@@ -243,6 +292,26 @@ def assemble(
         weights=weights, means=means, variances=variances, axes=axes, covariance=covariance, columns=columns
     )
     return model
+
+
+def with_log_weights(model: GMM, values: Any) -> GMM:
+    """A copy that holds these log-weights in place of its weights."""
+    copy = model.replace(weights=None)
+    del vars(copy)["weights"]
+    vars(copy)["log_weights"] = values
+    return copy
+
+
+@jitted()
+def _log_softmax(logits: Array) -> Array:
+    xp = namespace(logits)
+    shifted = logits - stop_gradient(logits.max(-1, keepdims=True))
+    return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
+
+
+@jitted()
+def _exp(values: Array) -> Array:
+    return namespace(values).exp(values)
 
 
 def _static(model: GMM) -> tuple[Any, ...]:
@@ -260,22 +329,25 @@ def _would_be_narrowed(model: GMM) -> bool:
 
 
 def _flatten(model: GMM) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    leaves = model.weights, model.means, model.variances, model.axes
-    return leaves, (*_static(model), _would_be_narrowed(model))
+    holds_logs = "weights" not in vars(model)
+    leaves = model.log_weights if holds_logs else model.weights, model.means, model.variances, model.axes
+    return leaves, (*_static(model), _would_be_narrowed(model), holds_logs)
 
 
 def _flatten_with_keys(model: GMM) -> tuple[list[Any], tuple[Any, ...]]:
     leaves, static = _flatten(model)
-    return list(zip(map(jax.tree_util.GetAttrKey, FIELDS), leaves, strict=True)), static
+    names = FIELDS if "weights" in vars(model) else ("log_weights", *FIELDS[1:])
+    return list(zip(map(jax.tree_util.GetAttrKey, names), leaves, strict=True)), static
 
 
 def _unflatten(static: tuple[Any, ...], leaves: Any) -> GMM:
     """JAX narrows arguments between flattening and this, which is the only place where that shows."""
-    covariance, columns, needs_float64 = static
+    covariance, columns, needs_float64, holds_logs = static
     weights, means, variances, axes = leaves
     if needs_float64 and isinstance(means, Array) and means.dtype == np.float32:
         raise ValueError(NARROWED)
-    return assemble(weights, means, variances, axes, covariance, columns)
+    model = assemble(weights, means, variances, axes, covariance, columns)
+    return with_log_weights(model, weights) if holds_logs else model
 
 
 jax.tree_util.register_pytree_with_keys(GMM, _flatten_with_keys, _unflatten, _flatten)
@@ -367,9 +439,24 @@ def in_family(model: GMM, covariance: str) -> GMM:
 def components_of(model: GMM, chosen: Any) -> GMM:
     """Those at these positions, with their weights as they are."""
     axes = model.axes[chosen] if model.axes is not None and model.family.own_axes else model.axes
-    return model.replace(
+    part = model.replace(
         weights=model.weights[chosen], means=model.means[chosen], variances=model.variances[chosen], axes=axes
     )
+    return part if model.log_weights is None else with_log_weights(part, model.log_weights[chosen])
+
+
+def masked(model: GMM, kept: Any) -> GMM:
+    """The same components, with weight only where the (K,) flags hold."""
+    if model.log_weights is None:
+        return model.replace(weights=model.xp.where(kept, model.weights, 0))
+    return with_log_weights(model, model.xp.where(kept, model.log_weights, -math.inf))
+
+
+def held_alike(models: list[GMM]) -> list[GMM]:
+    """If any holds log-weights then all do, so that they have one pytree structure."""
+    if all(model.log_weights is None for model in models):
+        return models
+    return [with_log_weights(model, log_weights(model)) for model in models]
 
 
 def check_orthogonal(axes: np.ndarray, name: str) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgmm.core.geometry import column_variances, log_normalisers, matrix_along_axes
-from jaxgmm.core.model import GMM, components_of
+from jaxgmm.core.model import GMM, components_of, masked
 from jaxgmm.core.statistics import Accumulator, products_about_means
 from jaxgmm.runtime.arrays import any_in_batch, cond, matmul, namespace, set_at, stop_gradient, top_k
 from jaxgmm.runtime.linalg import diagonals
@@ -139,7 +139,7 @@ class Expanded(Parameterisation):
     def centre_distances(self) -> Array:
         """(K,) squared Mahalanobis distances of the centre. Epsilon times this is the error."""
         extent = self.means**2 + (column_variances(self.model) if self.own_axes else 0)
-        return self.xp.where(self.model.weights != 0, (extent * self.precisions).sum(1), 0)
+        return self.xp.where(self.log_normalisers > -np.inf, (extent * self.precisions).sum(1), 0)
 
     @property
     def width(self) -> int:
@@ -200,8 +200,7 @@ class Mixed(Parameterisation):
         super().__init__(model, expanded.centre, expanded.moments)
         self.tight = top_k(stop_gradient(expanded.centre_distances), count)
         loose = set_at(self.xp.ones(model.num_components, bool), self.tight, False)
-        others = model.replace(
-            weights=self.xp.where(loose, model.weights, 0),
+        others = masked(model, loose).replace(
             means=self.xp.where(loose[:, None], model.means, self.centre[None]),
             variances=self.xp.where(loose[:, None], model.variances, model.variances.max(0, keepdims=True)),
         )

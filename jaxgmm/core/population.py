@@ -12,7 +12,7 @@ from jax import Array
 from jaxgmm.core.columns import first_names, in_order
 from jaxgmm.core.e_step import accumulate
 from jaxgmm.core.families import narrowest_holding
-from jaxgmm.core.model import GMM, components_of, in_family
+from jaxgmm.core.model import GMM, components_of, held_alike, in_family, masked
 from jaxgmm.runtime.arrays import is_eager, is_traced
 from jaxgmm.runtime.dispatch import keeps_float64, to_device
 from jaxgmm.runtime.shards import add_shards
@@ -85,7 +85,7 @@ def _stack(models: list[GMM]) -> GMM:
     # NumPy where it can be: each new shape would cost jax.numpy a compilation.
     xp: Any = jnp if is_traced(models) else np
     padded = [_padded(in_family(jax.tree.map(xp.asarray, model), family), size) for model in models]
-    stacked = jax.tree.map(lambda *leaves: xp.stack(leaves).astype(dtype), *padded)
+    stacked = jax.tree.map(lambda *leaves: xp.stack(leaves).astype(dtype), *held_alike(padded))
     return stacked if xp is jnp or is_eager(models) else to_device(stacked)
 
 
@@ -93,4 +93,4 @@ def _padded(model: GMM, size: int) -> GMM:
     """The padding repeats component 0, so that it is as well conditioned as the model."""
     real = np.arange(size) < model.num_components
     padded = components_of(model, np.where(real, np.arange(size), 0))
-    return padded.replace(weights=model.xp.where(real, padded.weights, 0))
+    return masked(padded, real)

@@ -1,5 +1,6 @@
 """Rows to put to a model: checked, and made ready for the route that suits their size."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxgmm.data.padding import COARSE_LIMIT, pad, padded_length
 from jaxgmm.data.tables import read_table
 from jaxgmm.runtime.arrays import is_eager, is_traced
 from jaxgmm.runtime.compilation import compiled
-from jaxgmm.runtime.dispatch import to_device, to_host
+from jaxgmm.runtime.dispatch import runs_on_host, to_device, to_host
 from jaxgmm.runtime.platforms import is_forked
 
 _all_finite = compiled()(lambda x: jnp.isfinite(x).all())
@@ -44,6 +45,25 @@ class Rows(NamedTuple):
         return self.x, np.ones(len(self.x), dtype) if self.weights is None else self.weights.astype(dtype)
 
 
+def flattened(model: GMM, x: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """(..., D) as (N, D), and its leading shape. A table, or anything unreadable, is left as it is."""
+    if isinstance(x, (list, tuple, float, int, np.number)):
+        try:
+            x = np.asarray(x)
+        except jax.errors.TracerArrayConversionError:
+            x = jnp.asarray(x)
+        except ValueError:  # ragged lists are refused when they are read
+            return x, None
+    dims = model.num_dimensions
+    if not isinstance(x, (np.ndarray, Array)) or x.ndim == 2 or x.ndim == dims == 1:
+        return x, None
+    if (x.shape[-1] if x.ndim else 1) != dims:
+        raise ValueError(f"x must have shape (..., {dims}) for a model of {dims} columns; got {x.shape}")
+    if isinstance(x, Array) and runs_on_host(x):  # a reshape would be compiled
+        x = to_host(x)
+    return x.reshape(math.prod(x.shape[:-1]), dims), x.shape[:-1]
+
+
 def traced_rows(model: GMM, x: Any, weights: Any) -> tuple[Array, Array]:
     """Only shapes can be checked while tracing."""
     x = jnp.asarray(x, model.dtype)
@@ -54,7 +74,7 @@ def traced_rows(model: GMM, x: Any, weights: Any) -> tuple[Array, Array]:
 
 
 def traced_weights(x: Array, weights: Any) -> Array:
-    weights = jnp.ones(len(x), x.dtype) if weights is None else jnp.asarray(weights, x.dtype)
+    weights = jnp.ones(x.shape[0], x.dtype) if weights is None else jnp.asarray(weights, x.dtype)
     if weights.shape != x.shape[:1]:
         raise ValueError(f"weights must have one entry for each of the {len(x)} rows; got {weights.shape}")
     return weights
@@ -68,15 +88,13 @@ def rows_for(
     may_be_empty: bool = False,
     checked: bool = True,
     missing: bool | None = None,
+    batch_shape: tuple[int, ...] | None = None,
 ) -> Rows:
-    """Unless they are ``checked``, they may not be finite."""
+    """Unless they are ``checked``, they may not be finite. Errors place a row within ``batch_shape``."""
     if is_traced((x, weights)):
-        return Rows(
-            *traced_rows(
-                model, x if isinstance(x, Array) else _read(model, x, names[0], True, missing), weights
-            )
-        )
-    x = x if _stays_on_device(model, x) else _read(model, x, names[0], checked, missing)
+        x = x if isinstance(x, Array) else _read(model, x, names[0], True, missing, batch_shape)
+        return Rows(*traced_rows(model, x, weights))
+    x = x if _stays_on_device(model, x) else _read(model, x, names[0], checked, missing, batch_shape)
     rows = Rows(x, validation.as_weights(weights, len(x), names[1]))
     if not may_be_empty and not rows.total_weight:
         raise ValueError(f"{names[0]} has no rows with weight")
@@ -85,8 +103,12 @@ def rows_for(
     return rows
 
 
-def _read(model: GMM, x: Any, name: str, checked: bool, missing: bool | None) -> np.ndarray:
-    table = read_table(x, name, model.num_dimensions, model.columns, missing, ignore_others=True)
+def _read(
+    model: GMM, x: Any, name: str, checked: bool, missing: bool | None, batch_shape: tuple[int, ...] | None
+) -> np.ndarray:
+    table = read_table(
+        x, name, model.num_dimensions, model.columns, missing, ignore_others=True, batch_shape=batch_shape
+    )
     if checked:
         table.check_finite()
     return table.rows
@@ -108,6 +130,9 @@ def like(model: GMM, results: Any, x: Any = None) -> Any:
     """Results in arrays of the model's kind; for a table, in NumPy's, which every table library takes."""
     if isinstance(x, Frame) and not is_traced(results):
         return np.require(results, requirements="W")
-    if is_eager(model):
-        return results if isinstance(results, np.ndarray) or is_traced(results) else to_host(results)
-    return results if is_traced(results) else to_device(results)
+    on_host = isinstance(results, np.ndarray)
+    if not on_host and is_traced(results):
+        return results
+    if model.xp is np and is_eager(model):
+        return results if on_host else to_host(results)
+    return to_device(results)

@@ -17,6 +17,7 @@ class Table(NamedTuple):
     """(N, D) ``rows``, not yet known to be finite, and what the caller calls them, their columns and rows.
 
     ``missing`` is whether NaN cells are allowed; None where the caller has no such option.
+    ``batch_shape`` is the shape that the N rows had, if the caller's array was not 2-D.
     """
 
     rows: np.ndarray
@@ -24,8 +25,11 @@ class Table(NamedTuple):
     columns: Names = None
     labels: Any = None
     missing: bool | None = None
+    batch_shape: tuple[int, ...] | None = None
 
     def cell(self, row: int, column: int) -> str:
+        if self.batch_shape:
+            return f"row {tuple(map(int, np.unravel_index(row, self.batch_shape)))}, column {column}"
         label = row if self.labels is None else self.labels[row : row + 1].tolist()[0]
         also = "" if isinstance(label, int) and label == row else f" (labelled {label!r})"
         return f"row {row}{also}, column {column if self.columns is None else repr(self.columns[column])}"
@@ -51,6 +55,7 @@ def read_table(
     expected: Names = None,
     missing: bool | None = None,
     ignore_others: bool = False,
+    batch_shape: tuple[int, ...] | None = None,
 ) -> Table:
     """An array, nested lists, or a DataFrame. A 1-D array is one column.
 
@@ -58,7 +63,7 @@ def read_table(
     is an error, unless ``ignore_others``.
     """
     if (frame := Frame.of(x)) is None:
-        table = Table(np.empty(0), name, missing=missing)
+        table = Table(np.empty(0), name, missing=missing, batch_shape=batch_shape)
         rows = as_numbers(_unmasked(x, name, missing), name, table.cell)
     else:
         columns, names = frame_columns(frame, name, expected, ignore_others)

@@ -135,7 +135,7 @@ def _given_starts(start: GMM, k: int, most: int) -> tuple[GMM, ...]:
     check_model(start, "start")
     if start.num_components != k:
         raise ValueError(f"start has {start.num_components} components, but {k} were asked for")
-    start = to_host(start)
+    start = to_host(start.replace(weights=start.weights))  # the loop carries weights, not log-weights
     if start.is_stack and len(start.weights) > most:
         raise ValueError(f"start holds {len(start.weights)} models, but the fit uses {most}; raise restarts")
     return tuple(start[i] for i in range(len(start.weights))) if start.is_stack else (start,)

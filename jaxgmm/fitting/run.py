@@ -123,6 +123,7 @@ def _run(
     max_steps: int,
     missing: bool,
 ) -> FitResult:
+    starts = starts.replace(weights=starts.weights)  # the loop carries weights, not log-weights
     starts = starts if starts.is_stack else starts[None]
     x, weights = traced_rows(starts, x, weights)
     whole = _filled(x, weights) if missing else x
