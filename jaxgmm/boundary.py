@@ -70,18 +70,18 @@ def per_row(function: Callable[..., Array], is_valid: Callable[[Any], Any] | Non
         else:
             padded, values = rows.x, _row_by_row(partial(function, missing=missing), models, rows.x)
         traced = isinstance(values, jax.core.Tracer)
+        if not traced and not isinstance(rows.x, Array):  # on a device, each new shape would be compiled
+            values = np.asarray(values)
         if padded.shape[0] != count:
-            unpadded = (slice(None),) * len(stack_shape) + (slice(count),)
-            values = values[unpadded] if traced else np.asarray(values)[unpadded]
+            values = values[(slice(None),) * len(stack_shape) + (slice(count),)]
 
         if traced:  # the results cannot be checked, but the rows may be concrete
             read()
-        elif is_valid is not None and not is_valid(np.asarray(values)).all():
+        elif is_valid is not None and not is_valid(values).all():
             read()
             finite(np.nan, models)
         if batch_shape is not None:
-            shape = stack_shape + batch_shape + values.shape[len(stack_shape) + 1 :]
-            values = (values if traced else np.asarray(values)).reshape(shape)
+            values = values.reshape(stack_shape + batch_shape + values.shape[len(stack_shape) + 1 :])
         return like(models, values, x)
 
     return checked

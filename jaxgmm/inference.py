@@ -26,16 +26,21 @@ from jaxgmm.runtime.arrays import is_traced, namespace
 from jaxgmm.runtime.dispatch import call, keeps_float64, to_host
 from jaxgmm.runtime.routes import compiles_scoring
 
-log_prob = boundary.per_row(densities.log_prob, np.isfinite)
+
+def _is_finite(values: Any) -> Any:
+    return namespace(values).isfinite(values)
+
+
+log_prob = boundary.per_row(densities.log_prob, _is_finite)
 component_log_probs = boundary.per_row(densities.component_log_probs)
-responsibilities = boundary.per_row(densities.responsibilities, lambda values: np.isfinite(values[..., 0]))
+responsibilities = boundary.per_row(densities.responsibilities, lambda values: _is_finite(values[..., 0]))
 predict = boundary.per_row(densities.predict, lambda labels: labels >= 0)
 e_step = boundary.over_rows(unchecked_e_step, may_be_empty=True)
 evaluate_population = boundary.over_rows(population.evaluate_population, may_be_empty=False)
 sample = boundary.sampling(sampling.sample)
 marginal = boundary.of_columns(conditioning.marginal)
 condition = boundary.of_columns(conditioning.condition)
-_conditional_means = boundary.per_row(densities.conditional_means, np.isfinite)
+_conditional_means = boundary.per_row(densities.conditional_means, _is_finite)
 
 
 @keeps_float64

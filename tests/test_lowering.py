@@ -34,6 +34,9 @@ def test_core_functions(family):
             [function(model, x) for function in (jaxgmm.bic, jaxgmm.aic, jaxgmm.adapt)],
             jaxgmm.sample(0, model, 10),
             jaxgmm.covariances(model),
+            jaxgmm.moments(model),
+            jaxgmm.kl_divergence(0, model, model, 100),
+            jaxgmm.quantile(jaxgmm.marginal(model, 0), jaxgmm.cdf(jaxgmm.marginal(model, 1), x[:5, 0])),
         )
 
     assert_portable(everything, random_model(family, k=32, columns=8), X)

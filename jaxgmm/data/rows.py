@@ -16,9 +16,7 @@ from jaxgmm.data.tables import read_table
 from jaxgmm.runtime.arrays import is_eager, is_traced
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import runs_on_host, to_device, to_host
-from jaxgmm.runtime.platforms import is_forked
-
-_all_finite = compiled()(lambda x: jnp.isfinite(x).all())
+from jaxgmm.runtime.platforms import is_forked, on_cpu
 
 
 class Rows(NamedTuple):
@@ -94,7 +92,7 @@ def rows_for(
     if is_traced((x, weights)):
         x = x if isinstance(x, Array) else _read(model, x, names[0], True, missing, batch_shape)
         return Rows(*traced_rows(model, x, weights))
-    x = x if _stays_on_device(model, x) else _read(model, x, names[0], checked, missing, batch_shape)
+    x = x if _stays_on_device(model, x, missing) else _read(model, x, names[0], checked, missing, batch_shape)
     rows = Rows(x, validation.as_weights(weights, len(x), names[1]))
     if not may_be_empty and not rows.total_weight:
         raise ValueError(f"{names[0]} has no rows with weight")
@@ -114,16 +112,20 @@ def _read(
     return table.rows
 
 
-def _stays_on_device(model: GMM, x: Any) -> bool:
-    """A long array on an accelerator does: a trip to the host would cost more than the pass."""
+def _stays_on_device(model: GMM, x: Any, missing: bool | None) -> bool:
+    """A long array on an accelerator or a mesh does: a trip to the host would cost more than the pass."""
     if not (isinstance(x, Array) and x.ndim == 2 and len(x) > COARSE_LIMIT and x.dtype == model.dtype):
         return False
-    (device, *others) = x.devices()
-    if others or device.platform == "cpu" or is_forked():
+    if is_forked() or (x.sharding.num_devices == 1 and on_cpu()):
         return False
     validation.check_table_shape(x.shape, "x", model.num_dimensions)
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete
-        return bool(_all_finite(x))
+        return bool(_all_usable(x, missing=bool(missing)))
+
+
+@compiled("missing")
+def _all_usable(x: Array, missing: bool) -> Array:
+    return (~jnp.isinf(x) if missing else jnp.isfinite(x)).all()
 
 
 def like(model: GMM, results: Any, x: Any = None) -> Any:

@@ -171,6 +171,18 @@ def test_so_is_a_sharded_one(kept_off_the_host, kind):
     assert_same_fit(found, jaxgmm.fit(x, 4, covariance="full", weights=weights))
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_device_array_is_scored_where_it_lies(on_a_tpu, kept_off_the_host, sharded):
+    model, x = random_model("diag"), clusters(rows=80_000)
+    mesh = jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))
+    placed = jax.device_put(x, jax.NamedSharding(mesh, jax.P("d")) if sharded else None)
+    functions = jaxgmm.log_prob, jaxgmm.responsibilities, jaxgmm.predict, jaxgmm.evaluate_population
+    results = [function(model, placed) for function in functions]
+    assert max(kept_off_the_host) < 100 and results[0].devices() == placed.devices()
+    for function, found in zip(functions, results, strict=True):
+        np.testing.assert_allclose(found, function(model, x), rtol=1e-4, atol=1e-6)
+
+
 def test_a_long_job_s_numpy_array_goes_to_the_device_first(on_a_tpu, kept_off_the_host, monkeypatch):
     monkeypatch.setattr(device, "COMPILING_A_PASS", 0)
     x = clusters()
