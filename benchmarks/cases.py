@@ -1,4 +1,4 @@
-"""What the speed benchmark times. Each group yields rows of results."""
+"""What is timed beyond `jaxgmm bench`. Each group yields rows of results."""
 
 import subprocess
 import sys
@@ -11,28 +11,18 @@ from typing import Any
 import jax
 import numpy as np
 import peers
-from estimator import Shape, predictions, product_speed, steps
-from harness import (
-    GMMX,
-    OURS,
-    SKLEARN,
-    TORCHGMM,
-    Bench,
-    Frames,
-    Row,
-    interleaved,
-    label,
-    timer,
-)
+from comparisons import GMMX, OURS, SKLEARN, TORCHGMM, Bench, Frames, Row, interleaved, label, timer
+from estimator import predictions, steps
 
 import jaxgmm
+from jaxgmm.bench.shapes import LARGE, MEDIUM, Shape
 
 SHAPES = [(8192, 12, 32), (131072, 39, 64), (131072, 60, 512)]
 ACCELERATOR_SHAPES = [
-    Shape("diag", 131072, 39, 64),
-    Shape("diag", 4_000_000, 16, 64),
-    Shape("diag", 1_000_000, 128, 1024),
-    Shape("full", 1_000_000, 32, 64),
+    Shape(131072, 39, 64),
+    Shape(4_000_000, 16, 64),
+    Shape(1_000_000, 128, 1024),
+    Shape(1_000_000, 32, 64, "full"),
 ]
 
 
@@ -51,64 +41,38 @@ def compiled(bench: Bench) -> Iterator[Row]:
         if peers.HAS_GMMX and x.size * k < peers.GMMX_MOST_NUMBERS:
             fits[GMMX] = peers.gmmx_steps(x, start)
         row = bench.steps(f"compiled diagonal step, {label(rows, columns, k)}", fits, x.size * k)
-        speed = Shape("diag", rows, columns, k).operations() / row.seconds[OURS]
-        row.facts["share of matrix-product speed"] = speed / product_speed("float32", bench.on_cpu)
+        row.facts = bench.share(Shape(rows, columns, k), row.seconds[OURS])
         yield row
 
 
 def accelerator(bench: Bench) -> Iterator[Row]:
-    """Large EM steps in float32, beside gmmx and torchgmm, and then the default fit of each shape."""
+    """Large EM steps in float32, beside gmmx and torchgmm, and the default fits that `jaxgmm bench` lacks."""
     for shape in () if bench.on_cpu else ACCELERATOR_SHAPES:
         x = Frames().take(shape.rows, shape.columns)
-        start = jaxgmm.start(0, x, shape.k, covariance=shape.covariance)
+        start = jaxgmm.start(0, x, shape.components, covariance=shape.covariance)
         fits = {OURS: _stepper(x, start)}
-        if peers.HAS_GMMX and x.size * shape.k < peers.GMMX_MOST_ON_ACCELERATOR:
+        if peers.HAS_GMMX and x.size * shape.components < peers.GMMX_MOST_ON_ACCELERATOR:
             fits[GMMX] = peers.gmmx_steps(x, start)
         if peers.HAS_TORCHGMM and bench.platform == "gpu":
             fits[TORCHGMM] = peers.torchgmm_steps(x, start)
-        name = f"{shape.covariance}, {label(*shape[1:])}"
-        row = bench.steps(f"step, {name}", fits, x.size * shape.k)
-        speed = shape.operations() / row.seconds[OURS]
-        row.facts["share of matrix-product speed"] = speed / product_speed("float32", on_cpu=False)
+        name = f"{shape.covariance}, {label(*shape[:3])}"
+        row = bench.steps(f"step, {name}", fits, x.size * shape.components)
+        row.facts = bench.share(shape, row.seconds[OURS])
         yield row
-        yield bench.compare(
-            f"default fit, {name}", partial(jaxgmm.fit, x, shape.k, covariance=shape.covariance)
-        )
-
-
-def families(bench: Bench) -> Iterator[Row]:
-    for rows, columns, k in SHAPES[:2]:
-        x = bench.frames.take(rows, columns)
-        start = jaxgmm.start(0, x, k)
-        fits = {OURS: _stepper(x, start, trainer="common-axes"), "em": _stepper(x, start)}
-        yield bench.steps(f"common-axes step, {label(rows, columns, k)}", fits, x.size * k)
-
-
-def trainers(bench: Bench) -> Iterator[Row]:
-    """A step of each installed trainer, beside plain EM steps for as many models one by one."""
-    rows, columns, k = SHAPES[0]
-    x = bench.frames.take(rows, columns)
-    start = jaxgmm.start(0, x, k)
-    for name in sorted(set(jaxgmm.plugins().trainers) - {"em", "common-axes"}):
-        size = jaxgmm.trainer(name).num_starts
-        fits = {OURS: _stepper(x, start, trainer=name), "em": _stepper(x, start)}
-        row = bench.steps(f"{name} step, {size} x {label(rows, columns, k)}", fits, x.size * k * size)
-        row.seconds["em"] *= size
-        yield row
+        if shape not in (MEDIUM, LARGE):
+            fit = partial(jaxgmm.fit, x, shape.components, covariance=shape.covariance)
+            yield bench.compare(f"default fit, {name}", fit)
 
 
 def core(bench: Bench) -> Iterator[Row]:
-    """Each core function, on rows already on the device."""
+    """Scoring, sampling and initialising, unjitted and beside scikit-learn, on rows already on the device."""
     rows, columns, k = SHAPES[1]
     host = bench.frames.take(rows, columns)
     x, model = jax.device_put(host), jaxgmm.start(0, host, k)
-    stats, population = jaxgmm.e_step(model, x, moments="scatter"), jaxgmm.stack([model] * 8)
+    population = jaxgmm.stack([model] * 8)
     peer = None
     if peers.HAS_SKLEARN:
         peer = peers.sklearn_mixture(**peers.estimator_options(model, host.dtype), max_iter=1).fit(host)
-    yield bench.compare(f"e_step, {label(rows, columns, k)}", lambda: jaxgmm.e_step(model, x))
-    yield bench.compare("m_step", lambda: jaxgmm.m_step(stats))
-    yield bench.compare("principal_axes", lambda: jaxgmm.principal_axes(stats))
     for name, ours, theirs in [
         ("log_prob", lambda: jaxgmm.log_prob(model, x), lambda: peer.score_samples(host)),
         ("sample", lambda: jaxgmm.sample(0, model, rows), lambda: peer.sample(rows)),
@@ -213,7 +177,7 @@ def many(bench: Bench) -> Iterator[Row]:
             peers.sklearn_mixture(k, max_iter=count, tol=0, reg_covar=1e-2).fit(x) for x in speakers
         ]
 
-    few = Bench(bench.frames, min(3, bench.repeats), bench.platform)
+    few = Bench(bench.frames, min(3, bench.repeats), bench.device)
     yield few.compare(
         f"fit_many, 100 speakers, {k} components, start and {count} steps", ours, sklearn=theirs
     )
@@ -278,8 +242,6 @@ GROUPS = {
         predictions,
         compiled,
         accelerator,
-        families,
-        trainers,
         core,
         answers,
         sizes,

@@ -5,64 +5,42 @@ import re
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import jax
 import numpy as np
 import peers
-from harness import OURS, SKLEARN, Bench, Frames, Row, label, seconds
+from comparisons import OURS, SKLEARN, Bench, Frames, Row, label
 
 import jaxgmm
+from jaxgmm.bench.shapes import Shape, operations
+from jaxgmm.bench.timing import seconds
 
 DTYPES = ("float32", "float64")
 TIMED_SECONDS = 0.2  # of steps in each measurement, at least
 SLOW_SECONDS = 1.0  # a fit that takes longer is not repeated
 
 
-class Shape(NamedTuple):
-    covariance: str
-    rows: int
-    columns: int
-    k: int
-
-    def operations(self) -> int:
-        """Of a step that leaves nothing out: two products, and for full covariances their triangles."""
-        features = self.columns * (self.columns + 3) // 2 if self.covariance == "full" else 2 * self.columns
-        return 4 * self.rows * self.k * (features + 1)
-
-
 SHAPES = [
-    Shape("diag", 8192, 12, 32),
-    Shape("diag", 131072, 39, 64),
-    Shape("diag", 131072, 60, 512),
-    Shape("diag", 131072, 60, 1024),
-    Shape("diag", 20000, 256, 32),
-    Shape("full", 50000, 16, 16),
-    Shape("full", 50000, 39, 32),
-    Shape("full", 10000, 128, 8),
-    Shape("full", 10000, 512, 4),
+    Shape(8192, 12, 32),
+    Shape(131072, 39, 64),
+    Shape(131072, 60, 512),
+    Shape(131072, 60, 1024),
+    Shape(20000, 256, 32),
+    Shape(50000, 16, 16, "full"),
+    Shape(50000, 39, 32, "full"),
+    Shape(10000, 128, 8, "full"),
+    Shape(10000, 512, 4, "full"),
 ]
-
-
-@cache
-def product_speed(dtype: str, on_cpu: bool) -> float:
-    """Operations a second in a large matrix product."""
-    square = np.random.default_rng(0).random((1536 if on_cpu else 8192,) * 2).astype(dtype)
-    with jax.enable_x64(True):
-        product = partial(np.matmul, square, square)
-        if not on_cpu:
-            product = partial(jax.numpy.matmul, *jax.device_put((square, square)), precision="highest")
-        return 2 * len(square) ** 3 / min(seconds(product) for _ in range(5))
 
 
 def _cases(bench: Bench, shape: Shape) -> Iterator[tuple[str, np.ndarray, dict[str, Any]]]:
     """Each one's name, its rows, and the arguments that both estimators get."""
     for frames in dict.fromkeys([Frames(), bench.frames]):
         x = frames.take(shape.rows, shape.columns)
-        start = jaxgmm.start(0, x, shape.k, covariance=shape.covariance)
+        start = jaxgmm.start(0, x, shape.components, covariance=shape.covariance)
         for dtype in DTYPES if bench.has_float64 else DTYPES[:1]:
-            name = f"{label(*shape[1:])}, {dtype}, {'speech' if frames.path else 'synthetic'}"
+            name = f"{label(*shape[:3])}, {dtype}, {'speech' if frames.path else 'synthetic'}"
             yield name, x.astype(dtype), peers.estimator_options(start, dtype)
 
 
@@ -98,10 +76,9 @@ def _their_step(x: np.ndarray, options: dict[str, Any], steps: int) -> float:
 def steps(bench: Bench) -> Iterator[Row]:
     for shape in SHAPES if peers.HAS_SKLEARN else ():
         for name, x, options in _cases(bench, shape):
-            theirs = _their_step(x, options, 2 + int(2e9 / shape.operations()))
+            theirs = _their_step(x, options, 2 + int(2e9 / operations(shape)))
             ours, first = _our_step(partial(_ours, x, options), bench.repeats)
-            fraction = shape.operations() / ours / product_speed(x.dtype.name, bench.on_cpu)
-            facts = {"share of matrix-product speed": fraction}
+            facts = bench.share(shape, ours, x.dtype.name)
             yield Row(f"{shape.covariance} step, {name}", {OURS: ours, SKLEARN: theirs}, first, facts)
 
 

@@ -17,10 +17,12 @@ from typing import Any
 
 import numpy as np
 import typer
-from harness import print_table, processor, seconds
 from sklearn import datasets, mixture
 
 import jaxgmm
+from jaxgmm.bench.machine import processor
+from jaxgmm.bench.tables import print_table
+from jaxgmm.bench.timing import seconds
 from jaxgmm.sklearn import GaussianMixture
 
 ESTIMATORS = {"scikit-learn": mixture.GaussianMixture, "estimator": GaussianMixture}

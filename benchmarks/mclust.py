@@ -16,9 +16,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import print_table, processor
 
 import jaxgmm
+from jaxgmm.bench.machine import processor
+from jaxgmm.bench.tables import print_table
 
 # Each prints the search's seconds, and its choice's BIC with lower better.
 OURS = """

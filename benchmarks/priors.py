@@ -6,11 +6,13 @@ import warnings
 from functools import partial
 
 import numpy as np
-from harness import print_table, processor, seconds
 from sklearn import datasets, mixture
 from sklearn.exceptions import ConvergenceWarning
 
 import jaxgmm
+from jaxgmm.bench.machine import processor
+from jaxgmm.bench.tables import print_table
+from jaxgmm.bench.timing import seconds
 from jaxgmm.sklearn import BayesianGaussianMixture, GaussianMixture
 
 

@@ -1,5 +1,7 @@
 """Time jaxgmm on every device present, beside scikit-learn and gmmx where they are installed.
 
+`jaxgmm bench` times jaxgmm alone, and this builds on it.
+
 python benchmarks/speed.py run [--only steps] [--frames frames.npy] [--json here.json] [--chart speed.png]
 python benchmarks/speed.py compare here.json there.json [--chart speed.png]
 """
@@ -14,10 +16,13 @@ import jax
 import peers
 import typer
 from cases import GROUPS
-from harness import OURS, SKLEARN, Bench, Frames, print_table, processor
+from comparisons import OURS, SKLEARN, Bench, Frames
 from threadpoolctl import threadpool_info
 
 import jaxgmm
+from jaxgmm.bench.machine import devices, processor
+from jaxgmm.bench.tables import print_table
+from jaxgmm.display import printable
 from jaxgmm.runtime import native
 
 app = typer.Typer(add_completion=False, help=__doc__)
@@ -50,9 +55,8 @@ def run(
         "rows": [],
     }
     typer.echo("; ".join(f"{name}: {value}" for name, value in report.items() if name != "rows"))
-    devices = jax.devices(platform) if platform else [*jax.devices("cpu"), *jax.devices()]
-    for device in {d.device_kind: d for d in devices[::-1]}.values():
-        bench = Bench(Frames(frames), repeats, device.platform)
+    for device in devices(platform):
+        bench = Bench(Frames(frames), repeats, device)
         for name in only or GROUPS:
             before = len(report["rows"])
             with jax.default_device(device):
@@ -68,7 +72,7 @@ def run(
 @app.command()
 def compare(files: list[Path], chart: Path | None = None) -> None:
     """Set the results of several machines side by side."""
-    reports = [json.loads(file.read_text()) for file in files]
+    reports = [json.loads(file.read_bytes()) for file in files]
     columns: dict[str, dict[str, str]] = {}
     for file, report in zip(files, reports, strict=True):
         for row in report["rows"]:
@@ -91,27 +95,42 @@ def _print_rows(title: str, rows: list[dict[str, Any]]) -> None:
             f"{name} {t * 1e3:,.2f} ({t / ours:.2f}x)" for name, t in row["seconds"].items() if name != OURS
         ]
         facts = [f"{name} {value:.3g}" for name, value in row["facts"].items()]
-        return [row["case"], ours and ours * 1e3, row["first_call"], "\n".join(others), "\n".join(facts)]
+        return [row["case"], ours and ours * 1e3, row["first_call"], "; ".join(others), "; ".join(facts)]
 
     print_table(title, ["case", "ms", "first call, extra s", "beside it, ms", "also"], map(cells, rows))
 
 
 def _draw(reports: list[dict[str, Any]], path: Path) -> None:
+    """jaxgmm's speed as a multiple of each peer's; or its times, if no peer was measured."""
     from matplotlib.figure import Figure
 
-    rows = [(report, row) for report in reports for row in report["rows"] if SKLEARN in row["seconds"]]
-    figure = Figure(figsize=(9, 1 + 0.3 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    ratios = [row["seconds"][SKLEARN] / row["seconds"][OURS] for _, row in rows]
+    rows = [(report, row) for report in reports for row in report["rows"] if OURS in row["seconds"]]
+    if not rows:
+        raise SystemExit(f"nothing was timed, so {path} was not drawn")
     several = len({(report["machine"], row["device"]) for report, row in rows}) > 1
-    labels = [
-        row["case"] + (f" ({report['machine']}, {row['device']})" if several else "") for report, row in rows
-    ]
-    axes.bar_label(axes.barh(range(len(rows)), ratios), fmt="%.1f", padding=3)
-    axes.set_yticks(range(len(rows)), labels, parse_math=False)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="times as fast as scikit-learn", ylim=(len(rows) - 0.4, -0.6))
-    axes.margins(x=0.08)
+    rivals = sorted({name for _, row in rows for name in row["seconds"]} - {OURS})
+    ratios, times = [], []
+    for report, row in rows:
+        case = row["case"] + (f" ({report['machine']}, {row['device']})" if several else "")
+        taken = row["seconds"]
+        times.append((case, taken[OURS] * 1e3))
+        for rival in sorted(taken.keys() - {OURS}):
+            label = case if len(rivals) == 1 else f"{case}: {rival}"
+            ratios.append((label, taken[rival] / taken[OURS]))
+    labels, values = zip(*(ratios or times), strict=True)
+
+    figure = Figure(
+        figsize=(max(9, 5 + 0.08 * max(map(len, labels))), 1 + 0.3 * len(values)), layout="constrained"
+    )
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(range(len(values)), values), fmt="%.1f", padding=3)
+    axes.set_yticks(range(len(values)), list(map(printable, labels)), parse_math=False)
+    if ratios:
+        axes.axvline(1, color="black", linewidth=0.8)
+    measure = f"times as fast as {' or '.join(rivals)}" if ratios else "milliseconds"
+    axes.set_xlabel(printable(measure), parse_math=False)
+    axes.set_ylim(len(values) - 0.4, -0.6)
+    axes.margins(x=0.12)
     figure.savefig(path, dpi=110)
 
 

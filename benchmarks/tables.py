@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import typer
-from harness import print_table
 from labelled import halves
 from sklearn import mixture
 from sklearn.metrics import adjusted_rand_score
 
+from jaxgmm.bench.tables import print_table
 from jaxgmm.sklearn import GaussianMixture
 
 

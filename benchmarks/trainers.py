@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 import typer
-from harness import Frames, print_table
+from comparisons import Frames
 from peers import sklearn_mixture
 
 import jaxgmm
+from jaxgmm.bench.tables import print_table
 
 Method = Callable[[np.ndarray, int], jaxgmm.GMM]  # of the rows and a seed
 

@@ -1,9 +1,10 @@
-"""What every layer shows to people in the same way: users' text, and progress."""
+"""What every layer shows to people in the same way: users' text, tables and progress."""
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 # Controls, line separators, bidirectional overrides, surrogates and what XML forbids. `str.isprintable`
 # would also refuse the joiners and spaces that Persian and Japanese names are written with.
@@ -16,6 +17,25 @@ Progress = Callable[[str, int, int | None], None]
 def printable(text: object) -> str:
     """The text on one line, with a backslash escape for each character that could disturb its display."""
     return UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def print_columns(columns: Iterable[tuple[str, Sequence[Any]]], left: Sequence[str] = ()) -> None:
+    """A table, from each column's title and cells. No cell is ever cut short to fit the terminal.
+
+    Columns that hold nothing but None are left out.
+    """
+    from rich import box  # imported late, since most answers from `identify` need none of rich
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    filled = [(title, cells) for title, cells in columns if any(cell is not None for cell in cells)]
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title, _ in filled:
+        grid.add_column(Text(printable(title)), justify="left" if title in left else "right")
+    for row in zip(*(cells for _, cells in filled), strict=True):
+        grid.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
+    Console(width=10_000).print(grid)
 
 
 def quiet(task: str, done: int, total: int | None) -> None:

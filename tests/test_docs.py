@@ -16,7 +16,10 @@ import jaxgmm
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS_RECORDINGS = {"speakers.md"}  # run by the speakers' tests
-PUBLIC_MODULES = ["jaxgmm", *(f"jaxgmm.{m}" for m in ("backend", "plots", "sklearn", "speakers", "testing"))]
+PUBLIC_MODULES = [
+    "jaxgmm",
+    *(f"jaxgmm.{m}" for m in ("backend", "bench", "plots", "sklearn", "speakers", "testing")),
+]
 
 
 def examples(page):

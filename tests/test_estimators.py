@@ -13,7 +13,7 @@ import pytest
 from reference import CODES, FAMILIES, clusters
 from scipy.special import multigammaln, softmax
 from scipy.stats import multivariate_normal
-from sklearn import datasets, mixture
+from sklearn import config_context, datasets, mixture
 from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -295,3 +295,16 @@ def test_mistakes_with_partial_fit_and_project_name_their_remedy():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", [GaussianMixture, BayesianGaussianMixture, GaussianMixtureClassifier])
+def test_jax_arrays_become_numpys_under_array_api_dispatch(kind, monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    x, y = np.round(10 * X).astype(np.int32), np.arange(len(X)) % 2
+    expected = kind(n_components=2, random_state=0).fit(x, y).predict_proba(x)
+    with config_context(array_api_dispatch=True):
+        x, y = jax.device_put((x, y))
+        found = kind(n_components=2, random_state=0).fit(x, y).predict_proba(x)
+    assert type(found) is np.ndarray
+    np.testing.assert_array_equal(found, expected)

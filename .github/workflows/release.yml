@@ -15,7 +15,10 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm, macos-15]
+        python: [cp311, cp314t]
     runs-on: ${{ matrix.runner }}
+    # The free-threaded tests build safetensors from source. If that fails, the release goes without this wheel.
+    continue-on-error: ${{ matrix.python == 'cp314t' }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -25,9 +28,11 @@ jobs:
           python-version: "3.13"
       - run: python -m pip install "cibuildwheel>=3.2"
       - run: python -m cibuildwheel --output-dir dist
+        env:
+          CIBW_BUILD: ${{ matrix.python }}-*
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ matrix.runner }}
+          name: dist-${{ matrix.runner }}-${{ matrix.python }}
           path: dist
 
   source:

@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Callable
 
+import jax
 import typer
 
-from jaxgmm.cli import experiments, people, turns
+from jaxgmm.cli import bench, experiments, people, turns
 from jaxgmm.cli.cache import cache_folder, use_cache
 from jaxgmm.cli.output import reporting_errors
 
@@ -28,6 +29,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "evaluate": experiments.evaluate,
     "background": experiments.background,
     "plugins": experiments.plugins,
+    "bench": bench.bench,
 }
 for name, command in COMMANDS.items():
     app.command(name)(reporting_errors(command))
@@ -38,5 +40,17 @@ def main() -> None:
     sys.setswitchinterval(2e-4)  # decoding holds the interpreter, and threads back from NumPy would queue
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := cache_folder()):
         use_cache(folder)
+    if _command(sys.argv[1:]) != "bench":
+        _leave_accelerators_alone()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     app(prog_name="jaxgmm")
+
+
+def _command(words: list[str]) -> str | None:
+    return next((word for word in words if not word.startswith("-")), None)
+
+
+def _leave_accelerators_alone() -> None:
+    """Starting a GPU's backend takes most of its memory, and a TPU admits only one process."""
+    if not {"JAX_PLATFORMS", "JAX_PLATFORM_NAME"} & os.environ.keys():
+        jax.config.update("jax_platforms", "cpu")

@@ -19,7 +19,6 @@ from jaxgmm.speakers.evaluation.trials import SETTINGS
 from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.model.training import COMPONENTS, TRAINER
 
-SPEC = "NAME[:option=value,...]"
 COLUMNS = {
     "Trainer": ("trainer", "{}"),
     "Components": ("components", "{}"),
@@ -48,7 +47,7 @@ def evaluate(
         Recipe | None, typer.Option(help="Classic if given a trainer, a size or features.")
     ] = None,
     trainer: Annotated[
-        list[str] | None, typer.Option(metavar=SPEC, help="Repeat to compare several.")
+        list[str] | None, typer.Option(metavar=options.SPEC, help="Repeat to compare several.")
     ] = None,
     components: Annotated[list[int] | None, typer.Option(min=1, help="The size; repeatable.")] = None,
     test_seconds: Annotated[
@@ -140,7 +139,7 @@ def _print_results(corpus: str, results: list[Evaluation]) -> None:
 def background(
     out: Annotated[Path, typer.Argument(help="The file to write.")],
     folder: Annotated[Path, typer.Argument(help="Many people's speech: a sub-folder or a file for each.")],
-    trainer: Annotated[str, typer.Option(metavar=SPEC)] = TRAINER,
+    trainer: Annotated[str, typer.Option(metavar=options.SPEC)] = TRAINER,
     components: Annotated[int, typer.Option(min=1)] = COMPONENTS,
     noise: Annotated[
         Path | None, typer.Option(help="A folder of other sounds, to mix into the speech.")

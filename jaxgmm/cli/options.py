@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ import typer
 from jaxgmm.cli.output import UsageError
 from jaxgmm.speakers.model.calibration import check_rate
 
+SPEC = "NAME[:option=value,...]"
 WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -36,6 +38,10 @@ def check_picture(path: Path) -> None:
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise UsageError(f"--plot must name a picture, such as a .png, .svg or .pdf file; got {path}")
     path.parent.stat()
+    is_new = not os.path.lexists(path)
+    path.open("ab").close()  # only trying shows that it can be written, and appending keeps an old picture
+    if is_new:
+        path.unlink()
 
 
 def check_output(path: Path, option: str, opening: str) -> None:
@@ -71,7 +77,7 @@ FalseAccept = Annotated[
     float,
     typer.Option(parser=_rate, metavar="RATE", help="The fraction of impostors' clips that may get a name."),
 ]
-Scorer = Annotated[str | None, typer.Option(metavar="NAME[:option=value,...]", help="See `jaxgmm plugins`.")]
+Scorer = Annotated[str | None, typer.Option(metavar=SPEC, help="See `jaxgmm plugins`.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
 Channel = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Use only this channel; 1 is the left.")

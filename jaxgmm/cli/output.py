@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxgmm.display import printable
+from jaxgmm.display import print_columns, printable
 from jaxgmm.speakers import BadRecording, BadRecordings
 
 FAILED, WRONG_USAGE, REJECTED = 1, 2, 3
@@ -43,19 +43,7 @@ def clock(seconds: float) -> str:
 
 
 def table(columns: Mapping[str, Sequence[Any]], left: Sequence[str] = ()) -> None:
-    """Columns that hold nothing but None are left out. No cell is ever cut short to fit the terminal."""
-    from rich import box  # imported late, since most answers from `identify` need none of rich
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    filled = {title: cells for title, cells in columns.items() if any(cell is not None for cell in cells)}
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in filled:
-        grid.add_column(Text(title), justify="left" if title in left else "right")
-    for row in zip(*filled.values(), strict=True):
-        grid.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
-    Console(width=10_000).print(grid)
+    print_columns(columns.items(), left)
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:

@@ -106,7 +106,10 @@ def why_missing(compiled: bool) -> str | None:
     if _is_turned_off() or (available() if compiled else is_built()):
         return None
     if is_built():
-        return "this jaxlib does not accept it; reinstall jaxgmm to rebuild it"
+        return (
+            "this jaxlib does not accept it; to rebuild it, install scikit-build-core and cmake, "
+            "and then reinstall jaxgmm from source with pip's --no-build-isolation"
+        )
     if _installed():
         return "this processor has no AVX2"
     return "it is not built; on Linux or macOS, install a C++17 compiler and then reinstall jaxgmm"

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import numpy as np
 from numpy.random import RandomState
+from sklearn import config_context
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
@@ -70,7 +71,9 @@ def checked_rows(estimator: BaseEstimator, X: Any, missing: bool | None, *y: Any
     """scikit-learn's ``validate_data``, after ours for tables, which names a bad cell or column."""
     if hasattr(type(X), "columns"):
         X, _ = jaxgmm.check_data(X, missing=missing, names=NAMES)
-    return validate_data(estimator, X, *y, dtype=[np.float64, np.float32], ensure_all_finite=False, **checks)
+    dtypes = [np.float64, np.float32]
+    with config_context(array_api_dispatch=False):  # or a JAX array would stay one
+        return validate_data(estimator, X, *y, dtype=dtypes, ensure_all_finite=False, **checks)
 
 
 class Mixture(DensityMixin, BaseEstimator):

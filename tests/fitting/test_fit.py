@@ -218,6 +218,7 @@ before = dict(jax.config.values)
 import jaxgmm
 assert before == dict(jax.config.values)
 assert not {"av", "matplotlib", "typer", "rich", "sklearn", "optax", "jaxgmm_plugins"} & set(sys.modules)
+assert "jaxgmm.bench" not in sys.modules
 jax.config.update("jax_num_cpu_devices", 2)  # fails once a backend has started
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,9 @@
-"""Recordings as a stream of mono samples at one rate, from a file or an array."""
+"""Recordings as a stream of mono samples at one rate, from a file or an array.
+
+PyAV, and ``decoding`` with it, is imported only to read a recording, so that all else works without it.
+"""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
@@ -6,12 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import av
 import numpy as np
 
-from jaxgmm.speakers.audio.decoding import check_length, file_frames, format_of
+if TYPE_CHECKING:
+    import av
 
 RATE = 16_000  # at which rosters listen
 MOST_HOURS = 12
@@ -85,6 +90,8 @@ class Stream:
 
     def by_channel(self) -> Iterator[np.ndarray]:
         """Chunks of shape (samples, channels). The number of channels may change."""
+        from jaxgmm.speakers.audio.decoding import check_length, file_frames
+
         source, count = self.source, 0
         with self._naming_errors():
             frames = _array_frames(source) if isinstance(source, Samples) else file_frames(source, MOST_HOURS)
@@ -96,6 +103,10 @@ class Stream:
                 yield chunk
 
     def _resampled(self, frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
+        import av
+
+        from jaxgmm.speakers.audio.decoding import format_of
+
         # Joined files and broadcasts change their format midway, and a resampler serves only one.
         for (rate, channels, *_), run in groupby(frames, format_of):
             _check_format(rate, channels)
@@ -109,6 +120,8 @@ class Stream:
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
+        import av
+
         try:
             yield
         except av.FFmpegError as error:
@@ -157,6 +170,8 @@ def blocks(chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
 
 def _gathered(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     """Long frames from a codec's short ones, since each call to the resampler costs as much as decoding."""
+    import av
+
     queue = av.AudioFifo()
     for frame in frames:
         frame.pts = None  # the queue refuses gaps in time
@@ -180,6 +195,10 @@ def _opposed(left: np.ndarray, right: np.ndarray) -> bool:
 
 
 def _array_frames(source: Samples) -> Iterator[av.AudioFrame]:
+    import av
+
+    from jaxgmm.speakers.audio.decoding import check_length
+
     values = np.asarray(source.values)
     if values.dtype.kind not in "fiu" or values.ndim not in (1, 2):
         raise ValueError(

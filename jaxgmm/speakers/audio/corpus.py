@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.audio.decoding import holds_audio
 
 # A file with one of these counts whatever it holds, so that one which cannot be decoded is reported.
 _SUFFIXES = """.3g2 .3ga .3gp .3gpp .aac .aax .ac3 .aif .aifc .aiff .alaw .amr .ape .asf .au .avi .awb .bwf
@@ -68,7 +67,11 @@ def _is_recording(path: Path) -> bool:
         return True
     kind = _media_types().types_map[True].get(path.suffix.lower(), "audio/")
     may_be = kind.startswith(("audio/", "video/", "application/octet-stream")) and not is_features(path)
-    return may_be and path.is_file() and holds_audio(path)
+    if not (may_be and path.is_file()):
+        return False
+    from jaxgmm.speakers.audio.decoding import holds_audio  # late, as in the rest of this package
+
+    return holds_audio(path)
 
 
 def _walk(folder: Path, features: bool, seen: set[Path]) -> Iterator[Path]:

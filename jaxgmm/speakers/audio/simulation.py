@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import av
 import numpy as np
 
 from jaxgmm.speakers.audio import RATE, Samples, read
@@ -70,6 +69,8 @@ def band_pass(samples: np.ndarray, low: float, high: float) -> np.ndarray:
 
 def transmit(samples: np.ndarray, codec: str, rate: int, bit_rate: int) -> np.ndarray:
     """The samples after one of FFmpeg's codecs has encoded them at ``rate``, and decoded them."""
+    import av  # late, as in the rest of this package
+
     encoder: Any = av.CodecContext.create(codec, "w")
     encoder.sample_rate, encoder.layout, encoder.bit_rate = rate, "mono", bit_rate
     encoder.format = encoder.codec.audio_formats[0]

@@ -1,32 +1,23 @@
-"""What the benchmarks share: timing, test data, and printing."""
+"""Setting jaxgmm beside other libraries, on synthetic rows or real ones. The clock is ``jaxgmm.bench``'s."""
 
-import platform
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import peers
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from jaxgmm.runtime.threads import cores
+from jaxgmm.bench.machine import product_speed
+from jaxgmm.bench.shapes import Shape, operations, synthetic_rows
+from jaxgmm.bench.timing import seconds
 
 OURS, SKLEARN, GMMX, TORCHGMM = "jaxgmm", "scikit-learn", "gmmx", "torchgmm"
 SETTLING_SECONDS = 0.1  # BLAS's threads spin after a call, which would take a core from the next library
 ACCELERATOR_STEPS = 50  # enough to outweigh the noise of preparing a fit on the host
 CEPSTRA = 12  # the first columns of speech frames
-
-
-def seconds(call: Callable[[], Any]) -> float:
-    began = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - began
 
 
 def interleaved(measurements: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
@@ -71,11 +62,7 @@ class Frames:
                 raise SystemExit(f"{self.path} is {frames.shape}, but this case needs {(rows, columns)}")
             begin = offset % (len(frames) - rows + 1)
             return np.array(frames[begin : begin + rows, :columns], np.float32)
-        random = np.random.default_rng(offset)
-        mixing = np.eye(columns) + random.normal(size=(columns, columns)) / columns**0.5 / 2
-        centres = random.normal(size=(1024, 8)) @ random.normal(size=(8, columns)) / 2
-        noise = random.standard_normal((rows, columns), np.float32) @ mixing.astype(np.float32)
-        return noise + centres.astype(np.float32)[random.integers(1024, size=rows)]
+        return synthetic_rows(rows, columns, offset)
 
 
 @dataclass
@@ -90,7 +77,11 @@ class Row:
 class Bench:
     frames: Frames
     repeats: int
-    platform: str
+    device: Any
+
+    @property
+    def platform(self) -> str:
+        return self.device.platform
 
     @property
     def on_cpu(self) -> bool:
@@ -99,6 +90,10 @@ class Bench:
     @property
     def has_float64(self) -> bool:
         return self.platform != "tpu"
+
+    def share(self, shape: Shape, step_seconds: float, dtype: str = "float32") -> dict[str, float]:
+        speed = operations(shape) / step_seconds
+        return {"share of matrix-product speed": speed / product_speed(self.device, dtype)}
 
     def compare(self, case: str, ours: Callable[[], Any], **others: Callable[[], Any]) -> Row:
         first = seconds(ours)
@@ -120,25 +115,3 @@ class Bench:
 
 def label(rows: int, columns: int, k: int) -> str:
     return f"{rows:,} x {columns}, {k} components"
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    return f"{names[0].split(':')[1].strip() if names else platform.machine()}, cores: {cores()}"
-
-
-def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    table = Table(title=Text(title))
-    for index, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if index else "left")
-    for row in rows:
-        table.add_row(*(Text(_cell(value)) for value in row))
-    console = Console()
-    (console if console.is_terminal else Console(width=170)).print(table)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return "" if value is None else str(value)
