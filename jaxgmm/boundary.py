@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.core.columns import column_positions, positions, unnamed
-from jaxgmm.core.model import GMM
+from jaxgmm.core.model import GMM, normalised
 from jaxgmm.core.population import stack
 from jaxgmm.core.statistics import Stats
 from jaxgmm.data.frames import Frame, collected
@@ -39,8 +39,9 @@ class RowFunction(Protocol):
 
 
 def as_models(models: Models) -> Any:
-    """A list of models as a stack."""
-    return stack(models) if isinstance(models, list | tuple) else models
+    """A list of models as a stack. Any log-weights are normalised, since an optimiser may have moved them."""
+    model = stack(models) if isinstance(models, list | tuple) else models
+    return normalised(model) if isinstance(model, GMM) else model
 
 
 def public(function: Callable[..., Any]) -> Callable[[Callable[..., R]], Callable[..., R]]:
@@ -170,6 +171,8 @@ def elementwise(function: Callable[..., Array], passes: int, model: GMM, *arrays
 
 def _routed(model: GMM, host: GMM | None, rows: Rows, missing: bool) -> tuple[bool, GMM, Any, Any]:
     """Whether to compile; and the model, the rows and their weights as that route takes them."""
+    if host is not None and isinstance(rows.x, Array) and not is_traced(rows.x):
+        return True, host, *rows.for_jax(model.dtype)  # the model's own arrays may be bound to another device
     if host is None or isinstance(rows.x, Array) or compiles_scoring(host, len(rows.x), missing=missing):
         return True, unnamed(model), *rows.for_jax(model.dtype)
     return False, host, *rows.for_numpy(model.dtype)

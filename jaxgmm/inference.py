@@ -140,8 +140,9 @@ def cdf(model: Models, values: Any) -> Array:
 def quantile(model: Models, levels: Any) -> Array:
     r"""The inverse of :func:`cdf`, for a model of one column.
 
-    It is found by bisection in the nearer tail. Its derivatives by the level p and the model's parameters
-    :math:`\theta` follow from the implicit function theorem: with the CDF F and the density f,
+    It is found by bisection in the nearer tail. Between clusters so far apart that the CDF is flat to the
+    dtype's range, it is the lowest value at that level. Its derivatives by the level p and the model's
+    parameters :math:`\theta` follow from the implicit function theorem: with the CDF F and the density f,
 
     .. math:: \frac{\partial q}{\partial p} = \frac{1}{f(q)}, \quad
         \frac{\partial q}{\partial \theta} = -\frac{1}{f(q)} \frac{\partial F}{\partial \theta}(q).

@@ -89,7 +89,8 @@ def is_describable(model: Any) -> bool:
     shape = model.means.shape
     axes = None if model.axes is None else model.axes.shape
     fits = len(shape) == 2 and model.variances.shape == shape and model.weights.shape == shape[:1]
-    return fits and axes == model.family.axes_shape(shape)
+    is_mixture = fits and not (np.asarray(model.variances) <= 0).any()  # as a gradient is not
+    return is_mixture and axes == model.family.axes_shape(shape)
 
 
 def heading(model: GMM) -> str:

@@ -1,5 +1,6 @@
 """What is timed at one shape: the core functions, trainers' steps, and a whole fit."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -77,6 +78,8 @@ class Workload:
             return jaxgmm.run(0, trainer, starts, x, max_steps=passes - 1, tolerance=0, floor=FLOOR)
 
         timing = measure(_jitted(train, self._stack(trainer.num_starts, shape.covariance), self.x))
+        if timing.value.termination == jaxgmm.Termination.NOT_FINITE.value:
+            warnings.warn(f"{case} at {shape} gave a model that is not finite", RuntimeWarning, stacklevel=2)
         # The first pass, of the initial models, is not counted as a step. A trainer that fails stops early.
         made = 1 + int(timing.value.steps)
         timing = timing._replace(samples=[sample / made for sample in timing.samples])

@@ -181,6 +181,8 @@ def side_by_side(
     reports: Mapping[str, Report],
 ) -> tuple[list[str], dict[tuple[Shape, str], dict[int, Result]]]:
     """A title for each device of each report; and for each shape and case, the results by device's index."""
+    if not isinstance(reports, Mapping):
+        raise ValueError("reports must be a dict of reports by name, such as {'here': report}")
     titles: list[str] = []
     rows: dict[tuple[Shape, str], dict[int, Result]] = {}
     for name, report in reports.items():

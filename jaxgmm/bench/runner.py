@@ -86,6 +86,10 @@ def _named(trainers: Sequence[str] | Mapping[str, Trainer]) -> dict[str, Trainer
 
 
 def _checked(shapes: Sequence[Shape]) -> list[Shape]:
+    if not all(
+        isinstance(shape, tuple) and all(isinstance(size, int) for size in shape[:3]) for shape in shapes
+    ):
+        raise ValueError(f"shapes must be a list of Shape, with whole numbers for sizes; got {shapes!r}")
     checked = [Shape(*shape) for shape in shapes]
     if not checked:
         raise ValueError("shapes must hold at least one shape, or be None")

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxgmm.core.columns import Columns, Names, column_positions
 from jaxgmm.core.geometry import axes_of_root, for_each_component, inverse_axes, log_normalisers
-from jaxgmm.core.model import GMM, assemble
+from jaxgmm.core.model import GMM, assemble, normalised, with_log_weights
 from jaxgmm.runtime.arrays import matmul, stop_gradient
 
 
@@ -103,7 +103,8 @@ def condition(model: GMM, columns: Columns, values: Any) -> GMM:
     shape = (*weights.shape, len(rest))
     means, variances = xp.broadcast_to(result.means, shape), xp.broadcast_to(result.variances, shape)
     axes = None if result.axes is None else xp.broadcast_to(result.axes, result.family.axes_shape(shape))
-    return assemble(weights, means, variances, axes, result.covariance, _names(model, rest))
+    conditional = assemble(weights, means, variances, axes, result.covariance, _names(model, rest))
+    return conditional if model.log_weights is None else normalised(with_log_weights(conditional, log_joint))
 
 
 def _regressed(

@@ -27,7 +27,7 @@ from jaxgmm.core.shortlist import Shortlist
 from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
 from jaxgmm.runtime import native
 from jaxgmm.runtime.arrays import vmap
-from jaxgmm.runtime.blocks import Blocks, counted_rows
+from jaxgmm.runtime.blocks import Blocks, counted_rows, may_count
 from jaxgmm.runtime.shards import add_shards
 
 
@@ -119,7 +119,12 @@ def accumulate_in_blocks(
     def by_shortlist() -> tuple[Accumulator, Array]:
         shortlist = Shortlist(model, centre, moments or "diagonal")  # its check needs the counts
         sums = unfinished(shortlist)
-        return shortlist.finish(sums) if moments else Accumulator(*sums[:2]), shortlist.is_accurate(sums)
+        is_accurate = shortlist.is_accurate(sums)
+        if not isinstance(weights, np.ndarray):  # a derivative needs rows without weight, which that omits
+            is_accurate &= ~(may_count(weights) & (weights == 0)).any()
+        if moments is None:
+            return Accumulator(sums.total_log_likelihood, sums.total_weight), is_accurate
+        return shortlist.finish(sums), is_accurate
 
     return with_cheapest(run, model, centre, moments, len(x), by_shortlist)
 

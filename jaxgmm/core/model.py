@@ -132,8 +132,9 @@ class GMM:
         """A model whose weights are ``softmax(logits)``. It is pure under ``jit``, ``vmap`` and ``grad``.
 
         The model holds ``log_weights``, and derives ``weights`` from them. So its densities and their
-        gradients are exact even where a weight underflows to zero, and a gradient by the whole model is read
-        from its ``log_weights``. New weights, a fit and a saved file hold plain weights again.
+        gradients are exact even where a weight underflows to zero. In a gradient by the whole model,
+        ``log_weights`` is that by the logits, and ``weights`` means nothing. New weights, an M-step, a fit
+        and a saved file hold plain weights again.
 
         Args:
             logits: (K,) unnormalised log-weights, or (S, K) for a stack. Minus infinity gives no weight.
@@ -152,7 +153,7 @@ class GMM:
             [1. 0.] [-200.9]
         """
         unnormalised = cls(logits, means, variances, axes, covariance, columns)
-        return with_log_weights(unnormalised, _log_softmax(unnormalised.weights))
+        return normalised(with_log_weights(unnormalised, unnormalised.weights))
 
     if not TYPE_CHECKING:  # which would otherwise accept any attribute
 
@@ -160,7 +161,7 @@ class GMM:
             """Reached only for an absent attribute, as ``weights`` is in a model that holds their logs."""
             if name != "weights":
                 raise AttributeError(f"'GMM' object has no attribute {name!r}", name=name, obj=self)
-            return _exp(self.log_weights)
+            return _softmax(self.log_weights)
 
     def summary(self) -> summaries.Report:
         """The family, and each component's weight, means and standard deviations.
@@ -302,6 +303,11 @@ def with_log_weights(model: GMM, values: Any) -> GMM:
     return copy
 
 
+def normalised(model: GMM) -> GMM:
+    """With log-weights, if it holds any, whose exponentials sum to 1."""
+    return model if model.log_weights is None else with_log_weights(model, _log_softmax(model.log_weights))
+
+
 @jitted()
 def _log_softmax(logits: Array) -> Array:
     xp = namespace(logits)
@@ -310,8 +316,8 @@ def _log_softmax(logits: Array) -> Array:
 
 
 @jitted()
-def _exp(values: Array) -> Array:
-    return namespace(values).exp(values)
+def _softmax(logits: Array) -> Array:
+    return namespace(logits).exp(_log_softmax(logits))
 
 
 def _static(model: GMM) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ their statistics summed, from direct differences. The others keep the expanded s
 only in proportion to the responsibility that they hold. So the result tells whether it is accurate.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -14,19 +14,24 @@ from jaxgmm.core.parameterisations import MAX_EXPANDED_DISTANCE, Direct, Expande
 from jaxgmm.core.statistics import Accumulator
 from jaxgmm.runtime.arrays import matmul, stop_gradient
 
-# With two, a far cluster may be shared by a pair of components. Each costs half as much as a plain pass.
+# Components evaluated directly for each row. With two, a pair of components may share a far cluster.
 LENGTH = 2
-ERROR_BOUND = 4  # on an expanded log-density, in epsilons of the component's squared distance from the centre
+
+
+class UnfinishedSums(NamedTuple):
+    """What takes the place of ``Accumulator.first`` until the pass ends."""
+
+    expanded: dict[str, Array]  # from `Expanded.moment_sums`, of the components that were not chosen
+    direct: Array  # (K, 1 + 2 D) the counts, and the first and second moments, of those that were
 
 
 class Shortlist(Parameterisation):
-    """For components without axes of their own. Its log joint densities have a row for each place too."""
+    """For components without axes of their own. ``log_joint`` is (K + LENGTH, B), the chosen last."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.expanded = Expanded(self.model, self.centre, self.moments)
         self.direct = Direct(self.model, self.centre, self.moments)
-        self.limit = MAX_EXPANDED_DISTANCE[self.model.dtype]
         self.distances = stop_gradient(self.expanded.centre_distances)
 
     @property
@@ -36,33 +41,36 @@ class Shortlist(Parameterisation):
     def log_joint(self, columns: Array) -> tuple[Array, Any]:
         xp, dtype = self.xp, self.model.dtype
         others, features = self.expanded.log_joint(columns)
-        # Raised by their error, so that rounding cannot hide a component that matters.
-        errors = ERROR_BOUND * np.finfo(dtype).eps * self.distances
-        others = others + xp.where(self.distances > self.limit, errors, 0)[:, None]
+        # Where rounding is large enough to hide a component that matters, its values are raised by as much.
+        errors = (4 + self.model.num_dimensions**0.5) * float(np.finfo(dtype).eps) * self.distances
+        others = others + xp.where(errors > 1, errors, 0)[:, None]
 
-        transformed, exact, places = self.direct.transform(columns), [], []
+        transformed, exact, choices = self.direct.transform(columns), [], []
         for _ in range(LENGTH):
             chosen = others.argmax(0)
             is_chosen = xp.arange(len(others), dtype=chosen.dtype)[:, None] == chosen[None]
             residuals = transformed - self.direct.means[chosen].T
             distances = (residuals * (0.5 / self.model.variances)[chosen].T * residuals).sum(0)
             exact.append(self.log_normalisers[chosen] - distances)
-            places.append((is_chosen, residuals))
+            choices.append((is_chosen, residuals))
             others = xp.where(is_chosen, np.finfo(dtype).min, others)
-        return xp.concatenate([others, xp.stack(exact)]), (features, places)
+        return xp.concatenate([others, xp.stack(exact)]), (features, choices)
 
     def moment_sums(self, exponentials: Array, scales: Array, reused: Any) -> dict[str, Any]:
-        xp, k, (features, places) = self.xp, self.model.num_components, reused
+        xp, k, (features, choices) = self.xp, self.model.num_components, reused
         moments: Any = 0
         scatter: Any = 0
-        for responsibilities, (is_chosen, y) in zip(exponentials[k:] * scales[None], places, strict=True):
+        for responsibilities, (is_chosen, y) in zip(exponentials[k:] * scales[None], choices, strict=True):
             weighted = responsibilities[None] * y
             own = xp.concatenate([responsibilities[None], weighted, weighted * y])
             moments += matmul(is_chosen.astype(y.dtype), own.T)
             if self.moments == "scatter":
                 scatter += matmul(weighted, y.T)
         others = self.expanded.moment_sums(exponentials[:k], scales, features)
-        return {"first": (others, moments), "scatter": scatter if self.moments == "scatter" else None}
+        return {
+            "first": UnfinishedSums(others, moments),
+            "scatter": scatter if self.moments == "scatter" else None,
+        }
 
     def finish(self, sums: Accumulator) -> Accumulator:
         (others, moments), dims = sums.first, self.model.num_dimensions
@@ -76,8 +84,8 @@ class Shortlist(Parameterisation):
 
     def is_accurate(self, sums: Accumulator) -> Array:
         """Whether the expanded square took little enough of each far component, in these unfinished sums."""
-        others, moments = sums.first
-        expanded_counts = others["first"][:, 0]
-        is_within_limit = expanded_counts * self.distances <= self.limit * (expanded_counts + moments[:, 0])
+        expanded_counts, direct_counts = sums.first.expanded["first"][:, 0], sums.first.direct[:, 0]
+        limit = MAX_EXPANDED_DISTANCE[self.model.dtype]
+        is_within_limit = expanded_counts * self.distances <= limit * (expanded_counts + direct_counts)
         negligible = np.finfo(self.model.dtype).eps * self.model.weights * sums.total_weight
         return (is_within_limit | (expanded_counts <= negligible)).all()

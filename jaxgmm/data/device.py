@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,7 +18,7 @@ from jaxgmm.data.validation import as_weights
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import MOST_EAGER_NUMBERS
-from jaxgmm.runtime.platforms import is_forked
+from jaxgmm.runtime.platforms import is_forked, is_on_accelerator
 from jaxgmm.runtime.routes import COMPILING_A_PASS, pass_seconds
 
 
@@ -27,20 +28,20 @@ def devices_holding(x: Any, devices: Devices, k: int) -> Devices | None:
     That is a JAX array on an accelerator or a mesh. A float32 NumPy array goes there too if one pass on the
     host would take longer than compiling.
     """
-    is_whole = type(x) is np.ndarray or (isinstance(x, Array) and x.is_fully_addressable)
-    if not is_whole or x.ndim != 2 or x.size <= MOST_EAGER_NUMBERS or is_forked() or devices.is_shared:
+    if not (type(x) is np.ndarray or isinstance(x, Array)) or is_forked() or devices.is_shared:
         return None
-    if x.dtype not in (np.float32, np.float64):
+    dtypes = (np.float32, np.float64) if isinstance(x, Array) and jax.enable_x64.value else (np.float32,)
+    if x.ndim != 2 or x.size <= MOST_EAGER_NUMBERS or x.dtype not in dtypes:
         return None
     if isinstance(x, np.ndarray):
         is_long = pass_seconds(len(x), k, x.shape[1], products=False) > COMPILING_A_PASS
-        if x.dtype != np.float32 or not is_long or devices.platform == "cpu":
-            return None
-    elif devices.mesh is None and x.sharding.num_devices > 1:
-        devices = Devices.of(getattr(x.sharding, "mesh", None))
-    if devices.mesh is None:
-        return None if devices.platform == "cpu" else devices
-    return None if len(x) % devices.mesh.size else devices
+        belongs_there = is_long and devices.platform != "cpu"
+    else:
+        is_spread = x.sharding.num_devices > 1 or devices.mesh is not None
+        belongs_there = x.is_fully_addressable and (is_spread or is_on_accelerator(x))
+        devices = Devices.of(devices.mesh or getattr(x.sharding, "mesh", None))
+    divides_evenly = devices.mesh is None or len(x) % devices.mesh.size == 0
+    return devices if belongs_there and divides_evenly else None
 
 
 @dataclass

@@ -16,7 +16,7 @@ from jaxgmm.data.tables import read_table
 from jaxgmm.runtime.arrays import is_eager, is_traced
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import runs_on_host, to_device, to_host
-from jaxgmm.runtime.platforms import is_forked, on_cpu
+from jaxgmm.runtime.platforms import is_forked, is_on_accelerator
 
 
 class Rows(NamedTuple):
@@ -116,7 +116,8 @@ def _stays_on_device(model: GMM, x: Any, missing: bool | None) -> bool:
     """A long array on an accelerator or a mesh does: a trip to the host would cost more than the pass."""
     if not (isinstance(x, Array) and x.ndim == 2 and len(x) > COARSE_LIMIT and x.dtype == model.dtype):
         return False
-    if is_forked() or (x.sharding.num_devices == 1 and on_cpu()):
+    has_whole_rows = x.sharding.shard_shape(x.shape)[1] == x.shape[1]
+    if is_forked() or not has_whole_rows or not (x.sharding.num_devices > 1 or is_on_accelerator(x)):
         return False
     validation.check_table_shape(x.shape, "x", model.num_dimensions)
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete

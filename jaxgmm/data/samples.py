@@ -80,7 +80,7 @@ def _highest(tables: list[np.ndarray], count: int) -> np.ndarray:
 def interest_beyond(pilot: GMM, sample: Sample, on_device: bool) -> Interest:
     """Favours rows that lie far from all of the pilot's heavy components, so that rare clusters are seen.
 
-    That counts as much as chance does, on average over ``sample``. The function takes NumPy or JAX
+    A row's interest is 1 plus a term whose mean over ``sample`` is about 1. The function takes NumPy or JAX
     arrays, and with ``on_device`` computes on JAX's default device.
     """
     dtype, pilot = pilot.dtype, to_host(pilot).astype(np.float64)

@@ -81,9 +81,9 @@ def _read(
     source: Source, sampler: Sampler | None, missing: bool
 ) -> tuple[np.ndarray, LevelCounter | None, set[np.dtype]]:
     """This process's ``_moments``, the counter of its levels, and the dtypes that its rows came in."""
-    if isinstance(source, DeviceSource) and (columns := source.moments()) is not None:
-        rows = len(source.weights), np.count_nonzero(source.weights), source.weights.sum(dtype=np.float64)
-        return np.concatenate([rows, *columns]), source.levels(), {source.x.dtype}
+    if isinstance(source, DeviceSource) and (moments := source.moments()) is not None:
+        totals = len(source.weights), np.count_nonzero(source.weights), source.weights.sum(dtype=np.float64)
+        return np.concatenate([totals, *moments]), source.levels(), {source.x.dtype}
     dtypes: set[np.dtype] = set()
     own, counter = np.zeros(3), None
 

@@ -88,6 +88,8 @@ def as_members(
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} sets a shape, so under jit it must be static")
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
     return int(value)

@@ -99,7 +99,7 @@ def fit(
     )
     devices = Devices.of(mesh)
     if compiled is not False and (holding := devices_holding(x, devices, options.k)):
-        with jax.set_mesh(None), holding.computing(x.dtype):
+        with jax.set_mesh(None):
             return _fit(options, DeviceSource.of(x, weights, missing, holding), holding, progress)
     streamed = devices.gather(np.array([isinstance(x, np.memmap) and x.nbytes > LARGEST_LOADED_MAP])).any()
     with devices.failing_together():

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.dtypes import float0
 
-from jaxgmm.runtime.arrays import any_in_batch, cond, namespace
+from jaxgmm.runtime.arrays import any_in_batch, namespace
 
 T = TypeVar("T")
 
@@ -86,12 +86,12 @@ def sum_all(parts: Iterable[T]) -> T:
 
 
 @jax.custom_jvp
-def _may_count(weights: Array) -> Array:
+def may_count(weights: Array) -> Array:
     """Whether each weight is not zero. A derivative by the weights needs every row, so under one all are."""
     return weights != 0
 
 
-@_may_count.defjvp
+@may_count.defjvp
 def _every_row_may_count(primals: Any, tangents: Any) -> tuple[Array, Any]:
     (weights,) = primals
     return jnp.ones_like(weights, bool), np.zeros(weights.shape, float0)
@@ -103,7 +103,7 @@ def counted_rows(rows: Array, weights: Array, missing: bool = False) -> Array:
         return weights != 0
     usable = abs(rows) < np.finfo(rows.dtype).max ** 0.4  # so that squares stay finite
     usable |= jnp.isnan(rows) & missing
-    return (weights != 0) | (_may_count(weights) & usable.all(1))
+    return (weights != 0) | (may_count(weights) & usable.all(1))
 
 
 def _layout(count: int, most: int) -> tuple[int, int]:
@@ -130,8 +130,9 @@ def _sum_blocks(
         def add() -> tuple[T, T]:
             return compensated_add(running, measure(lax.dynamic_slice_in_dim(x, actual, size), own))
 
-        is_needed = not skips_padding or any_in_batch(jnp.any(_may_count(own)))
-        return cond(is_needed, add, lambda: running), None
+        if not skips_padding:
+            return add(), None
+        return lax.cond(any_in_batch(jnp.any(may_count(own))), add, lambda: running), None
 
     shapes = jax.eval_shape(measure, x[:size], weights[:size])
     # zeros_like keeps x's sharding type, which a carry needs under a caller's shard_map.

@@ -130,7 +130,7 @@ def thread_limit() -> int:
 def or_else(kernel: Callable[..., T] | None, portable: Callable[..., T], model: Any, *rows: Any) -> T:
     """``kernel(model, *rows)`` on a CPU; for other devices and for derivatives, its ``portable`` equal.
 
-    That takes the platform's ``blocks`` too.
+    ``portable`` takes the platform's ``blocks`` too.
     """
 
     def anywhere(model: Any, *rows: Any) -> T:

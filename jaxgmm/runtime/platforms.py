@@ -53,3 +53,8 @@ def platform() -> str:
 
 def on_cpu() -> bool:
     return platform() == "cpu"
+
+
+def is_on_accelerator(array: jax.Array) -> bool:
+    with jax.default_device(next(iter(array.sharding.addressable_devices))):
+        return not on_cpu()

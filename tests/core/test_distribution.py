@@ -180,7 +180,8 @@ def test_log_weights_survive_what_keeps_the_weights():
     assert jaxgmm.predict(jaxgmm.marginal(model, 0), [50.0]) == 1
     assert_allclose(jaxgmm.condition(kept[0], 0, [50.0]).weights, [0, 1, 0])
     assert "log_weights=(2,)" in repr(jax.eval_shape(lambda: model))
-    assert_allclose(jax.jit(jax.grad(jaxgmm.log_prob))(model, np.float32(row)).log_weights, [0, 1])
+    assert_allclose(jax.jit(jax.grad(jaxgmm.log_prob))(model, np.float32(row)).log_weights, [-1, 1])
+    assert jaxgmm.condition(model, 1, [0.0]).log_weights[1] == pytest.approx(-200)
 
 
 def test_a_model_from_logits_serves_as_any_other(tmp_path):
@@ -344,3 +345,16 @@ def test_mistakes_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_model_from_logits_stays_a_mixture_under_an_optimiser():
+    model, x = GMM.from_logits([0.0, 0], [[0.0], [50]], [[1.0], [1]]), np.float32([-1, 0, 1, 50])
+
+    def step(_, model):
+        gradient = jax.grad(lambda model: jaxgmm.log_prob(model, x).mean())(model)
+        return jax.tree.map(jax.lax.add, model, gradient.replace(variances=0 * gradient.variances))
+
+    trained = jax.lax.fori_loop(0, 100, step, model)
+    assert_allclose(trained.weights, [0.75, 0.25], rtol=1e-4)
+    plain = trained.replace(weights=trained.weights)
+    assert_allclose(jaxgmm.log_prob(trained, x), jaxgmm.log_prob(plain, x), rtol=1e-5)

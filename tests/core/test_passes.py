@@ -267,3 +267,12 @@ def test_the_gradient_through_a_shortlist(accelerator_pass):
     gradient = jax.grad(lambda model: accelerator_pass(model, x, weights, None).total_log_likelihood)(model)
     expected = reference.sufficient_statistics(model, x, weights.astype(float))["first"] / model.variances
     np.testing.assert_allclose(gradient.means, expected, atol=1e-4 * np.abs(expected).max())
+
+
+def test_the_derivative_by_a_zero_weight_where_a_shortlist_would_miss_it(accelerator_pass):
+    model, x, _ = far_apart("diag", sharing=4, k=8)
+    is_far = np.asarray(jaxgmm.predict(model, x)) >= 4
+    means = np.array(model.means) - x[~is_far].mean(0)
+    model, x = model.replace(means=means), x - x[~is_far].mean(0)
+    gradient = jax.grad(lambda weights: accelerator_pass(model, x, weights, None).total_log_likelihood)
+    np.testing.assert_allclose(gradient(np.float32(~is_far)), reference.log_prob(model, x), atol=1e-3)

@@ -81,8 +81,11 @@ def test_scoring_checks_its_input(function):
     np.testing.assert_array_equal(function(model, pd.DataFrame(x)), function(model, x))
     with pytest.raises(ValueError, match="2 columns, but 3"):
         function(model, x[:, :2])
-    with pytest.raises(ValueError, match=r"x\[None\]"):
-        function(model, x[0])
+    if function in (jaxgmm.log_prob, jaxgmm.predict, jaxgmm.responsibilities):
+        np.testing.assert_array_equal(function(model, x[0]), function(model, x[:1])[0])
+    else:
+        with pytest.raises(ValueError, match=r"x\[None\]"):
+            function(model, x[0])
     x[8, 0] = np.nan
     with pytest.raises(ValueError, match="NaN in row 8"):
         function(model, x)

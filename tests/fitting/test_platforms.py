@@ -109,8 +109,9 @@ def test_an_accelerator_s_segment_sums_are_right_and_scatter_nothing(shape):
 
 def test_small_jobs_compile_nothing_beside_an_accelerator(on_a_tpu, compilations):
     x = clusters()
-    model = jaxgmm.select(x, [2, 3], covariance=["diag", "full"]).model
-    jaxgmm.m_step(jaxgmm.e_step(jaxgmm.fit(x, 3).model, x))
+    model = jaxgmm.select(x).model
+    jaxgmm.m_step(jaxgmm.e_step(jaxgmm.fit(x, 3, trainer="genetic").model, x))
+    jaxgmm.evaluate_population(jaxgmm.stack([jaxgmm.start(key, x, 3) for key in range(4)]), x)
     jaxgmm.predict(model, jaxgmm.sample(0, model, 10))
     jaxgmm.covariances(model)
     assert compilations == []
@@ -181,6 +182,22 @@ def test_a_device_array_is_scored_where_it_lies(on_a_tpu, kept_off_the_host, sha
     assert max(kept_off_the_host) < 100 and results[0].devices() == placed.devices()
     for function, found in zip(functions, results, strict=True):
         np.testing.assert_allclose(found, function(model, x), rtol=1e-4, atol=1e-6)
+
+
+def test_other_placements_are_fitted_and_scored_too(on_a_tpu, kept_off_the_host):
+    x, model = clusters(rows=80_000, columns=4), random_model("diag", columns=4)
+    fitted, densities = jaxgmm.fit(x, 3, start=model, max_steps=2), jaxgmm.log_prob(model, x)
+    alone, four = (
+        jax.make_mesh((len(own),), ("d",), devices=own) for own in ([on_a_tpu], jax.devices("cpu"))
+    )
+    for mesh, spec in [(alone, jax.P("d")), (four, jax.P("d")), (four, jax.P(None, "d"))]:
+        placed = jax.device_put(x, jax.NamedSharding(mesh, spec))
+        assert_same_fit(jaxgmm.fit(placed, 3, start=model, max_steps=2), fitted)
+        bound = jax.device_put(model, jax.devices("cpu")[2])
+        np.testing.assert_allclose(jaxgmm.log_prob(bound, placed), densities, rtol=1e-4)
+    with jax.enable_x64(True):
+        wide = jax.device_put(np.float64(x))
+    assert jaxgmm.fit(wide, 3, max_steps=2).model.dtype == np.float32
 
 
 def test_a_long_job_s_numpy_array_goes_to_the_device_first(on_a_tpu, kept_off_the_host, monkeypatch):
