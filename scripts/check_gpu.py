@@ -1,7 +1,7 @@
 """Compile jaxgmm's programs for an H100 with XLA's own GPU compiler, on a machine that has no GPU.
 
-`make check-gpu` installs the compiler and runs this. Nothing is run on a GPU, and nothing is autotuned, so a
-real card takes somewhat longer to compile. It fails if a default large fit passes one of the limits below.
+`make check-gpu` installs the compiler and runs this. Nothing is run on a GPU, and nothing is autotuned, so
+compiling on a real card takes longer. It fails if a default large fit passes one of the limits below.
 """
 
 import os
