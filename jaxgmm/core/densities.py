@@ -116,7 +116,7 @@ def predict(model: GMM, x: Any, *, missing: bool = False) -> Array:
     return _for_each_row(Job.LABELS, labels, model, x, missing).astype(np.int32)
 
 
-def log_prob_for_one_use(model: GMM, x: Array) -> Array:
+def direct_log_prob(model: GMM, x: Array) -> Array:
     """``log_prob`` by direct differences alone. On a GPU it runs more slowly, but compiles sooner."""
 
     def portable(model: GMM, x: Array, blocks: Blocks) -> Array:

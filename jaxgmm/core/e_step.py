@@ -78,9 +78,8 @@ def block_statistics(parameterisation: Parameterisation, rows: Array, weights: A
     log_joint, features = parameterisation.log_joint(columns)
     exponentials, totals, log_densities = normalise(log_joint)
     log_likelihood = xp.where(counted, weights * log_densities, 0).sum()
-    total_weight = xp.where(
-        counted, weights, 0
-    ).sum()  # like the other sums, it varies as the rows are sharded
+    # Through `counted`, so that under a caller's shard_map it varies by device as the other sums do.
+    total_weight = xp.where(counted, weights, 0).sum()
     if parameterisation.moments is None:
         return Accumulator(log_likelihood, total_weight)
 

@@ -19,7 +19,7 @@ from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import MOST_EAGER_NUMBERS
 from jaxgmm.runtime.platforms import is_forked, is_on_accelerator
-from jaxgmm.runtime.routes import COMPILING_A_PASS, pass_seconds
+from jaxgmm.runtime.routes import outlasts_compiling
 
 
 def devices_holding(x: Any, devices: Devices, k: int) -> Devices | None:
@@ -34,8 +34,7 @@ def devices_holding(x: Any, devices: Devices, k: int) -> Devices | None:
     if x.ndim != 2 or x.size <= MOST_EAGER_NUMBERS or x.dtype not in dtypes:
         return None
     if isinstance(x, np.ndarray):
-        is_long = pass_seconds(len(x), k, x.shape[1], products=False) > COMPILING_A_PASS
-        belongs_there = is_long and devices.platform != "cpu"
+        belongs_there = outlasts_compiling(len(x), k, x.shape[1]) and devices.platform != "cpu"
     else:
         is_spread = x.sharding.num_devices > 1 or devices.mesh is not None
         belongs_there = x.is_fully_addressable and (is_spread or is_on_accelerator(x))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.densities import log_prob, log_prob_for_one_use
+from jaxgmm.core.densities import direct_log_prob, log_prob
 from jaxgmm.core.geometry import column_variances, log_normalisers, weighted_mean
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.data.padding import pad
@@ -108,7 +108,7 @@ def _surprise(heavy: GMM, origin: Array, scales: Array, x: Array) -> Array:
     """(N,) how far each scaled row's log-density lies below that at a centre."""
     xp, z = namespace(x), ((x - origin) * scales).astype(np.float32)
     z = xp.where(xp.isnan(z), 0, z)  # a missing value
-    log_densities = log_prob(heavy, z) if xp is np else log_prob_for_one_use(heavy, z)
+    log_densities = log_prob(heavy, z) if xp is np else direct_log_prob(heavy, z)
     return xp.clip(xp.nan_to_num(log_normalisers(heavy)[0] - log_densities, nan=np.inf), 0, 1e30)
 
 

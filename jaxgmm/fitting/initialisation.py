@@ -21,7 +21,7 @@ from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import fold_in, split
-from jaxgmm.runtime.routes import COMPILING_A_PASS, pass_seconds
+from jaxgmm.runtime.routes import outlasts_compiling
 
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
 
@@ -99,7 +99,7 @@ def _seeding(problem: Problem) -> kmeans.Seeding:
     """With many components, k-means++ is most of the host's work, and its program is quick to compile."""
     k, dims, devices = problem.options.k, problem.data.dims, problem.data.devices
     trials = sum(init.budget_for(k).runs) * kmeans.seeding_trials(k)
-    is_long = trials * pass_seconds(problem.sample_size, k, dims, products=False) > COMPILING_A_PASS
+    is_long = outlasts_compiling(trials * problem.sample_size, k, dims)
     if not (is_long and problem.initialises_on_device and devices.platform != "cpu"):
         return kmeans.greedy_kmeans_pp
 

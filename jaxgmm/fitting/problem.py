@@ -26,7 +26,7 @@ from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.blocks import sum_all
 from jaxgmm.runtime.dispatch import call, to_host
 from jaxgmm.runtime.random import fold_in
-from jaxgmm.runtime.routes import COMPILING_A_PASS, pass_seconds
+from jaxgmm.runtime.routes import outlasts_compiling
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Problem:
         data, options = self.data, self.options
         if isinstance(data.source, DeviceSource):
             return True
-        is_long = pass_seconds(data.summary.length, options.k, data.dims, products=False) > COMPILING_A_PASS
+        is_long = outlasts_compiling(data.summary.length, options.k, data.dims)
         in_memory = not data.source.streamed and not data.devices.is_shared
         return self.compiled_loop and is_long and in_memory and data.devices.platform != "cpu"
 

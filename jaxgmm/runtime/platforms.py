@@ -56,5 +56,6 @@ def on_cpu() -> bool:
 
 
 def is_on_accelerator(array: jax.Array) -> bool:
+    """Whether the array lies on a GPU or a TPU, whatever the default device."""
     with jax.default_device(next(iter(array.sharding.addressable_devices))):
         return not on_cpu()

@@ -20,6 +20,11 @@ def pass_seconds(rows: int, k: int, dims: int, products: bool, fused: bool = Tru
     return rows * k * (dims + 8) * (dims / 4 + 1 if products else 1) * each
 
 
+def outlasts_compiling(rows: int, k: int, dims: int) -> bool:
+    """Whether one diagonal pass on the host would take longer than compiling it."""
+    return pass_seconds(rows, k, dims, products=False) > COMPILING_A_PASS
+
+
 def compiles_scoring(
     models: Any, rows: int, calls: int = 1, fused: bool = True, missing: bool = False
 ) -> bool:

@@ -10,7 +10,6 @@ from reference import clusters, random_model
 
 import jaxgmm
 from jaxgmm.data import device
-from jaxgmm.fitting import initialisation, problem
 from jaxgmm.fitting.execution import programs, routes
 from jaxgmm.runtime import arrays, dispatch, native, platforms
 from jaxgmm.runtime.devices import Devices
@@ -201,7 +200,7 @@ def test_other_placements_are_fitted_and_scored_too(on_a_tpu, kept_off_the_host)
 
 
 def test_a_long_job_s_numpy_array_goes_to_the_device_first(on_a_tpu, kept_off_the_host, monkeypatch):
-    monkeypatch.setattr(device, "COMPILING_A_PASS", 0)
+    monkeypatch.setattr("jaxgmm.runtime.routes.COMPILING_A_PASS", 0)
     x = clusters()
     assert device.devices_holding(x, Devices(), 3) and not device.devices_holding(np.float64(x), Devices(), 3)
     assert_same_fit(jaxgmm.fit(x, 3), jaxgmm.fit(x, 3, compiled=False))
@@ -231,6 +230,6 @@ def test_a_device_array_beyond_the_squares_of_float32(on_a_tpu, kept_off_the_hos
 def test_seeding_and_sampling_on_a_device_give_the_host_s_initial_model(on_a_tpu, monkeypatch):
     x = clusters(rows=20_000, spread=6)
     expected = jaxgmm.fit(x, 3, max_steps=0)
-    for module in (initialisation, problem, routes):
-        monkeypatch.setattr(module, "COMPILING_A_FIT" if module is routes else "COMPILING_A_PASS", 0)
+    monkeypatch.setattr(routes, "COMPILING_A_FIT", 0)
+    monkeypatch.setattr("jaxgmm.runtime.routes.COMPILING_A_PASS", 0)
     assert_same_fit(jaxgmm.fit(x, 3, max_steps=0), expected)
