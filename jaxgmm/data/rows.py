@@ -72,7 +72,7 @@ def traced_rows(model: GMM, x: Any, weights: Any) -> tuple[Array, Array]:
 
 
 def traced_weights(x: Array, weights: Any) -> Array:
-    weights = jnp.ones(x.shape[0], x.dtype) if weights is None else jnp.asarray(weights, x.dtype)
+    weights = jnp.ones_like(x, shape=x.shape[:1]) if weights is None else jnp.asarray(weights, x.dtype)
     if weights.shape != x.shape[:1]:
         raise ValueError(f"weights must have one entry for each of the {len(x)} rows; got {weights.shape}")
     return weights

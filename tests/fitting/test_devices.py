@@ -64,6 +64,12 @@ def test_e_step_under_the_caller_s_own_shard_map(mesh, length):
     np.testing.assert_allclose(found, jaxgmm.e_step(model, x).counts, rtol=1e-5)
 
 
+def test_start_under_the_caller_s_own_shard_map(mesh):
+    x, rows = clusters(rows=800), jax.P(("a", "b"))
+    start = jax.shard_map(lambda x: jaxgmm.start(0, x, 3).means, mesh=mesh, in_specs=rows, out_specs=rows)
+    np.testing.assert_allclose(jax.jit(start)(x)[:3], jaxgmm.start(0, x[:200], 3).means, atol=1e-4)
+
+
 # Gloo listens on whatever the host's name resolves to, so the processes get a network with only loopback.
 ISOLATED = """
 import fcntl, os, socket, struct, subprocess, sys

@@ -182,7 +182,8 @@ def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any, s
     chosen = seeding(draws, z[:, None], xp.where(wanted[..., None], weights[None, None], 0))
     seeds = z[scalings[:, None, None], chosen]
     zeros = xp.zeros_like(z, shape=draws.shape[:2])
-    first = _LloydState(seeds, zeros + HARD, zeros + np.inf, wanted, steps=xp.zeros((), np.int32))
+    running = wanted & (zeros == 0)  # so that under a caller's shard_map it varies as z does
+    first = _LloydState(seeds, zeros + HARD, zeros + np.inf, running, steps=xp.zeros((), np.int32))
     last = while_loop(lambda state: state.running.any(), step, first)
     # The first of those that tie, so that rounding does not choose among them.
     best = (last.distortion <= (1 + TIE) * last.distortion.min(-1, keepdims=True)).argmax(-1)
