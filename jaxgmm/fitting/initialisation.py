@@ -98,7 +98,7 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
 def _seeding(problem: Problem) -> kmeans.Seeding:
     """With many components, k-means++ is most of the host's work, and its program is quick to compile."""
     k, dims, devices = problem.options.k, problem.data.dims, problem.data.devices
-    trials = sum(init.budget_for(k).runs) * kmeans.seeding_trials(k)
+    trials = int(init.budget_for(k).runs.sum()) * kmeans.seeding_trials(k)
     is_long = outlasts_compiling(trials * problem.sample_size, k, dims)
     if not (is_long and problem.initialises_on_device and devices.platform != "cpu"):
         return kmeans.greedy_kmeans_pp
