@@ -23,15 +23,12 @@ from jaxgmm.data.frames import Frame, collected
 from jaxgmm.data.rows import Rows, flattened, like, rows_for
 from jaxgmm.data.tables import read_table
 from jaxgmm.data.validation import as_count, as_flag, as_key_words, as_numbers, check_model
-from jaxgmm.runtime import routes
 from jaxgmm.runtime.arrays import is_traced
 from jaxgmm.runtime.dispatch import call, keeps_float64, to_host
-from jaxgmm.runtime.routes import compiles_scoring
+from jaxgmm.runtime.routes import compiles_normal_tails, compiles_scoring
 
 R = TypeVar("R")
 Models = GMM | Sequence[GMM]
-
-SECONDS_A_NORMAL_TAIL = 1e-7  # eagerly, in the units of runtime/routes.py
 
 
 class RowFunction(Protocol):
@@ -162,8 +159,7 @@ def of_columns(function: Callable[..., GMM]) -> Callable[..., GMM]:
 
 def elementwise(function: Callable[..., Array], passes: int, model: GMM, *arrays: Any) -> Array:
     """For a function that evaluates a checked model's CDF so many times on each number of the arrays."""
-    seconds = SECONDS_A_NORMAL_TAIL * passes * math.prod(model.means.shape)
-    if is_traced((model, arrays)) or routes.compiles(seconds * arrays[0].size > routes.COMPILING_A_PASS):
+    if is_traced((model, arrays)) or compiles_normal_tails(passes * model.means.size * arrays[0].size):
         return like(model, call(function, True, unnamed(model), *arrays))
     wide = to_host(model).astype(np.float64)
     return like(model, np.asarray(call(function, False, wide, *arrays), model.dtype))

@@ -18,9 +18,10 @@ from jaxgmm.core.families import FAMILIES, Family, family_named
 from jaxgmm.core.families.base import redundant_axes
 from jaxgmm.core.geometry import axes_of_root, log_weights
 from jaxgmm.runtime.arrays import is_traced, namespace, stop_gradient
-from jaxgmm.runtime.dispatch import NARROWED, jitted, runs_on_host, to_device, to_host
+from jaxgmm.runtime.dispatch import NARROWED, jitted, to_device, to_host
 from jaxgmm.runtime.linalg import cholesky, diagonals, outer
 from jaxgmm.runtime.platforms import is_forked
+from jaxgmm.runtime.routes import runs_on_host
 
 FIELDS = ("weights", "means", "variances", "axes")
 ALL_FIELDS = {*FIELDS, "covariance", "columns"}

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxgmm.core.spacing import Spacing, continuous_values, has_two_points, spacing_of, spacing_of_counts
-from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.imputation import hot_deck
 from jaxgmm.data.samples import Interest, Sample, Sampler, draw_positions
-from jaxgmm.data.sources import ColumnSubset, Source, pieces
+from jaxgmm.data.sources import Source, pieces
 from jaxgmm.data.summary import Summary, summarise
 from jaxgmm.runtime.devices import Devices
 
@@ -73,12 +72,7 @@ class Dataset:
         """The same rows, with only the columns at these positions."""
 
         def narrowed() -> Dataset:
-            whole = self.source
-            source = (
-                whole.of_columns(kept)
-                if isinstance(whole, DeviceSource)
-                else ColumnSubset(whole, kept, whole.streamed)
-            )
+            source = self.source.of_columns(kept)
             drawn = self.drawn and (self.drawn[0][:, kept], self.drawn[1])
             return Dataset(source, self.devices, self.summary.of_columns(kept), self.key, self.missing, drawn)
 
@@ -110,8 +104,7 @@ class Dataset:
 
     def _draw_by_position(self, size: int, interest: Interest | None) -> Sample:
         """The same sample from rows in memory, of which only the chosen are read."""
-        source = self.source
-        x, weights = (source.x, source.weights) if isinstance(source, DeviceSource) else next(source.parts())
+        x, weights = self.source.whole()
         weights = np.ones(len(x)) if weights is None else weights.astype(np.float64)
         if self.summary.counted <= size:
             positions = np.flatnonzero(weights)
@@ -120,8 +113,7 @@ class Dataset:
             positions, weights = draw_positions(
                 self.key, size, weights, None if interest is None else interest(x)
             )
-        rows = source.take(positions) if isinstance(source, DeviceSource) else x[positions]
-        return np.asarray(rows, np.float64), weights
+        return np.asarray(self.source.take(positions), np.float64), weights
 
     def completed(self, sample: Sample) -> Sample:
         """With missing values imputed, and without dead columns' noise, which scaling would magnify."""

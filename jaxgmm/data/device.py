@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,38 +12,14 @@ from jax import Array, lax
 from jaxgmm.core.columns import Names
 from jaxgmm.core.spacing import column_moments, observed_moments
 from jaxgmm.data.levels import FIRST_ROWS, MOST_LEVELS, LevelCounter
-from jaxgmm.data.sources import ArraySource, Part
+from jaxgmm.data.sources import ArraySource, Part, Source
 from jaxgmm.data.validation import as_weights
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.devices import Devices
-from jaxgmm.runtime.dispatch import MOST_EAGER_NUMBERS
-from jaxgmm.runtime.platforms import is_forked, is_on_accelerator
-from jaxgmm.runtime.routes import outlasts_compiling
-
-
-def devices_holding(x: Any, devices: Devices, k: int) -> Devices | None:
-    """Those on which a large array is to be checked and fitted whole; None if the host should read it.
-
-    That is a JAX array on an accelerator or a mesh. A float32 NumPy array goes there too if one pass on the
-    host would take longer than compiling.
-    """
-    if not (type(x) is np.ndarray or isinstance(x, Array)) or is_forked() or devices.is_shared:
-        return None
-    dtypes = (np.float32, np.float64) if isinstance(x, Array) and jax.enable_x64.value else (np.float32,)
-    if x.ndim != 2 or x.size <= MOST_EAGER_NUMBERS or x.dtype not in dtypes:
-        return None
-    if isinstance(x, np.ndarray):
-        belongs_there = outlasts_compiling(len(x), k, x.shape[1]) and devices.platform != "cpu"
-    else:
-        is_spread = x.sharding.num_devices > 1 or devices.mesh is not None
-        belongs_there = x.is_fully_addressable and (is_spread or is_on_accelerator(x))
-        devices = Devices.of(devices.mesh or getattr(x.sharding, "mesh", None))
-    divides_evenly = devices.mesh is None or len(x) % devices.mesh.size == 0
-    return devices if belongs_there and divides_evenly else None
 
 
 @dataclass
-class DeviceSource:
+class DeviceSource(Source):
     """A JAX array of (N, D) rows, and their weights on the host."""
 
     x: Array
@@ -53,6 +28,8 @@ class DeviceSource:
     name: str = "x"
     columns: Names = None
     streamed: bool = False
+
+    on_device = True
 
     @classmethod
     def of(cls, x: Array, weights: Any, missing: bool, devices: Devices) -> "DeviceSource":
@@ -67,8 +44,10 @@ class DeviceSource:
         """A copy on the host, for what is rare: naming a bad value, or checking a relation in every row."""
         return self._on_host.parts()
 
-    def rows(self, dtype: np.dtype, devices: Devices) -> tuple[Array, Array]:
-        """The rows and their weights on the devices, for a pass in this dtype."""
+    def whole(self) -> tuple[Array, np.ndarray]:
+        return self.x, self.weights
+
+    def resident(self, dtype: np.dtype, devices: Devices) -> tuple[Array, Array]:
         x = self.x if dtype == self.x.dtype else np.asarray(self.x, dtype)  # float64 may leave a TPU
         return devices.share(x), devices.share(self.weights.astype(dtype))
 
@@ -79,8 +58,8 @@ class DeviceSource:
         return replace(self, x=_take(self.x, kept.astype(np.int32), axis=1))
 
     @np.errstate(all="ignore")
-    def moments(self) -> np.ndarray | None:
-        """(3, D) each column's observed weight, mean and variance; None if this dtype cannot give them."""
+    def summarised(self) -> tuple[np.ndarray, LevelCounter, set[np.dtype]] | None:
+        """None if this dtype cannot give the moments."""
         mean_weight = self.weights.mean(dtype=np.float64)
         relative = (self.weights / mean_weight).astype(self.x.dtype)
         totals, means, variances, spans = np.array(
@@ -89,9 +68,14 @@ class DeviceSource:
         may_underflow = (spans > 0) & (spans < np.finfo(self.x.dtype).tiny ** 0.25)
         if not np.isfinite(means + variances + spans).all() or may_underflow.any():
             return None
-        return np.array([totals * mean_weight, means, variances])
+        counts = len(self.weights), np.count_nonzero(self.weights), self.weights.sum(dtype=np.float64)
+        return (
+            np.concatenate([counts, totals * mean_weight, means, variances]),
+            self._levels(),
+            {self.x.dtype},
+        )
 
-    def levels(self) -> LevelCounter:
+    def _levels(self) -> LevelCounter:
         """The first rows show which columns may be discrete. Only those are counted in the others."""
         counter, counted = LevelCounter(self.x.shape[1]), self.weights > 0
         first = np.flatnonzero(counted)[:FIRST_ROWS]

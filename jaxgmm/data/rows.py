@@ -11,12 +11,12 @@ from jax import Array
 from jaxgmm.core.model import GMM
 from jaxgmm.data import validation
 from jaxgmm.data.frames import Frame
-from jaxgmm.data.padding import COARSE_LIMIT, pad, padded_length
+from jaxgmm.data.padding import pad, padded_length
 from jaxgmm.data.tables import read_table
 from jaxgmm.runtime.arrays import is_eager, is_traced
 from jaxgmm.runtime.compilation import compiled
-from jaxgmm.runtime.dispatch import runs_on_host, to_device, to_host
-from jaxgmm.runtime.platforms import is_forked, is_on_accelerator
+from jaxgmm.runtime.dispatch import to_device, to_host
+from jaxgmm.runtime.routes import runs_on_host, scores_in_place
 
 
 class Rows(NamedTuple):
@@ -92,7 +92,8 @@ def rows_for(
     if is_traced((x, weights)):
         x = x if isinstance(x, Array) else _read(model, x, names[0], True, missing, batch_shape)
         return Rows(*traced_rows(model, x, weights))
-    x = x if _stays_on_device(model, x, missing) else _read(model, x, names[0], checked, missing, batch_shape)
+    if not _is_usable_in_place(model, x, missing):
+        x = _read(model, x, names[0], checked, missing, batch_shape)
     rows = Rows(x, validation.as_weights(weights, len(x), names[1]))
     if not may_be_empty and not rows.total_weight:
         raise ValueError(f"{names[0]} has no rows with weight")
@@ -112,12 +113,9 @@ def _read(
     return table.rows
 
 
-def _stays_on_device(model: GMM, x: Any, missing: bool | None) -> bool:
-    """A long array on an accelerator or a mesh does: a trip to the host would cost more than the pass."""
-    if not (isinstance(x, Array) and x.ndim == 2 and len(x) > COARSE_LIMIT and x.dtype == model.dtype):
-        return False
-    has_whole_rows = x.sharding.shard_shape(x.shape)[1] == x.shape[1]
-    if is_forked() or not has_whole_rows or not (x.sharding.num_devices > 1 or is_on_accelerator(x)):
+def _is_usable_in_place(model: GMM, x: Any, missing: bool | None) -> bool:
+    """Whether the rows are checked where they lie. Only the host can name a bad one."""
+    if not scores_in_place(x) or x.dtype != model.dtype:
         return False
     validation.check_table_shape(x.shape, "x", model.num_dimensions)
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete

@@ -4,15 +4,17 @@ import mmap
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from jaxgmm.core.columns import Names
 from jaxgmm.data.frames import Frame
+from jaxgmm.data.levels import LevelCounter
 from jaxgmm.data.padding import aligned_zeros, padded_length
 from jaxgmm.data.tables import Table, read_table
 from jaxgmm.data.validation import as_weights
+from jaxgmm.runtime.devices import Devices
 
 Part = tuple[np.ndarray, np.ndarray | None]  # rows, and their weights unless all are 1
 
@@ -22,22 +24,47 @@ PIECE_NUMBERS = 2**16  # in float64, small enough to stay in cache
 CHECKSUM_LANES = 1021  # a prime, so that every lane mixes the columns
 
 
-class Source(Protocol):
-    streamed: bool  # whether the rows are read again for each pass
+class Source:
+    """Where a fit's rows come from. A subclass brings ``parts``; ``device.py``'s keeps its rows off the host.
 
-    @property
-    def name(self) -> str: ...
+    Attributes:
+        name: for messages.
+        columns: their names, known once a pass has begun.
+        streamed: whether the rows are read again for each pass.
+        on_device: whether they lie on an accelerator or a mesh.
+    """
 
-    @property
-    def columns(self) -> Names:
-        """Known once a pass has begun."""
+    name: str
+    columns: Names
+    streamed: bool
+    on_device = False
 
     def parts(self) -> Iterator[Part]:
-        """One pass over the rows. The first pass checks them."""
+        """One pass over the rows, on the host. The first pass checks them."""
+        raise NotImplementedError
+
+    def whole(self) -> tuple[Any, np.ndarray | None]:
+        """Unless it is streamed: all the rows, wherever they lie, and their weights."""
+        return next(self.parts())
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """Unless it is streamed: these rows, on the host."""
+        return self.whole()[0][positions]
+
+    def of_columns(self, kept: np.ndarray) -> "Source":
+        return ColumnSubset(self, kept, self.name, self.streamed)
+
+    def resident(self, dtype: np.dtype, devices: Devices) -> tuple[Any, Any] | None:
+        """The rows and their weights for a compiled pass, if they need no copying from the host."""
+        return None
+
+    def summarised(self) -> tuple[np.ndarray, LevelCounter, set[np.dtype]] | None:
+        """What ``summary.py`` would learn from a pass on the host, if the source has a quicker way."""
+        return None
 
 
 @dataclass
-class ArraySource:
+class ArraySource(Source):
     table: Table
     weights: np.ndarray | None
     checked: bool = False
@@ -56,13 +83,8 @@ class ArraySource:
         table = read_table(x, name, expected=expected, missing=missing)
         return cls(table, as_weights(weights, len(table.rows), weights_name))
 
-    @property
-    def name(self) -> str:
-        return self.table.name
-
-    @property
-    def columns(self) -> Names:
-        return self.table.columns
+    def __post_init__(self) -> None:
+        self.name, self.columns = self.table.name, self.table.columns
 
     def check(self) -> None:
         if not self.checked:
@@ -75,7 +97,7 @@ class ArraySource:
 
 
 @dataclass
-class MappedSource:
+class MappedSource(Source):
     """A memory-mapped array, read a slice at a time."""
 
     array: ArraySource
@@ -109,7 +131,7 @@ class MappedSource:
 
 
 @dataclass
-class ChunkSource:
+class ChunkSource(Source):
     """Chunks from a function. Every pass must bring the same ones, which a checksum for each confirms."""
 
     chunks: Callable[[], Iterable[Any]]
@@ -165,24 +187,21 @@ class ChunkSource:
 
 
 @dataclass
-class ColumnSubset:
+class ColumnSubset(Source):
     """Some of another source's columns. Rows that are in memory are copied once."""
 
-    whole: Source
+    source: Source
     kept: np.ndarray
+    name: str
     streamed: bool
     columns: Names = None
     held: list[Part] | None = None
-
-    @property
-    def name(self) -> str:
-        return self.whole.name
 
     def parts(self) -> Iterator[Part]:
         # A process without rows may not know their width.
         narrowed = (
             (x.take(self.kept, axis=1) if len(x) else np.empty((0, len(self.kept)), x.dtype), weights)
-            for x, weights in self.whole.parts()
+            for x, weights in self.source.parts()
         )
         if self.streamed:
             return narrowed

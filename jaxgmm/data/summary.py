@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.core.spacing import column_moments, dead_columns, observed_moments
-from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.levels import FIRST_ROWS, LevelCounter, Levels
 from jaxgmm.data.samples import Sampler
 from jaxgmm.data.sources import Part, Source, pieces
@@ -81,9 +80,6 @@ def _read(
     source: Source, sampler: Sampler | None, missing: bool
 ) -> tuple[np.ndarray, LevelCounter | None, set[np.dtype]]:
     """This process's ``_moments``, the counter of its levels, and the dtypes that its rows came in."""
-    if isinstance(source, DeviceSource) and (moments := source.moments()) is not None:
-        totals = len(source.weights), np.count_nonzero(source.weights), source.weights.sum(dtype=np.float64)
-        return np.concatenate([totals, *moments]), source.levels(), {source.x.dtype}
     dtypes: set[np.dtype] = set()
     own, counter = np.zeros(3), None
 
@@ -104,7 +100,7 @@ def _read(
 
 def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing: bool) -> Summary:
     with devices.failing_together(), np.errstate(over="ignore", invalid="ignore"):
-        own, counter, dtypes = _read(source, sampler, missing)
+        own, counter, dtypes = source.summarised() or _read(source, sampler, missing)
     lengths = devices.gather(np.array([len(own)]))[:, 0]
     if len(set(lengths) - {3}) > 1:
         raise ValueError(f"the processes' rows have different numbers of columns: {(lengths - 3) // 3}")

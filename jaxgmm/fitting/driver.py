@@ -17,13 +17,13 @@ from jaxgmm.fitting import finishing
 from jaxgmm.fitting.convergence import Termination
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
 from jaxgmm.fitting.execution.eager import Eager
-from jaxgmm.fitting.execution.routes import routed
 from jaxgmm.fitting.execution.runner import Run, Runner
 from jaxgmm.fitting.initialisation import initialise
 from jaxgmm.fitting.precision import FLOAT64, needs_float64
+from jaxgmm.fitting.preparation import routed
 from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.fitting.results import FitInterrupted, FitResult
-from jaxgmm.protocols import last_update, name_of, runs_eagerly
+from jaxgmm.protocols import name_of
 from jaxgmm.runtime.dispatch import to_device, to_host
 from jaxgmm.runtime.random import as_key
 
@@ -87,7 +87,7 @@ def _loop(batch: list[Initialised], callback: Callback | None) -> list[list[Run]
 
 def _runner(batch: list[Initialised]) -> Runner:
     problem = batch[0].problem
-    if not problem.compiled_loop:
+    if not problem.route.loop:
         return Eager(*batch)
     return Streamed(batch) if problem.data.source.streamed else Resident(batch)
 
@@ -138,7 +138,7 @@ def _penalty(problem: Problem, model: GMM, has_too_few_rows: Callable[[GMM, floa
 def _for_rerun(problem: Problem, reason: str) -> Problem:
     """It runs alone, whatever it first ran with."""
     again = replace(problem, reruns=(*problem.reruns, reason))
-    return routed([again], problem.data.devices.mesh is not None)[0]
+    return routed([again])[0]
 
 
 def _may_avoid_collapse(problem: Problem, run: Run, floors: Floors) -> bool:
@@ -186,9 +186,9 @@ def _finished(fit: Initialised, run: Run) -> finishing.Estimate:
     def update(stats: Stats) -> GMM | None:
         with problem.data.devices.computing(problem.dtype):
             key, state = problem.options.key, run.trainer_state()
-            if not runs_eagerly(problem.options.trainer):
+            if not problem.options.trainer.eager:
                 key, state, stats = jax.device_put((key, state, stats))
-            return to_host(last_update(trainer, as_key(key), state, stats))
+            return to_host(trainer.finish(as_key(key), state, stats))
 
     return finishing.finished(
         trainer, run.status, fit.settings, problem.dtype.type(rows), problem.statistics, update

@@ -9,12 +9,11 @@ from jax.sharding import Mesh
 
 from jaxgmm.core import init
 from jaxgmm.core.model import GMM
-from jaxgmm.data.device import DeviceSource, devices_holding
+from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.sources import ArraySource, ChunkSource, MappedSource, Source
 from jaxgmm.fitting.driver import drive, initialise_precisely
-from jaxgmm.fitting.execution.routes import routed, warn_once_if_slow
 from jaxgmm.fitting.options import Options, checked_options
-from jaxgmm.fitting.preparation import prepare, read
+from jaxgmm.fitting.preparation import prepare, read, routed
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.run import traced_start
@@ -22,6 +21,7 @@ from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.arrays import is_traced
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_device
+from jaxgmm.runtime.routes import devices_holding, warn_once_if_slow
 
 # A memory-mapped array beyond this size is streamed; a smaller one is simply read.
 LARGEST_LOADED_MAP = 2**27
@@ -152,10 +152,10 @@ def fit_stream(
 
 def _fit(options: Options, source: Source, devices: Devices, progress: Progress) -> FitResult:
     with reporter(progress) as report:
-        problems = routed([prepare(options, read(options, source, devices))], devices.mesh is not None)
-        warn_once_if_slow(problems, devices)
+        (problem,) = routed([prepare(options, read(options, source, devices))])
+        warn_once_if_slow([problem.workload], problem.route.loop, devices)
         callback = None if report is None else lambda so_far: report(so_far())
-        return drive(problems, callback)[0]
+        return drive([problem], callback)[0]
 
 
 def start(

@@ -21,7 +21,6 @@ from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import fold_in, split
-from jaxgmm.runtime.routes import outlasts_compiling
 
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
 
@@ -83,7 +82,7 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
     options = problem.options
     key, budget = fold_in(options.key, index), init.budget_for(options.k, index)
     static: dict[str, Any] = {"k": options.k, "method": options.method, "covariance": covariance}
-    if problem.compiled_start:
+    if problem.route.start:
         arrays = _arrays(problem, sample, min(problem.length, problem.sample_size))
         with problem.data.devices.computing(problem.dtype), jax.enable_x64(problem.dtype == FLOAT64):
             return _compiled_initial_model(key, *arrays, budget, **static)
@@ -96,15 +95,11 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
 
 
 def _seeding(problem: Problem) -> kmeans.Seeding:
-    """With many components, k-means++ is most of the host's work, and its program is quick to compile."""
-    k, dims, devices = problem.options.k, problem.data.dims, problem.data.devices
-    trials = int(init.budget_for(k).runs.sum()) * kmeans.seeding_trials(k)
-    is_long = outlasts_compiling(trials * problem.sample_size, k, dims)
-    if not (is_long and problem.initialises_on_device and devices.platform != "cpu"):
+    if not problem.route.seeding:
         return kmeans.greedy_kmeans_pp
 
     def on_device(draws: Any, z: Any, weights: Any) -> Any:
-        with devices.computing(problem.dtype):
+        with problem.data.devices.computing(problem.dtype):
             return np.asarray(_compiled_seeds(draws, z, weights))
 
     return partial(kmeans.for_each_run, on_device)
@@ -116,7 +111,7 @@ def _importance_sample(problem: Problem) -> tuple[Sample, Sample]:
     key = fold_in(problem.options.key, 0)
     arrays = _arrays(problem, uniform, len(uniform[0]))
     pilot = init.pilot_model(key, *arrays, problem.options.k, _seeding(problem))
-    interest = interest_beyond(pilot, uniform, problem.initialises_on_device)
+    interest = interest_beyond(pilot, uniform, problem.route.sampling)
     with problem.data.devices.computing(problem.dtype):
         observed = problem.data.draw(problem.sample_size, interest)
     return observed, problem.data.completed(observed)

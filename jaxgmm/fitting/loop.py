@@ -19,7 +19,6 @@ from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
 from jaxgmm.fitting import convergence
 from jaxgmm.fitting.convergence import ConvergenceState, Iterate, Settings, StepInfo
-from jaxgmm.fitting.wrappers import measures
 from jaxgmm.protocols import Trainer, name_of
 from jaxgmm.runtime import random
 from jaxgmm.runtime.arrays import choose, cond, fori_loop, namespace, set_at, while_loop
@@ -149,7 +148,7 @@ class Loop:
         moments = resolve_moments(models, self.trainer.moments)
         sums = accumulate(models, x, weights, moments, self.copies, self.missing)
         measured = None
-        if for_step and measures(self.trainer):
+        if for_step and self.trainer.measures:
             measure, width = partial(self.trainer.measure, trainer_state), self.copies * models.means.size
             measured = for_platform(lambda blocks: blocks.sum(measure, x, weights, width), x)
         return (sums, measured) if self.axis is None else lax.psum((sums, measured), self.axis)

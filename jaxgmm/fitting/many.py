@@ -16,9 +16,8 @@ from jaxgmm.data.frames import groups_by_key
 from jaxgmm.data.sources import ArraySource
 from jaxgmm.data.validation import as_members
 from jaxgmm.fitting.driver import Callback, drive
-from jaxgmm.fitting.execution.routes import fit_pass_seconds, routed, warn_once_if_slow
 from jaxgmm.fitting.options import checked_options
-from jaxgmm.fitting.preparation import prepare, read
+from jaxgmm.fitting.preparation import prepare, read, routed
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.fitting.progress import Progress, reporter
 from jaxgmm.fitting.results import FitInterrupted, FitResult
@@ -26,6 +25,7 @@ from jaxgmm.protocols import name_of
 from jaxgmm.runtime import native
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.platforms import on_cpu
+from jaxgmm.runtime.routes import warn_once_if_slow
 from jaxgmm.runtime.threads import cores
 
 # Padding that costs less than compiling for one more length.
@@ -112,7 +112,8 @@ def fit_all(
             members, routed([problems[m] for m in members], devices.mesh is not None), strict=True
         ):
             problems[member] = problem
-    warn_once_if_slow(problems, devices)
+    is_compiled = any(problem.route.loop for problem in problems)
+    warn_once_if_slow([problem.workload for problem in problems], is_compiled, devices)
     results: dict[int, Any] = {}
     fitting = _as_fitted(problems, devices, _drive_or_fail if tolerant else drive)
     with reporter(progress, len(problems)) as report, closing(fitting) as fitted:
@@ -163,7 +164,7 @@ def _as_fitted(
             for index, members in enumerate(_batches(problems, len(places)))
         }
         for member, problem in enumerate(problems):
-            if not problem.compiled_loop:
+            if not problem.route.loop:
                 yield member, drive([problem])[0]
         for future in as_completed(pending):
             yield from dict(zip(pending[future], future.result(), strict=True)).items()
@@ -193,7 +194,7 @@ def _with_shared_lengths(problems: list[Problem]) -> list[Problem]:
 
 def batch_width(problem: Problem) -> int:
     if on_cpu():  # side by side, all wait for the slowest; that pays only where a call costs more than a fit
-        return WIDEST_BATCH // 2 if fit_pass_seconds(problem) < TINY_PASS_SECONDS else 1
+        return WIDEST_BATCH // 2 if problem.workload.pass_seconds() < TINY_PASS_SECONDS else 1
     numbers = problem.data.dims * (
         problem.length + problem.options.num_starts * problem.options.k * problem.data.dims
     )
@@ -206,7 +207,7 @@ def _batches(problems: list[Problem], devices: int) -> list[list[int]]:
     for members in _grouped(
         problems, lambda problem: (problem.length, _shape(problem), problem.dtype.itemsize)
     ):
-        if not problems[members[0]].compiled_loop:
+        if not problems[members[0]].route.loop:
             continue
         count = -(-len(members) // min(batch_width(problems[member]) for member in members))
         width = min(-(-len(members) // count), max(1, len(members) // devices))  # so that no device is idle

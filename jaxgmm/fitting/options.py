@@ -14,8 +14,7 @@ from jaxgmm.core.init import check_method
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.data.padding import padded_length
 from jaxgmm.data.validation import as_count, as_flag, as_key_words, as_labels, as_numbers, check_model
-from jaxgmm.fitting.wrappers import measures
-from jaxgmm.protocols import Trainer, name_of, runs_eagerly
+from jaxgmm.protocols import Trainer, name_of
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import as_key
 
@@ -113,7 +112,7 @@ def checked_options(
         tolerance,
         floor,
         as_key_words(key),
-        compiled,
+        None if compiled is None else bool(compiled),
         missing,
         labels,
     )
@@ -172,12 +171,12 @@ def _family_learnt(trainer: Trainer) -> str:
         return trainer.models(trainer.init(as_key(key), starts))
 
     return (
-        first_models(*arguments) if runs_eagerly(trainer) else jax.eval_shape(first_models, *arguments)
+        first_models(*arguments) if trainer.eager else jax.eval_shape(first_models, *arguments)
     ).covariance
 
 
 def checked_missing(missing: Any, trainer: Trainer) -> bool:
-    if as_flag(missing, "missing") and measures(trainer):
+    if as_flag(missing, "missing") and trainer.measures:
         raise ValueError(f"{name_of(trainer)} measures the rows itself, so it cannot take missing=True")
     return bool(missing)
 

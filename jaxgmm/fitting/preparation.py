@@ -1,5 +1,6 @@
 """From a caller's data and options to the problem that the loop solves: that of the informative columns."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +17,9 @@ from jaxgmm.data.sources import Source, pieces
 from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.precision import dtype_for
 from jaxgmm.fitting.problem import Problem
-from jaxgmm.protocols import promises
+from jaxgmm.protocols import name_of
 from jaxgmm.runtime.devices import Devices
+from jaxgmm.runtime.routes import routes_of_fits
 
 
 def read(options: Options, source: Source, devices: Devices) -> Dataset:
@@ -40,12 +42,27 @@ def prepare(options: Options, data: Dataset) -> Problem:
     return _without_relations(_without_constants(problem))
 
 
+def routed(problems: Sequence[Problem], has_mesh: bool = False) -> list[Problem]:
+    """Problems that would share their programs, each with its route."""
+    options, data = problems[0].options, problems[0].data
+    needs_devices = has_mesh or data.devices.mesh is not None or data.source.on_device
+    must_compile = needs_devices or not options.trainer.eager
+    if must_compile and options.compiled is False:
+        cause = (
+            "a mesh is given" if needs_devices else f"{name_of(options.trainer)} does not set eager = True"
+        )
+        raise ValueError(f"compiled=False is not possible here: {cause}")
+    workloads = [problem.workload for problem in problems]
+    routes = routes_of_fits(workloads, data.devices, options.compiled, must_compile)
+    return [replace(problem, route=route) for problem, route in zip(problems, routes, strict=True)]
+
+
 def _check_labels(labels: np.ndarray, source: Source, devices: Devices) -> None:
     if source.streamed or devices.is_shared:
         raise ValueError(
             "a start from labels needs all rows in memory; fit some of them, and start from that model"
         )
-    ((x, weights),) = source.parts()
+    x, weights = source.whole()
     if len(labels) != len(x):
         raise ValueError(
             f"start must have a label for each of the {len(x)} rows of {source.name}; got {len(labels)}"
@@ -94,7 +111,7 @@ def _without_relations(problem: Problem) -> Problem:
 def _without(problem: Problem, redundancy: Redundancy) -> Problem | None:
     """The problem of the other columns; None if the trainer or a given model needs them all."""
     options = problem.options
-    if not promises(options.trainer, "any_columns") or not all(map(redundancy.separates, options.given)):
+    if not options.trainer.any_columns or not all(map(redundancy.separates, options.given)):
         return None
     return replace(
         problem,

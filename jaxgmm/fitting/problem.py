@@ -1,13 +1,14 @@
 """What one fit has to solve: its options, and the columns of its data that carry information."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxgmm.core import init
 from jaxgmm.core.columns import Names
 from jaxgmm.core.e_step import e_step
 from jaxgmm.core.families import FAMILIES
@@ -15,7 +16,6 @@ from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Accumulator, Stats
 from jaxgmm.data.dataset import Dataset, Subsample
-from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.redundancy import Redundancy
 from jaxgmm.data.samples import StratifiedSample
 from jaxgmm.data.sources import even_blocks, stream_block_rows
@@ -26,7 +26,7 @@ from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.blocks import sum_all
 from jaxgmm.runtime.dispatch import call, to_host
 from jaxgmm.runtime.random import fold_in
-from jaxgmm.runtime.routes import outlasts_compiling
+from jaxgmm.runtime.routes import Route, Workload
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Problem:
         columns: the names of all the caller's columns.
         left_out: the redundant columns, in the order in which they were removed.
         relations: among the remaining columns, where the family must keep them.
-        compiled_loop: whether the loop is compiled.
-        compiled_start: whether the initialisation is.
+        route: which stages are compiled.
         reruns: why the fit has been run again so far.
     """
 
@@ -52,8 +51,7 @@ class Problem:
     columns: Names = None
     left_out: tuple[Redundancy, ...] = ()
     relations: Redundancy | None = None
-    compiled_loop: bool = True
-    compiled_start: bool = True
+    route: Route = field(default_factory=Route)
     reruns: tuple[str, ...] = ()
 
     @property
@@ -70,19 +68,30 @@ class Problem:
         return self.data.summary.counted <= self.sample_size
 
     @property
-    def initialises_on_device(self) -> bool:
-        """Whether the pass that draws the subsample, and the seeding, are compiled apart from the rest."""
-        data, options = self.data, self.options
-        if isinstance(data.source, DeviceSource):
-            return True
-        is_long = outlasts_compiling(data.summary.length, options.k, data.dims)
-        in_memory = not data.source.streamed and not data.devices.is_shared
-        return self.compiled_loop and is_long and in_memory and data.devices.platform != "cpu"
+    def workload(self) -> Workload:
+        options, trainer, source = self.options, self.options.trainer, self.data.source
+        rows = self.data.summary.length
+        minibatches = -(-rows // trainer.batch_rows) if trainer.batch_rows else 1
+        runs_to_the_end = options.tolerance == 0
+        return Workload(
+            rows,
+            options.k,
+            self.data.dims,
+            products="full" in (FAMILIES[options.covariance].moments, trainer.moments),
+            missing=options.missing,
+            models=options.num_starts,
+            new_starts=options.num_starts - len(options.given),
+            steps=options.max_steps if runs_to_the_end else min(options.max_steps, 3 * trainer.patience),
+            updates=options.restarts * minibatches,
+            seeding_rows=init.trials_a_seed(options.k) * self.sample_size,
+            may_move=not source.streamed and not self.data.devices.is_shared,
+            on_device=source.on_device,
+        )
 
     @property
     def trainer_as_run(self) -> Trainer:
         """A tolerance of 0 turns momentum off. An eager loop then does without its bookkeeping too."""
-        plain = self.options.tolerance == 0 and not self.compiled_loop
+        plain = self.options.tolerance == 0 and not self.route.loop
         return self.options.trainer if plain else as_run(self.options.trainer)
 
     @property
@@ -128,9 +137,8 @@ class Problem:
     def statistics(self, model: GMM, moments: str | None = None) -> Stats:
         """The E-step on all the rows, from a pass on the host unless they lie on a device."""
         data, missing = self.data, self.options.missing
-        if isinstance(data.source, DeviceSource):
-            with data.devices.computing(self.dtype):
-                rows = data.source.rows(self.dtype, data.devices)
+        with data.devices.computing(self.dtype):
+            if rows := data.source.resident(self.dtype, data.devices):
                 return to_host(call(e_step, True, model, *rows, moments=moments, missing=missing))
 
         def of_blocks() -> Iterator[Accumulator]:

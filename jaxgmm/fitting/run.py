@@ -23,7 +23,7 @@ from jaxgmm.fitting.loop import Loop
 from jaxgmm.fitting.options import check_serves, checked_missing, resolved_trainer
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.wrappers import as_run
-from jaxgmm.protocols import Trainer, last_update
+from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import keeps_float64
 from jaxgmm.runtime.random import as_key, fold_in
@@ -150,7 +150,7 @@ def _run(
             settings,
             rows,
             lambda model, moments: e_step(model, x, weights, moments, missing=missing),
-            partial(last_update, trainer, as_key(key), fit.trainer_state),
+            partial(trainer.finish, as_key(key), fit.trainer_state),
         )
     else:  # there is no floor to lift, so the passes that would check for one need not be compiled
         estimate = finishing.without_last_update(trainer, status, settings)

@@ -10,7 +10,7 @@ from jaxgmm.core.geometry import diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting.extrapolation import extrapolated
-from jaxgmm.protocols import Trainer, last_update, runs_eagerly
+from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.arrays import choose, cond
 
 
@@ -26,7 +26,7 @@ class Wrapper(Trainer):
     max_steps, tolerance, patience = map(_delegated, ("max_steps", "tolerance", "patience"))
     families, accelerate, regularised = map(_delegated, ("families", "accelerate", "regularised"))
     init, models, measure, rejects = map(_delegated, ("init", "models", "measure", "rejects"))
-    unfinished, undetermined = map(_delegated, ("unfinished", "undetermined"))
+    measures, unfinished, undetermined = map(_delegated, ("measures", "unfinished", "undetermined"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Ridge(Wrapper):
     amount: float
     settles: bool = False
 
-    eager = property(lambda self: runs_eagerly(self.trainer))
+    eager = property(lambda self: self.trainer.eager)
 
     def __post_init__(self) -> None:
         if not isinstance(self.trainer, Trainer) or np.ndim(self.amount) or not 0 <= self.amount < np.inf:
@@ -66,7 +66,7 @@ class Ridge(Wrapper):
         return stated - (model.weights * widths.sum(-1)).sum(-1) / 2
 
     def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:
-        return last_update(self.trainer, key, state, stats.with_noise(self._amounts(stats.model)))
+        return self.trainer.finish(key, state, stats.with_noise(self._amounts(stats.model)))
 
     def _amounts(self, model: GMM) -> Array:
         return model.xp.full_like(model.variances, self.amount)
@@ -104,7 +104,7 @@ class Accelerated(Wrapper):
         return self.trainer.unfinished(state.trial)
 
     def finish(self, key: Array, state: Momentum, stats: Stats) -> GMM | None:
-        return last_update(self.trainer, key, state.trial, stats)
+        return self.trainer.finish(key, state.trial, stats)
 
     def _objective(self, state: Momentum, stats: Stats) -> Array:
         stated = self.objective(state, stats)
@@ -127,15 +127,6 @@ class Accelerated(Wrapper):
         return choose(
             self.rejects(state, stats), state._replace(trial=state.plain, streak=0 * state.streak), kept
         )
-
-
-def measures(trainer: Trainer) -> bool:
-    """Whether it takes any measurements of its own."""
-    return (
-        measures(trainer.trainer)
-        if isinstance(trainer, Wrapper)
-        else type(trainer).measure is not Trainer.measure
-    )
 
 
 def as_run(trainer: Trainer) -> Trainer:

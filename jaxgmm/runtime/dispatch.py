@@ -11,12 +11,10 @@ from jaxgmm.runtime import platforms
 from jaxgmm.runtime.arrays import ON_HOST, is_traced
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.platforms import is_forked, refuse_if_forked
+from jaxgmm.runtime.routes import runs_on_host
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-MOST_EAGER_NUMBERS = 2**22
-
 
 NARROWED = (
     "this model is float64, but JAX is working in 32 bits: "
@@ -94,15 +92,6 @@ def jitted(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return dispatched
 
     return decorate
-
-
-def runs_on_host(tree: Any) -> bool:
-    """Whether its JAX arrays are concrete, small and unsharded, so that NumPy is quickest."""
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-    if is_traced(arrays):
-        return False
-    near = all(array.is_fully_addressable and array.sharding.num_devices == 1 for array in arrays)
-    return is_forked() or (near and sum(array.size for array in arrays) <= MOST_EAGER_NUMBERS)
 
 
 def call(function: Callable[..., R], compiles: bool, *arrays: Any, **static: Any) -> R:

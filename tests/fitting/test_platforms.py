@@ -9,9 +9,8 @@ import pytest
 from reference import clusters, random_model
 
 import jaxgmm
-from jaxgmm.data import device
-from jaxgmm.fitting.execution import programs, routes
-from jaxgmm.runtime import arrays, dispatch, native, platforms
+from jaxgmm.fitting.execution import programs
+from jaxgmm.runtime import arrays, dispatch, native, platforms, routes
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.routes import compiles_scoring
 
@@ -119,7 +118,7 @@ def test_small_jobs_compile_nothing_beside_an_accelerator(on_a_tpu, compilations
 @pytest.fixture
 def kept_off_the_host(monkeypatch):
     """Device arrays of any size count as large. Gives the sizes of those that are read on the host."""
-    monkeypatch.setattr(device, "MOST_EAGER_NUMBERS", 0)
+    monkeypatch.setattr(routes, "MOST_EAGER_NUMBERS", 0)
     sizes, asarray, array = [], np.asarray, np.array
 
     def noting(convert):
@@ -202,7 +201,7 @@ def test_other_placements_are_fitted_and_scored_too(on_a_tpu, kept_off_the_host)
 def test_a_long_job_s_numpy_array_goes_to_the_device_first(on_a_tpu, kept_off_the_host, monkeypatch):
     monkeypatch.setattr("jaxgmm.runtime.routes.COMPILING_A_PASS", 0)
     x = clusters()
-    assert device.devices_holding(x, Devices(), 3) and not device.devices_holding(np.float64(x), Devices(), 3)
+    assert routes.devices_holding(x, Devices(), 3) and not routes.devices_holding(np.float64(x), Devices(), 3)
     assert_same_fit(jaxgmm.fit(x, 3), jaxgmm.fit(x, 3, compiled=False))
 
 

@@ -39,6 +39,11 @@ def budget_for(k: int, index: int = 0) -> Budget:
     return Budget(np.full(len(RUNS), runs, np.int32), np.int32(lloyd_steps))
 
 
+def trials_a_seed(k: int) -> int:
+    """How many rows k-means++ tries for each seed of a fit's first model, over all its runs."""
+    return int(budget_for(k).runs.sum()) * kmeans.seeding_trials(k)
+
+
 def check_method(method: str) -> None:
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f"the start must be {' or '.join(map(repr, METHODS))}, or a GMM; got {method!r}")

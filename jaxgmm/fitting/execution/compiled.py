@@ -8,11 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm.data.device import DeviceSource
 from jaxgmm.data.padding import pad, padded_length
 from jaxgmm.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution import programs
-from jaxgmm.fitting.execution.routes import fit_pass_seconds
 from jaxgmm.fitting.execution.runner import CHUNK_SECONDS, MOST_PASSES, Run
 from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.runtime.dispatch import to_host
@@ -58,28 +56,29 @@ class Resident(Compiled):
     def __init__(self, batch: list[Initialised]) -> None:
         super().__init__(batch)
         problems = [fit.problem for fit in batch]
-        source = self.problem.data.source
-        if isinstance(source, DeviceSource):
-            self.x, self.weights = source.rows(self.problem.dtype, self.devices)
-        else:
-            self.x, self.weights = self._copied(problems)
+        self.rows = self.problem.data.source.resident(self.problem.dtype, self.devices) or self._copied(
+            problems
+        )
+        seconds = sum(problem.workload.pass_seconds() for problem in problems)
         # Processes must agree on the number of passes, so this may not depend on what each has installed.
-        self.passes = 4 if self.devices.is_shared else CHUNK_SECONDS / sum(map(fit_pass_seconds, problems))
+        self.passes = 4 if self.devices.is_shared else CHUNK_SECONDS / seconds
 
-    def _copied(self, problems: list[Problem]) -> list[jax.Array]:
+    def _copied(self, problems: list[Problem]) -> tuple[jax.Array, jax.Array]:
         """The rows and the weights of all the problems, padded to one length on each device."""
         length = self.problem.length if self.devices.mesh is None else padded_length(self.most_rows)
         count = len(self.devices.local)
         shards = [[_shard(problem, index, count, length) for problem in problems] for index in range(count)]
-        return [
+        x, weights = (
             self.devices.place([_stacked([member[part] for member in shard]) for shard in shards])
             for part in (0, 1)
-        ]
+        )
+        return x, weights
 
     def advance(self) -> list[Run]:
         passes, began = min(max(1, int(self.passes)), MOST_PASSES), time.perf_counter()
+        x, weights = self.rows
         self.fits, log_likelihoods = programs.advance(
-            self.fits, self.x, self.weights, np.int32(passes), layout=self.layout
+            self.fits, x, weights, np.int32(passes), layout=self.layout
         )
         runs = self._runs(log_likelihoods)
         if not self.devices.is_shared:
@@ -88,7 +87,7 @@ class Resident(Compiled):
 
 
 def _shard(problem: Problem, index: int, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    ((x, weights),) = problem.data.source.parts()
+    x, weights = problem.data.source.whole()
     x = x.reshape(len(x), problem.data.dims)  # a process without rows may not know their width
     own = slice(index * len(x) // count, (index + 1) * len(x) // count)
     return pad(x[own], None if weights is None else weights[own], length, problem.dtype)

@@ -25,8 +25,7 @@ class Eager:
             self.fits = [self.loop.init(key, fit.starts[at], fit.settings) for at, key in enumerate(fit.keys)]
         self.held = None
         if not problem.data.source.streamed:
-            (part,) = problem.data.source.parts()
-            x, weights = Rows(*part).for_numpy(problem.dtype)
+            x, weights = Rows(*problem.data.source.whole()).for_numpy(problem.dtype)
             self.held = np.ascontiguousarray(x), weights
 
     @property
