@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.runtime.arrays import matmul, namespace
+from jaxgmm.runtime.arrays import any_in_batch, cond, matmul, namespace
 
 WINDOW = 8  # spacings between sorted values
 # Arithmetic on rounded numbers leaves differences as small as this fraction of the column's wide spacings.
@@ -117,13 +117,21 @@ def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     different, counts = _only(values, new), xp.where(new, _run_totals(new, counts), 0)
     windows = different[:, WINDOW:] - xp.minimum(different[:, :-WINDOW], values[:, -1:])
 
-    # Stray values, such as a few with more digits, lie between the common ones.
+    rounded = (counts.max(1) > 1) & ~two_points
+    nothing = xp.zeros_like(values[:, 0])
+    resolutions = cond(
+        any_in_batch(rounded.any()), lambda: _steps(values, different, counts), lambda: nothing
+    )
+    return Spacing(xp.where(rounded, resolutions, 0), windows.min(1), values, counts)
+
+
+def _steps(values: Any, different: Any, counts: Any) -> Any:
+    """(D,) the finest spacing. Stray values, such as a few with more digits, may lie between common ones."""
+    xp = namespace(values)
     common = counts >= xp.maximum(2, xp.sort(counts, axis=1)[:, -3:-2] // 10)
     held = xp.where(common, counts, 0).sum(1).astype(values.dtype)
     has_strays = (held >= COMMON_FRACTION * counts.sum(1).astype(values.dtype)) & (common.sum(1) > 3)
-    resolutions = _finest_spacings(xp.where(has_strays[:, None], _only(values, common), different))
-    rounded = (counts.max(1) > 1) & ~two_points
-    return Spacing(xp.where(rounded, resolutions, 0), windows.min(1), values, counts)
+    return _finest_spacings(xp.where(has_strays[:, None], _only(values, common), different))
 
 
 def _separates_values(spacings: Any, rows: Any) -> Any:

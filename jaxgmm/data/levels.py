@@ -71,11 +71,12 @@ class LevelCounter:
         return self._counting
 
     def merge(self, column: int, values: np.ndarray, counts: np.ndarray) -> None:
-        """Takes a column's distinct values in further rows, and how many rows have each."""
+        """Takes a column's distinct values in further rows, in order, and how many rows have each."""
         known_values, known_counts = self._tallies[column]
         kept = slice(MOST_LEVELS + 1)
-        values, places = np.unique(np.concatenate([known_values, values[kept]]), return_inverse=True)
-        counts = np.bincount(places, np.concatenate([known_counts, counts[kept]]))
+        if len(known_values):
+            values, places = np.unique(np.concatenate([known_values, values[kept]]), return_inverse=True)
+            counts = np.bincount(places, np.concatenate([known_counts, counts[kept]]))
         self._tallies[column] = values[kept], counts[kept]
 
     def _own_levels(self) -> Levels:

@@ -18,6 +18,7 @@ from jaxgmm.fitting.options import Options, checked_options
 from jaxgmm.fitting.preparation import prepare
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
+from jaxgmm.fitting.short_runs import after_short_runs
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_device, to_host
 from jaxgmm.runtime.random import host_generator
@@ -86,7 +87,8 @@ class Search:
                 problems[key] = prepare(replace(options, **changes), self.data(source))
             except ValueError as error:
                 self.errors[key] = error
-        outcomes = fit_all(list(problems.values()), self.devices, self.progress, tolerant=True)
+        ready = after_short_runs(list(problems.values())) if changes else list(problems.values())
+        outcomes = fit_all(ready, self.devices, self.progress, tolerant=True)
         fits = {key: fit for key, fit in zip(problems, outcomes, strict=True) if isinstance(fit, FitResult)}
         self.errors |= {key: error for key, error in zip(problems, outcomes, strict=True) if key not in fits}
         for key, first in twins.items():

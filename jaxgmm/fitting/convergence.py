@@ -5,6 +5,7 @@ There is one rule: a fit has converged once ``patience`` steps have together mad
 it is how far the model moved, on the same scale.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -71,7 +72,8 @@ class StepInfo(NamedTuple):
     iterate: Iterate
     accepted: Array  # false if the trainer rejected it as a trial, or it is not finite
     not_finite: Array
-    predicted_gains: Array  # (K,) from moving each weight and mean; -1 unless the objective is the likelihood
+    # (K,) from moving each weight and mean; -1 unless the objective is the likelihood. Few steps need them.
+    predicted_gains: Callable[[], Array]
 
 
 class Progress(NamedTuple):
@@ -146,10 +148,17 @@ def updated(
     """The state after one more pass. While the trainer is ``unfinished``, only ``max_steps`` ends the fit."""
     tolerance, steps = settings.tolerance, state.steps + 1
     zero, no_steps = 0 * tolerance, 0 * steps
-    predicted_gain = info.predicted_gains.sum()
-    enough = tolerance * settings.patience.astype(tolerance.dtype)
-    enough *= choose(settings.is_default, _moving_share(info), zero + 1)
-    gain = state.idle_gain + progress.gain
+    gain, enough = state.idle_gain + progress.gain, tolerance * settings.patience.astype(tolerance.dtype)
+
+    def closer_look() -> tuple[Array, Array]:
+        gains = info.predicted_gains()
+        moving = _moving_share(info.iterate.model.weights, gains)
+        return gains.sum(), choose(settings.is_default, enough * moving, enough)
+
+    is_slow = (gain <= enough) | (progress.change < tolerance)
+    predicted_gain, enough = cond(
+        any_in_batch(is_slow | (steps == 0)), closer_look, lambda: (zero - 1, enough)
+    )
     advanced = gain > enough
     # Patience begins when the trainer has finished: the end of a schedule may move a model that had rested.
     idle_steps = choose(advanced | unfinished, no_steps, state.idle_steps + 1)
@@ -187,16 +196,15 @@ def updated(
     )
 
 
-def _moving_share(info: StepInfo) -> Array:
+def _moving_share(weights: Array, gains: Array) -> Array:
     """The share of the default tolerance that is left once the components that have arrived are set aside.
 
     Otherwise a slow pair among many clear clusters would go unnoticed. Fitted alone, the others would have a
     tolerance in proportion to their number, on only their own rows.
     """
-    weights, gains = info.iterate.model.weights, info.predicted_gains
     has_arrived = (gains >= 0) & (gains < AT_OPTIMUM * gains.sum() * weights)
     moving = 1 - has_arrived.astype(weights.dtype)
-    return moving.mean() * matmul(moving, weights)
+    return moving.sum() / len(moving) * matmul(moving, weights)
 
 
 def predicted_gains(stats: Stats) -> Array:

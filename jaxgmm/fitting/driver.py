@@ -137,7 +137,7 @@ def _penalty(problem: Problem, model: GMM, has_too_few_rows: Callable[[GMM, floa
 
 def _for_rerun(problem: Problem, reason: str) -> Problem:
     """It runs alone, whatever it first ran with."""
-    again = replace(problem, reruns=(*problem.reruns, reason))
+    again = replace(problem, reruns=(*problem.reruns, reason), warm_start=None)
     return routed([again])[0]
 
 

@@ -16,12 +16,14 @@ from jaxgmm.data.padding import pad
 from jaxgmm.data.samples import Sample, interest_beyond
 from jaxgmm.data.sources import pieces
 from jaxgmm.fitting.convergence import Settings
+from jaxgmm.fitting.options import SAMPLE_ROWS_PER_COMPONENT
 from jaxgmm.fitting.precision import FLOAT64
 from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import fold_in, split
 
+PILOT_ROWS = 1024  # enough to place the heavy components, which are all that a pilot is for
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
 
 _compiled_initial_model = compiled("k", "method", "covariance", effort="least")(init.initial_model)
@@ -33,7 +35,9 @@ def initialise(problem: Problem) -> Initialised:
     """The first initial model gets the most effort, and is the one that plain EM would begin with."""
     options, settings = problem.options, problem.settings()
     models = list(options.given)
-    if options.labels is not None:
+    if problem.warm_start is not None and problem.warm_start.dtype == problem.dtype:
+        models = [problem.warm_start]
+    elif options.labels is not None:
         models.append(_from_labels(problem, options.labels))
     first_index = problem.reruns.count("collapse") * options.num_starts  # a rerun needs other seeds
     for index in range(len(models), options.num_starts):
@@ -107,7 +111,9 @@ def _seeding(problem: Problem) -> kmeans.Seeding:
 
 def _importance_sample(problem: Problem) -> tuple[Sample, Sample]:
     """A sample, as observed and completed, that favours outlying rows, so that a rare cluster is in it."""
-    uniform = problem.subsample.complete
+    x, weights = problem.subsample.complete
+    stride = max(1, len(x) // max(PILOT_ROWS, SAMPLE_ROWS_PER_COMPONENT * problem.options.k))
+    uniform = x[::stride], weights[::stride]
     key = fold_in(problem.options.key, 0)
     arrays = _arrays(problem, uniform, len(uniform[0]))
     pilot = init.pilot_model(key, *arrays, problem.options.k, _seeding(problem))

@@ -21,7 +21,7 @@ from jaxgmm.fitting import convergence
 from jaxgmm.fitting.convergence import ConvergenceState, Iterate, Settings, StepInfo
 from jaxgmm.protocols import Trainer, name_of
 from jaxgmm.runtime import random
-from jaxgmm.runtime.arrays import choose, cond, fori_loop, namespace, set_at, while_loop
+from jaxgmm.runtime.arrays import choose, fori_loop, namespace, set_at, while_loop
 from jaxgmm.runtime.blocks import for_platform
 
 Totals = tuple[Accumulator, Any]  # the sufficient statistics, and the sum of the trainer's own `measure`
@@ -107,7 +107,7 @@ class Loop:
             batch_weights = xp.where(positions < rows, weights[chosen], 0)
             models = self.models(trainer_state, fit.settings)
             sums, measured = self._totals(models, trainer_state, x[chosen], batch_weights, for_step=True)
-            stats = _statistics(models, sums, fit.settings)
+            stats = with_settings(models, sums, fit.settings)
             return self._step(random.fold_in(step_key, index), trainer_state, stats, measured)
 
         return fori_loop(0, batches, minibatch, fit.trainer_state)
@@ -121,7 +121,7 @@ class Loop:
             The next state, and this step's log-likelihood: minus infinity if the model was not finite.
         """
         trainer, (sums, measured) = self.trainer, totals
-        stats = _statistics(models, sums, fit.settings)
+        stats = with_settings(models, sums, fit.settings)
         objectives = trainer.objective(fit.trainer_state, stats)
         rejected = models.xp.asarray(trainer.rejects(fit.trainer_state, stats))
         info = self._step_info(stats, objectives, rejected)
@@ -167,11 +167,10 @@ class Loop:
 
         best = objectives.argmax()
         raises_likelihood = finite[best] & (objectives[best] == likelihoods[best]) & (stated is not None)
-        predicted_gains = cond(
-            raises_likelihood,
-            lambda: convergence.predicted_gains(stats)[best],
-            lambda: -xp.ones(models.num_components, models.dtype),
-        )
+
+        def predicted_gains() -> Array:
+            return xp.where(raises_likelihood, convergence.predicted_gains(stats)[best], -1)
+
         iterate = Iterate(models[best], likelihoods[best], objectives[best])
         return StepInfo(iterate, finite[best] & ~rejected, ~finite[best] & ~rejected, predicted_gains)
 
@@ -193,7 +192,7 @@ def _step_key(fit: LoopState) -> Array:
     return random.fold_in(fit.key, fit.status.steps + 2)  # steps count from -1, and `init` has 0
 
 
-def _statistics(models: GMM, sums: Accumulator, settings: Settings) -> Stats:
+def with_settings(models: GMM, sums: Accumulator, settings: Settings) -> Stats:
     """A stack's sufficient statistics, with what a trainer may need to know of the fit."""
 
     def for_each(value: Array) -> Array:
@@ -216,6 +215,6 @@ def _is_key(leaf: Any) -> bool:
 
 def _strongly_typed(leaf: Any, xp: Any) -> Any:
     """A Python number's weak type would change after one step, and cost a second compilation."""
-    if hasattr(leaf, "dtype") and _is_key(leaf):
+    if isinstance(leaf, np.ndarray | Array) and (xp is np or _is_key(leaf)):
         return xp.asarray(leaf)
     return xp.asarray(leaf, jax.numpy.result_type(leaf))

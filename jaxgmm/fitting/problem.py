@@ -41,6 +41,7 @@ class Problem:
         left_out: the redundant columns, in the order in which they were removed.
         relations: among the remaining columns, where the family must keep them.
         route: which stages are compiled.
+        warm_start: a model that takes the place of the first initial one, if it is of the dtype.
         reruns: why the fit has been run again so far.
     """
 
@@ -52,6 +53,7 @@ class Problem:
     left_out: tuple[Redundancy, ...] = ()
     relations: Redundancy | None = None
     route: Route = field(default_factory=Route)
+    warm_start: GMM | None = None
     reruns: tuple[str, ...] = ()
 
     @property

@@ -197,6 +197,11 @@ def diagonals(matrices: Any) -> Any:
     return matrices.diagonal(0, -2, -1)
 
 
+def squared_norms(rows: Any) -> Any:
+    """Along the last axis. NumPy's ``sum`` over so short an axis takes several times as long."""
+    return np.einsum("...d,...d->...", rows, rows) if isinstance(rows, np.ndarray) else (rows * rows).sum(-1)
+
+
 def outer(left: Any, right: Any) -> Any:
     return left[..., :, None] * right[..., None, :]
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxgmm.core.families import Family, family_named
 from jaxgmm.core.init import kmeans, refinement, scalings
-from jaxgmm.core.init.clusters import Clusters, Rows
+from jaxgmm.core.init.clusters import MANY_CLUSTERS, Clusters, Rows
 from jaxgmm.core.model import GMM
 from jaxgmm.runtime import arrays
 from jaxgmm.runtime.arrays import namespace
@@ -21,7 +21,6 @@ METHODS = ("k-means++", "lbg")
 # Of k-means, for each scaling. On twelve labelled tables, one run each lowers the mean adjusted Rand index by
 # 0.007, and by 0.045 on the worst.
 RUNS = (4, 2, 2)
-MANY_CLUSTERS = 20  # over more than these, a run's luck averages out
 
 Cache = Callable[[Any, Callable[[], Any]], Any]  # from a name and the way to compute a value, that value
 
@@ -34,7 +33,10 @@ class Budget(NamedTuple):
 
 
 def budget_for(k: int, index: int = 0) -> Budget:
-    """For a fit's initial model of that index. Later ones stop at the seeds, so that they differ."""
+    """For a fit's initial model of that index. Later ones stop at the seeds, so that they differ.
+
+    Over many clusters, a run's luck averages out.
+    """
     runs, lloyd_steps = (1, 0) if index else (1, 6) if k > MANY_CLUSTERS else (RUNS, 30)
     return Budget(np.full(len(RUNS), runs, np.int32), np.int32(lloyd_steps))
 

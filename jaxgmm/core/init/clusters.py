@@ -1,6 +1,8 @@
 """A hard partition of the rows: its clusters' moments, and the mixtures that they give."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +18,11 @@ from jaxgmm.core.spacing import column_moments, rounding_variances, weighted_row
 from jaxgmm.core.statistics import Stats
 from jaxgmm.runtime import arrays
 from jaxgmm.runtime.arrays import matmul, namespace, segment_max, segment_sum
+from jaxgmm.runtime.linalg import outer
 
 # A column that varies within no cluster, and is not rounded, starts with this fraction of its variance.
 POINT_MASS_FRACTION = 0.01
+MANY_CLUSTERS = 20
 
 
 class Clusters(NamedTuple):
@@ -30,11 +34,19 @@ class Clusters(NamedTuple):
 
 
 class TiedFit(NamedTuple):
-    """Clusters under one shared covariance, in coordinates where that is the identity."""
+    """Clusters under one shared covariance.
 
-    log_likelihood: Array  # the mean, in the data's own coordinates
-    residuals: Array  # (N, D)
-    means: Array  # (K, D)
+    Attributes:
+        log_likelihood: the mean over the rows.
+        whitening: (D, D) to coordinates where that covariance is the identity; (D,) if it is diagonal.
+    """
+
+    log_likelihood: Array
+    whitening: Array
+
+    def whitened(self, vectors: Array) -> Array:
+        is_matrix = self.whitening.ndim == 2
+        return matmul(vectors, self.whitening) if is_matrix else vectors * self.whitening[None]
 
 
 @dataclass(frozen=True)
@@ -64,17 +76,25 @@ class Rows:
         return cls(x, weights, k, means, variances, rounding_variances(resolutions, variances))
 
     def clusters(self, labels: Array) -> Clusters:
-        xp, weights = namespace(self.x), self.weights[:, None]
-        counts = segment_sum(self.weights, labels, self.k)
-        divisors = xp.where(counts > 0, counts, 1)[:, None]
+        xp, weighted_sums = namespace(self.x), self._sums_by(labels)
+        counts = weighted_sums(xp.ones_like(self.x[:, :1]))
+        divisors = xp.where(counts > 0, counts, 1)
         # Measuring from one of a cluster's own rows leaves exact zeros in a column where it is constant.
         positions = xp.where(self.weights != 0, xp.arange(len(labels)), 0)
         anchors = self.x[segment_max(positions, labels, self.k)]
-        offsets = self.x - anchors[labels]
-        shifts = segment_sum(weights * offsets, labels, self.k) / divisors
-        residuals = offsets - shifts[labels]
-        variances = segment_sum(weights * residuals**2, labels, self.k) / divisors
-        return Clusters(labels, counts, anchors + shifts, variances, residuals)
+        offsets = self.x - anchors.take(labels, 0)
+        shifts = weighted_sums(offsets) / divisors
+        residuals = offsets - shifts.take(labels, 0)
+        variances = weighted_sums(residuals * residuals) / divisors
+        return Clusters(labels, counts[:, 0], anchors + shifts, variances, residuals)
+
+    def _sums_by(self, labels: Array) -> Callable[[Array], Array]:
+        """From (N, D) values to each cluster's weighted sum. For a few clusters, a product is quickest."""
+        if self.k > MANY_CLUSTERS:
+            return lambda values: segment_sum(self.weights[:, None] * values, labels, self.k)
+        xp = namespace(self.x)
+        is_member = labels[None] == xp.arange(self.k, dtype=labels.dtype)[:, None]
+        return partial(matmul, is_member.astype(self.x.dtype) * self.weights[None])
 
     def mixture(self, clusters: Clusters, covariance: str) -> GMM:
         """The clusters as components. Each gains a row of typical variance, so that none is degenerate."""
@@ -93,26 +113,20 @@ class Rows:
 
     def tied_fit(self, clusters: Clusters) -> TiedFit:
         """Each row counts as spread over the interval that it was rounded from."""
-        xp, dims = namespace(self.x), self.x.shape[1]
-        row_weights = self.weights / self.weights.sum()
-        mixing_weights = clusters.counts / clusters.counts.sum()
+        xp, dims, total = namespace(self.x), self.x.shape[1], clusters.counts.sum()
+        mixing_weights = clusters.counts / total
         variances = self._positive(matmul(mixing_weights, clusters.variances) + self.rounding)
-
-        scales = variances[None] ** -0.5
-        origin = clusters.means[clusters.counts.argmax()][None]
-        residuals, means = clusters.residuals * scales, (clusters.means - origin) * scales
-        rounding = self.rounding / variances
-        log_jacobian = xp.log(scales).sum()
-        if has_few_columns(residuals):
-            correlation = matmul((row_weights[:, None] * residuals).T, residuals) + xp.diag(rounding)
-            whitening = whitener(correlation, ridge=(dims / self.weights.sum()) ** 2)
-            residuals, means = matmul(residuals, whitening), matmul(means, whitening)
-            rounding = matmul(rounding, whitening**2)
-            log_jacobian += xp.log(whitening.diagonal()).sum()
-
-        model = assemble(mixing_weights, means, xp.ones_like(means))
-        log_likelihood = evaluate_population(model, residuals + means[clusters.labels], row_weights)
-        return TiedFit(log_likelihood + log_jacobian - rounding.sum() / 2, residuals, means)
+        scales = variances**-0.5
+        if has_few_columns(self.x):
+            scatter = matmul(self.weights[None] * clusters.residuals.T, clusters.residuals)
+            correlation = (scatter / total + xp.diag(self.rounding)) * outer(scales, scales)
+            whitening = scales[:, None] * whitener(correlation, ridge=(dims / total) ** 2)
+            model = assemble(mixing_weights, clusters.means, xp.ones_like(clusters.means), whitening, "tied")
+            rounding_loss = matmul(self.rounding, whitening**2).sum() / 2
+        else:
+            whitening, rounding_loss = scales, matmul(self.rounding, scales**2) / 2
+            model = assemble(mixing_weights, clusters.means, xp.broadcast_to(variances, clusters.means.shape))
+        return TiedFit(evaluate_population(model, self.x, self.weights) - rounding_loss, whitening)
 
     def _statistics(self, clusters: Clusters, family: Family) -> Stats:
         """The sufficient statistics of the hard assignments. Their model has the typical variances."""

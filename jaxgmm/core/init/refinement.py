@@ -16,6 +16,7 @@ from jaxgmm.core.degeneracy import rows_needed
 from jaxgmm.core.families import Family
 from jaxgmm.core.init.clusters import Clusters, Rows, TiedFit
 from jaxgmm.runtime.arrays import any_in_batch, choose, cond, fori_loop, matmul, namespace, top_k, while_loop
+from jaxgmm.runtime.linalg import squared_norms
 
 DECISIVE_GAIN = 0.5  # in tied log-likelihood a row: this much needs no second test
 REMOTE_GAIN = 10  # the same for each row that moves, where they lie five standard deviations from the rest
@@ -65,9 +66,11 @@ def _exchange(rows: Rows, family: Family, best: Candidate) -> tuple[Candidate, A
     in 4,000, six standard deviations from the rest, nine are found with this step and two without.
     """
     xp, labels = namespace(rows.x), best.clusters.labels
-    kept, spare = _closest_pair(best.clusters.counts, best.tied.means)
+    origin = best.clusters.means[best.clusters.counts.argmax()]
+    means = best.tied.whitened(best.clusters.means - origin[None])
+    kept, spare = _closest_pair(best.clusters.counts, means)
     merged = xp.where(labels == spare, kept, labels)
-    moved = _outlying_group(rows, best)
+    moved = _outlying_group(best.tied.whitened(best.clusters.residuals), means.take(labels, 0), rows.weights)
     rival = Candidate.of(rows, xp.where(moved, spare, merged))
 
     gain = rival.tied.log_likelihood - best.tied.log_likelihood
@@ -116,29 +119,29 @@ def _closest_pair(counts: Array, means: Array) -> tuple[Array, Array]:
     """The two clusters that are cheapest to merge, by Ward's criterion on (K, D) whitened means."""
     xp, k = namespace(means), len(means)
     sizes = counts[:, None] * counts[None] / xp.maximum(counts[:, None] + counts[None], 1e-9)
-    costs = sizes * xp.maximum(_squared_distances(means, means), 0)
+    norms = squared_norms(means)
+    costs = sizes * xp.maximum(norms[:, None] + norms[None] - 2 * matmul(means, means.T), 0)
     index = xp.arange(k, dtype=np.int32)
     pair = xp.argmin(xp.where(index[:, None] < index[None], costs, np.inf)).astype(np.int32)
     return pair // k, pair % k
 
 
-def _outlying_group(rows: Rows, candidate: Candidate) -> Array:
-    """(N,) the rows that one more centre would take, where it removes the most distortion."""
-    xp, weights, tied = namespace(rows.x), rows.weights, candidate.tied
-    z = tied.residuals + tied.means[candidate.clusters.labels]
-    distortions = xp.where(weights != 0, (tied.residuals**2).sum(1), 0)
+def _outlying_group(residuals: Array, centres: Array, weights: Array) -> Array:
+    """(N,) the rows that one more centre would take, where it removes the most distortion.
+
+    Each whitened row is its cluster's centre plus its residual.
+    """
+    xp, z = namespace(residuals), centres + residuals
+    distortions = xp.where(weights != 0, squared_norms(residuals), 0)
 
     def taken_by(centre: Array) -> Array:
-        return distortions > ((z - centre[None]) ** 2).sum(1)
+        return distortions > squared_norms(z - centre[None])
 
     def lloyd_step(_: Array, centre: Array) -> Array:
         taken = xp.where(taken_by(centre), weights, 0)
         return matmul(taken, z) / xp.maximum(taken.sum(), 1e-9)
 
     seeds = z[top_k(distortions, min(SEED_CANDIDATES, len(z)))]
-    savings = matmul(xp.maximum(distortions[None] - _squared_distances(seeds, z), 0), weights)
+    margins = (distortions - squared_norms(z))[None] - squared_norms(seeds)[:, None]
+    savings = matmul(xp.maximum(margins + matmul(2 * seeds, z.T), 0), weights)
     return taken_by(fori_loop(0, 2, lloyd_step, seeds[savings.argmax()]))
-
-
-def _squared_distances(left: Array, right: Array) -> Array:
-    return (right**2).sum(1)[None] + (left**2).sum(1)[:, None] - 2 * matmul(left, right.T)

@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.runtime.arrays import matmul, namespace
-from jaxgmm.runtime.linalg import cholesky, eigh, solve_lower
+from jaxgmm.runtime.linalg import cholesky, eigh, solve_lower, squared_norms
 
 # Counted in a column's range, so that a 0/1 flag weighs no more than a column with one cluster.
 RANGE_STEPS = 3
@@ -37,7 +37,8 @@ def standardised(centred: Array, variances: Array) -> Array:
 def by_range(x: Array, resolutions: Array) -> Array:
     """Unlike standardising, this leaves small a column in which little happens, such as a border pixel."""
     xp = namespace(x)
-    ranges = x.max(0) - x.min(0) + RANGE_STEPS * resolutions
+    columns = x.T.copy()  # NumPy reduces rows that are contiguous far more quickly
+    ranges = columns.max(1) - columns.min(1) + RANGE_STEPS * resolutions
     return x / xp.where(ranges > 0, ranges, np.inf)[None]
 
 
@@ -85,7 +86,7 @@ def invariant_coordinates(z: Array, weights: Array) -> Array:
     dtype = z.dtype
     if isinstance(z, np.ndarray):  # float32 would blur the axes enough for the columns' units to tip k-means
         z = z.astype(np.float64)
-    proportions = (weights / weights.sum())[:, None]
-    white = matmul(z, whitener(matmul((proportions * z).T, z)))
-    kurtosis = matmul((proportions * (white**2).sum(1, keepdims=True) * white).T, white)
+    proportions = (weights / weights.sum()).astype(z.dtype)[None]
+    white = matmul(z, whitener(matmul(proportions * z.T, z)))
+    kurtosis = matmul(proportions * squared_norms(white)[None] * white.T, white)
     return matmul(white, eigh(kurtosis)[1]).astype(dtype)
