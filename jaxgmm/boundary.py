@@ -32,7 +32,7 @@ Models = GMM | Sequence[GMM]
 
 
 class RowFunction(Protocol):
-    def __call__(self, model: Models, x: Any, *, missing: bool = False) -> Array: ...
+    def __call__(self, model: Models, x: Any, *numbers: Any, missing: bool = False) -> Array: ...
 
 
 def as_models(models: Models) -> Any:
@@ -49,11 +49,16 @@ def public(function: Callable[..., Any]) -> Callable[[Callable[..., R]], Callabl
 def per_row(function: Callable[..., Array], is_valid: Callable[[Any], Any] | None = None) -> RowFunction:
     """For a function with a result for each of (N, D) rows, which is made to take (..., D).
 
-    ``is_valid`` tells a bad row by its result. The rows are then searched only once there is a fault.
+    ``is_valid`` tells a bad row by its result. The rows are then searched only once there is a fault. Any
+    further arguments of the function are numbers, which may be traced.
     """
 
+    signature = inspect.signature(function)
+
     @public(function)
-    def checked(model: Models, x: Any, *, missing: bool = False) -> Array:
+    def checked(model: Models, x: Any, *numbers: Any, missing: bool = False) -> Array:
+        if numbers:
+            signature.bind(model, x, *numbers)
         models, missing = as_models(model), as_flag(missing, "missing")
         host = check_model(models)
         x, batch_shape = flattened(models, collected(x))
@@ -64,9 +69,10 @@ def per_row(function: Callable[..., Array], is_valid: Callable[[Any], Any] | Non
         values: Any
         if isinstance(count, int):
             compiles, ready, padded, _ = _routed(models, host, rows, missing)
-            values = call(function, compiles, ready, padded, missing=missing)
+            values = call(function, compiles or is_traced(numbers), ready, padded, *numbers, missing=missing)
         else:
-            padded, values = rows.x, _row_by_row(partial(function, missing=missing), models, rows.x)
+            padded = rows.x
+            values = _row_by_row(lambda *own: function(*own, *numbers, missing=missing), models, rows.x)
         traced = isinstance(values, jax.core.Tracer)
         if not traced and not isinstance(rows.x, Array):  # on a device, each new shape would be compiled
             values = np.asarray(values)

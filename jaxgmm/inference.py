@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial, wraps
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def _is_finite(values: Any) -> Any:
 
 log_prob = boundary.per_row(densities.log_prob, _is_finite)
 component_log_probs = boundary.per_row(densities.component_log_probs)
-responsibilities = boundary.per_row(densities.responsibilities, lambda values: _is_finite(values[..., 0]))
+_responsibilities = boundary.per_row(densities.responsibilities, lambda values: _is_finite(values[..., 0]))
 predict = boundary.per_row(densities.predict, lambda labels: labels >= 0)
 e_step = boundary.over_rows(unchecked_e_step, may_be_empty=True)
 evaluate_population = boundary.over_rows(population.evaluate_population, may_be_empty=False)
@@ -41,6 +42,15 @@ sample = boundary.sampling(sampling.sample)
 marginal = boundary.of_columns(conditioning.marginal)
 condition = boundary.of_columns(conditioning.condition)
 _conditional_means = boundary.per_row(densities.conditional_means, _is_finite)
+
+
+@wraps(densities.responsibilities)
+def responsibilities(model: Models, x: Any, temperature: Any = 1.0, *, missing: bool = False) -> Array:
+    if not is_traced(temperature):
+        temperature = validation.as_positive(temperature, "temperature")
+    if not is_traced(temperature) and temperature == 1:
+        return _responsibilities(model, x, missing=missing)
+    return _responsibilities(model, x, temperature, missing=missing)
 
 
 @keeps_float64
@@ -89,17 +99,19 @@ def impute(model: GMM, x: Any) -> Any:
 
 
 @boundary.public(projection.project)
-def project(model: GMM, *, covariance: str) -> GMM:
+def project(model: GMM, *, covariance: str, rank: int | None = None) -> GMM:
     host = validation.check_model(model, single=True)
+    rank = validation.as_rank(rank, model.num_dimensions)
+    nearest_to = partial(projection.project, covariance=covariance, rank=rank)
     if host is None or model.family == family_named(covariance):
-        return projection.project(model, covariance=covariance)
+        return nearest_to(model)
     # As in a fit, constant columns take no part in the family's constraints.
     redundant = np.flatnonzero(redundant_axes(host))
     is_constant = ~Redundancy.of_model(host, redundant).slopes.any(0)
     if not 0 < is_constant.sum() < model.num_dimensions:
-        return projection.project(model, covariance=covariance)
+        return nearest_to(model)
     constants = Redundancy.of_model(host, redundant[is_constant])
-    nearest = constants.restored(projection.project(constants.removed(host), covariance=covariance))
+    nearest = constants.restored(nearest_to(constants.removed(host)))
     return like(model, nearest.replace(columns=model.columns))
 
 

@@ -1,6 +1,5 @@
 """What a trainer and a scorer are."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -20,18 +19,6 @@ TRAINER_METHODS = {"update", "init", "models", "measure", "objective", "rejects"
 METHODS = TRAINER_METHODS | {"undetermined", "finish", "score", "model_vectors", "stats_vector"}
 
 
-def _drop_inherited_promises(plugin: type, *promises: str) -> None:
-    """A promise about a class's methods says nothing of those that a subclass brings."""
-    for promise in promises:
-        if promise not in _nearest_defining(plugin, {promise, *METHODS}):
-            setattr(plugin, promise, False)
-
-
-def _nearest_defining(plugin: type, names: set[str]) -> Mapping[str, Any]:
-    """The attributes of the first class, in the order of inheritance, that defines any of these."""
-    return next(vars(kind) for kind in plugin.__mro__ if names & vars(kind).keys())
-
-
 @dataclass(frozen=True)
 class Trainer:
     """A training method: a frozen dataclass of options, with pure methods.
@@ -41,8 +28,7 @@ class Trainer:
 
     For one model and an update from its statistics, override ``update`` alone. For a population, override
     ``init``, ``models`` and ``step``. The properties are static, and may be overridden by class attributes
-    or fields. A subclass that brings methods of its own must repeat the promises ``eager`` and
-    ``any_columns``.
+    or fields. A subclass that brings methods of its own must set ``eager`` and ``any_columns`` again.
 
     Example:
         >>> class EqualWeights(jaxgmm.Trainer):
@@ -55,12 +41,6 @@ class Trainer:
         >>> jaxgmm.fit(x, 2, EqualWeights()).model.weights.tolist()
         [0.5, 0.5]
     """
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        _drop_inherited_promises(cls, "eager", "any_columns")
-        if "finish" not in _nearest_defining(cls, {"finish", "step"}):  # it would ignore the new `step`
-            cls.finish = Trainer.finish  # type: ignore[method-assign]
 
     @property
     def eager(self) -> bool:
@@ -83,7 +63,7 @@ class Trainer:
         return None
 
     @property
-    def measures(self) -> bool:
+    def has_measure(self) -> bool:
         """Whether each pass must call ``measure``; by default, whether the class defines it."""
         return type(self).measure is not Trainer.measure
 
@@ -242,7 +222,7 @@ class Trainer:
             The model to return, or None to keep that one. By default a trainer that sets ``accelerate``, and
             has no ``measure``, takes one more ``step``.
         """
-        if not self.accelerate or self.measures:
+        if not self.accelerate or self.has_measure:
             return None
         return self.step(key, stats.model[None], jax.tree.map(lambda leaf: leaf[None], stats), None)[0]
 
@@ -280,10 +260,6 @@ class Scorer:
         >>> print(jaxgmm.score([jaxgmm.GMM([1.0], [[0.0]], [[1.0]])], [[0.0], [1.0]], Worst()))
         [-1.4189]
     """
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        _drop_inherited_promises(cls, "eager")
 
     @property
     def eager(self) -> bool:
@@ -345,6 +321,24 @@ class LinearScorer(Scorer):
             raise ValueError(f"the {name} scorer needs the background that the models were adapted from")
         vector = self.stats_vector(e_step(background, x, weights, "diagonal"))
         return arrays.matmul(self.model_vectors(models, background), vector[:, None])[:, 0]
+
+
+def last_update(trainer: Trainer, key: Array, state: Any, stats: Stats) -> GMM | None:
+    """The trainer's ``finish``. A subclass with its own ``step`` does not inherit one that ignores it."""
+    deciding = next(kind for kind in type(trainer).__mro__ if {"finish", "step"} & vars(kind).keys())
+    return vars(deciding).get("finish", Trainer.finish)(trainer, key, state, stats)
+
+
+def runs_eagerly(plugin: Trainer | Scorer) -> bool:
+    return promises(plugin, "eager")
+
+
+def promises(plugin: Trainer | Scorer, name: str) -> bool:
+    """A promise is not inherited by a subclass that brings methods of its own."""
+    deciding = next(
+        vars(kind) for kind in type(plugin).__mro__ if name in vars(kind) or METHODS & vars(kind).keys()
+    )
+    return name in deciding and bool(getattr(plugin, name))
 
 
 def name_of(trainer: Trainer) -> str:

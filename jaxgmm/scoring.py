@@ -15,7 +15,7 @@ from jaxgmm.core.model import GMM
 from jaxgmm.data.frames import collected
 from jaxgmm.data.rows import like, rows_for
 from jaxgmm.data.validation import as_flag, as_members, check_model
-from jaxgmm.protocols import Scorer
+from jaxgmm.protocols import Scorer, runs_eagerly
 from jaxgmm.runtime.arrays import is_traced
 from jaxgmm.runtime.dispatch import call, keeps_float64, to_host
 from jaxgmm.runtime.routes import compiles_scoring
@@ -123,7 +123,7 @@ def _score_each(models: GMM, members: list[Any], scorer: Scorer, background: GMM
     ]
     held = is_traced(shared) or any(isinstance(clip.x, Array) for clip in clips)
     size = sum(len(clip.x) for clip in clips), len(clips)
-    if compiles := held or not scorer.eager or compiles_scoring(models, *size):
+    if compiles := held or not runs_eagerly(scorer) or compiles_scoring(models, *size):
         ready = (clip.for_jax(models.dtype, growth=2) for clip in clips)
     else:
         shared, ready = to_host(shared), (clip.for_numpy(models.dtype) for clip in clips)

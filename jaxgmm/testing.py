@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import jaxgmm
+from jaxgmm.protocols import runs_eagerly
 
 K, COLUMNS, ROWS, STEPS = 3, 3, 120, 4
 CLOSE = {"rtol": 2e-3, "atol": 2e-3}
@@ -99,7 +100,7 @@ def check_trainer(trainer: str | jaxgmm.Trainer, covariance: str = "diag") -> No
             chex.assert_trees_all_close(
                 fit(x, _repeats()).history, fit(x.repeat(_repeats(), 0)).history, **CLOSE
             )
-    if trainer.eager:
+    if runs_eagerly(trainer):
         with _clause(
             trainer, "give the same result on NumPy arrays, compiling nothing, as eager = True promises"
         ):

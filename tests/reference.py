@@ -7,7 +7,7 @@ from scipy.stats import multivariate_normal
 import jaxgmm
 
 FAMILIES = ["diag", "spherical", "tied", "full"]
-ALL_FAMILIES = [*FAMILIES, "common-axes", "semi-tied"]
+ALL_FAMILIES = [*FAMILIES, "common-axes", "semi-tied", "low-rank"]
 CODES = ["EII", "VII", "EEI", "VEI", "EVI", "VVI", "EEE", "VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV"]
 TRAINERS = ["em", "common-axes", "genetic", "swap", "semi-tied", "gradient"]
 
@@ -26,6 +26,10 @@ def random_model(family, seed=0, k=3, columns=3):
     random = np.random.default_rng(seed)
     shape = {"spherical": (k, 1), "tied": (1, columns)}.get(family, (k, columns))
     axes = None
+    if family == "low-rank":
+        diagonal = random_model("diag", seed, k, columns)
+        loadings = random.normal(size=(k, columns, max(1, columns // 3) + 1))
+        return jaxgmm.GMM(diagonal.weights, diagonal.means, diagonal.variances, loadings=loadings)
     if family not in ("diag", "spherical"):
         noise = random.normal(size=(k, columns, columns) if family == "full" else (columns, columns))
         axes = (
@@ -51,6 +55,11 @@ def parts(model):
 
 
 def covariances(model):
+    if model.loadings is not None:
+        loadings = np.asarray(model.loadings, float)
+        return loadings @ loadings.mT + np.asarray(model.variances, float)[:, :, None] * np.eye(
+            loadings.shape[1]
+        )
     inverse = np.linalg.inv(parts(model)[2])
     return inverse.mT @ (np.asarray(model.variances, float)[:, :, None] * inverse)
 

@@ -50,7 +50,9 @@ def in_order(model: GMM, columns: Names, name: str) -> GMM:
     """The same density over these columns. A model without names is taken to have them already."""
     order = positions(model.columns, columns, name) if model.columns and columns else None
     if order is not None and model.axes is None:
-        model = model.replace(means=model.means[..., order], variances=model.variances[..., order])
+        loadings = None if model.loadings is None else model.loadings[..., order, :]
+        means, variances = model.means[..., order], model.variances[..., order]
+        model = model.replace(means=means, variances=variances, loadings=loadings)
     elif order is not None and model.axes is not None:
         model = model.replace(means=model.means[..., order], axes=model.axes[..., order, :])
     return model.replace(columns=columns or model.columns)

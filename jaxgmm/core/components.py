@@ -4,14 +4,16 @@ from typing import Any
 
 from jax import Array
 
-from jaxgmm.core.geometry import from_axes, weighted_mean
+from jaxgmm.core.geometry import from_axes, times_each, weighted_mean
 from jaxgmm.core.model import GMM, components_of
 from jaxgmm.runtime.arrays import any_in_batch, cond, vmap, while_loop
 from jaxgmm.runtime.dispatch import jitted
+from jaxgmm.runtime.linalg import outer
 
 EMPTY_WEIGHT = 1e-10
 # In standard deviations. Small, so that the density, and with it the likelihood, hardly changes.
 RESEED_OFFSET = 0.5
+LONGEST_OFFSET = 0.8  # the means of a Gaussian's two halves
 
 
 @jitted()
@@ -43,10 +45,23 @@ def split(model: GMM, source: Array | int, target: Array | int, offset: Array) -
     copied = components_of(model, origin).replace(weights=weights / weights.sum())
     moves = side * xp.asarray(offset, model.dtype)[None]
     narrowing = moves**2 if model.family.shape == "V" else (moves**2).mean(1, keepdims=True)
-    return copied.replace(
+    halves = copied.replace(
         means=copied.means + from_axes(copied, moves * xp.sqrt(copied.variances)),
         variances=copied.variances * (1 if model.family.volume == "E" else 1 - narrowing),
     )
+    return halves if model.loadings is None else _parted_along_factors(halves, moves)
+
+
+def _parted_along_factors(model: GMM, moves: Array) -> GMM:
+    """Most of a low-rank component's width is in its factors, so the halves part along those too."""
+    assert model.loadings is not None
+    xp, directions = model.xp, times_each(moves * model.variances**-0.5, model.loadings)
+    squares = (directions**2).sum(-1, keepdims=True)
+    directions = directions * xp.where(squares > 0, squares, 1) ** -0.5
+    lengths = xp.minimum(xp.sqrt((moves**2).sum(-1, keepdims=True)), LONGEST_OFFSET)
+    along = times_each(directions, model.loadings.mT)
+    narrowed = model.loadings - outer((1 - xp.sqrt(1 - lengths**2)) * along, directions)
+    return model.replace(means=model.means + lengths * along, loadings=narrowed)
 
 
 @jitted()

@@ -9,24 +9,15 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.core.columns import Columns, Names, column_positions
-from jaxgmm.core.geometry import axes_of_root, for_each_component, inverse_axes, log_normalisers
-from jaxgmm.core.model import GMM, assemble, normalised, with_log_weights
+from jaxgmm.core.factors import factor_basis, factors_and_distances, with_basis
+from jaxgmm.core.geometry import covariance_roots, for_each_component, log_normalisers
+from jaxgmm.core.model import GMM, assemble, from_root, normalised, with_log_weights
 from jaxgmm.runtime.arrays import matmul, stop_gradient
 
 
 def _root(model: GMM, columns: Any) -> Array:
     """(K, M, M) upper-triangular U, where ``U.T @ U`` is the covariance of those columns. K is 1 if tied."""
-    variances = model.variances[..., :1, :] if model.family.one_covariance else model.variances
-    roots = model.xp.sqrt(variances)[..., None] * for_each_component(model, inverse_axes(model))
-    return model.xp.linalg.qr(roots[..., columns])[1]
-
-
-def _from_root(model: GMM, means: Array, root: Array) -> GMM:
-    variances, axes = axes_of_root(root)
-    if model.family.one_covariance:
-        variances = variances + model.xp.zeros_like(means)
-        return model.replace(means=means, variances=variances, axes=axes[..., 0, :, :], covariance="tied")
-    return model.replace(means=means, variances=variances, axes=axes, covariance="full")
+    return model.xp.linalg.qr(covariance_roots(model)[..., columns])[1]
 
 
 def marginal(model: GMM, columns: Columns) -> GMM:
@@ -37,8 +28,8 @@ def marginal(model: GMM, columns: Columns) -> GMM:
         columns: names or positions, in the order wanted. They are static under ``jit``.
 
     Returns:
-        A ``tied`` model for a ``tied`` one, and a ``full`` one for any other that has axes. A model without
-        axes gives one without.
+        A ``tied`` model for a ``tied`` one, and a ``full`` one for any other that has axes. A diagonal
+        model stays diagonal, and a ``low-rank`` one keeps its rank.
 
     Example:
         >>> model = jaxgmm.GMM([1.0], [[1.0, 2.0]], [[1.0, 4.0]], columns=["height", "weight"])
@@ -48,7 +39,10 @@ def marginal(model: GMM, columns: Columns) -> GMM:
     kept = np.array(column_positions(columns, model.columns, model.num_dimensions))
     means = model.means[..., kept]
     if model.axes is not None:
-        result = _from_root(model, means, _root(model, kept))
+        result = from_root(model.replace(means=means), _root(model, kept))
+    elif model.loadings is not None:
+        loadings = model.loadings[..., kept, :]
+        result = model.replace(means=means, variances=model.variances[..., kept], loadings=loadings)
     else:
         family = "diag" if model.family.shape == "V" else model.covariance  # equal volumes do not stay equal
         result = model.replace(means=means, variances=model.variances[..., kept], covariance=family)
@@ -92,19 +86,34 @@ def condition(model: GMM, columns: Columns, values: Any) -> GMM:
     xp = model.xp
     residuals = values.astype(model.dtype)[..., None, :] - model.means[..., np.array(given)]
 
-    if model.axes is None:
+    if model.loadings is not None:
+        observed = with_basis(marginal(model, given))
+        result, distances = _through_factors(observed, marginal(model, rest), residuals)
+    elif model.axes is None:
         observed, result = marginal(model, given), marginal(model, rest)
+        distances = (residuals**2 / observed.variances).sum(-1)
     else:
         observed, result, residuals = _regressed(model, given, rest, residuals)
-    log_joint = log_normalisers(observed) - (residuals**2 / observed.variances).sum(-1) / 2
+        distances = (residuals**2 / observed.variances).sum(-1)
+    log_joint = log_normalisers(observed) - distances / 2
     exponentials = xp.exp(log_joint - stop_gradient(log_joint.max(-1, keepdims=True)))
     weights = exponentials / exponentials.sum(-1, keepdims=True)
 
     shape = (*weights.shape, len(rest))
     means, variances = xp.broadcast_to(result.means, shape), xp.broadcast_to(result.variances, shape)
     axes = None if result.axes is None else xp.broadcast_to(result.axes, result.family.axes_shape(shape))
-    conditional = assemble(weights, means, variances, axes, result.covariance, _names(model, rest))
+    loadings = None if result.loadings is None else xp.broadcast_to(result.loadings, (*shape, result.rank))
+    conditional = assemble(weights, means, variances, axes, result.covariance, _names(model, rest), loadings)
     return conditional if model.log_weights is None else normalised(with_log_weights(conditional, log_joint))
+
+
+def _through_factors(observed: GMM, rest: GMM, residuals: Array) -> tuple[GMM, Array]:
+    """The components of ``rest`` under their factors' posterior, and the residuals' squared distances."""
+    assert rest.loadings is not None
+    factors, distances = factors_and_distances(observed, residuals[..., None])
+    means = rest.means + matmul(rest.loadings, factors)[..., 0]
+    loadings = matmul(rest.loadings, factor_basis(observed).bottom)
+    return rest.replace(means=means, loadings=loadings), distances[..., 0]
 
 
 def _regressed(
@@ -113,8 +122,8 @@ def _regressed(
     """The marginal of ``given``, the components of ``rest`` given them, and the residuals along the axes."""
     count = len(given)
     root = _root(model, np.array(given + rest))
-    observed = _from_root(model, model.means[..., np.array(given)], root[..., :count, :count])
-    result = _from_root(model, model.means[..., np.array(rest)], root[..., count:, count:])
+    observed = from_root(model.replace(means=model.means[..., np.array(given)]), root[..., :count, :count])
+    result = from_root(model.replace(means=model.means[..., np.array(rest)]), root[..., count:, count:])
     assert observed.axes is not None
     along = matmul(residuals[..., None, :], for_each_component(observed, observed.axes))
     slopes = root[..., :count, count:] / root[..., :count, :count].diagonal(0, -2, -1)[..., None]

@@ -10,6 +10,7 @@ from typing import Any
 
 from jax import Array
 
+from jaxgmm.core.factors import factor_basis
 from jaxgmm.core.families import Family
 from jaxgmm.core.geometry import column_variances, diagonal_along_axes, weighted_mean
 from jaxgmm.core.m_step import expected_log_likelihood
@@ -17,22 +18,23 @@ from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.statistics import Stats
 from jaxgmm.runtime.arrays import any_in_batch, cond
 from jaxgmm.runtime.dispatch import jitted
+from jaxgmm.runtime.linalg import squared_norms
 
 
-def rows_needed(family: Family, dims: int) -> float:
+def rows_needed(family: Family, dims: int, rank: int = 0) -> float:
     """One more than it takes to span a component's covariance, less a half since counts are fractions."""
-    return family.rows_to_span(dims) + 0.5
+    return family.rows_to_span(dims) + rank + 0.5
 
 
 def has_room(model: GMM, rows: Any) -> Any:
     """Whether there are rows enough for every component."""
-    return rows >= model.num_components * rows_needed(model.family, model.num_dimensions)
+    return rows >= model.num_components * rows_needed(model.family, model.num_dimensions, model.rank)
 
 
 def low_occupancy(model: GMM, rows: Any) -> Any:
     """(K,) whether each component holds too few of these rows to span its covariance."""
     occupancy = model.weights * model.xp.asarray(rows, model.dtype)[..., None]
-    return occupancy < rows_needed(model.family, model.num_dimensions)
+    return occupancy < rows_needed(model.family, model.num_dimensions, model.rank)
 
 
 def avoidably_low_occupancy(model: GMM, rows: Any) -> Any:
@@ -81,6 +83,8 @@ def degeneracy_penalty(model: GMM, resolvable: Array, statistics: Callable[[], S
     The loss is that of EM's auxiliary function. ``statistics`` gives the model's own, and is called only if
     some component may be too narrow.
     """
+    if model.loadings is not None:
+        return _low_rank_penalty(model, resolvable)
     xp = model.xp
     ratios = diagonal_along_axes(model, resolvable) / model.variances
     # With axes, their sum bounds the ratio in any direction.
@@ -93,6 +97,13 @@ def degeneracy_penalty(model: GMM, resolvable: Array, statistics: Callable[[], S
         return xp.where(may_be_narrow.any(-1), xp.maximum(lost, 0), 0)
 
     return cond(any_in_batch(may_be_narrow.any()), loss, lambda: xp.zeros_like(model.weights[..., 0]))
+
+
+def _low_rank_penalty(model: GMM, resolvable: Array) -> Array:
+    """Each column is widened by itself, from its variance given all the others."""
+    precisions = (1 - squared_norms(factor_basis(model).top)) / model.variances
+    ratios = model.xp.maximum(resolvable * precisions, 1)
+    return (model.weights * (model.xp.log(ratios) + 1 / ratios - 1).sum(-1)).sum(-1) / 2
 
 
 @jitted()

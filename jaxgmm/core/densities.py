@@ -14,7 +14,7 @@ from jaxgmm.core.e_step import kernel_or_portable
 from jaxgmm.core.geometry import log_weights
 from jaxgmm.core.model import GMM
 from jaxgmm.core.parameterisations import Direct, Parameterisation, model_centre, normalise, with_cheapest
-from jaxgmm.runtime.arrays import namespace
+from jaxgmm.runtime.arrays import namespace, stop_gradient
 from jaxgmm.runtime.blocks import Blocks
 from jaxgmm.runtime.native import Job
 from jaxgmm.runtime.shards import map_shards
@@ -67,12 +67,17 @@ def component_log_probs(model: GMM, x: Any, *, missing: bool = False) -> Array:
     return model.xp.where(log_weights(model)[..., None, :] == -math.inf, -math.inf, values)
 
 
-def responsibilities(model: GMM, x: Any, *, missing: bool = False) -> Array:
-    """The posterior probability that each row came from each component.
+def responsibilities(model: GMM, x: Any, temperature: Any = 1.0, *, missing: bool = False) -> Array:
+    r"""The posterior probability that each row came from each component.
+
+    .. math:: r_{nk} \propto \left( \pi_k N(x_n; \mu_k, \Sigma_k) \right)^{1 / T}
+
+    With hundreds of columns these are nearly all 0 or 1. A temperature T above 1 gives soft memberships.
 
     Args:
         model: one model, or a stack or list of S; the result then has a leading axis of S.
         x: (..., D) rows, as an array or a DataFrame. For a model of one column, (N,) is N rows.
+        temperature: T, a positive number. It changes no row's likeliest component.
         missing: whether NaN cells are unobserved. The others are then scored by their marginal density.
 
     Returns:
@@ -88,7 +93,15 @@ def responsibilities(model: GMM, x: Any, *, missing: bool = False) -> Array:
         exponentials, totals, _ = normalise(log_joint)
         return (exponentials / totals[None]).T
 
-    return _for_each_row(Job.RESPONSIBILITIES, softmax, model, x, missing)
+    if isinstance(temperature, float) and temperature == 1:
+        return _for_each_row(Job.RESPONSIBILITIES, softmax, model, x, missing)
+    xp, log_joint = model.xp, component_log_probs(model, x, missing=missing)
+    shifted = log_joint - stop_gradient(log_joint.max(-1, keepdims=True))
+    # The inner `where` keeps the derivative by the temperature finite beside a component without weight.
+    is_possible = shifted != -math.inf
+    tempered = xp.where(is_possible, shifted, 0) / xp.asarray(temperature, model.dtype)
+    exponentials = xp.where(is_possible, xp.exp(tempered), 0)
+    return exponentials / exponentials.sum(-1, keepdims=True)
 
 
 def predict(model: GMM, x: Any, *, missing: bool = False) -> Array:

@@ -43,6 +43,11 @@ def moments(model: GMM) -> tuple[Array, Array]:
     variances = weights * model.variances if model.family.own_axes else weighted_mean(model, model.variances)
     to_columns = None if model.axes is None else inverse_axes(model)
     covariance = between + matrix_along_axes(to_columns, variances).sum(-3)
+    if model.loadings is not None:
+        factors = (weights[..., None] * model.loadings).mT.reshape(
+            *model.means.shape[:-2], -1, model.means.shape[-1]
+        )
+        covariance += matmul(factors.mT, model.loadings.mT.reshape(factors.shape))
     return mean[..., 0, :], (covariance + covariance.mT) / 2
 
 

@@ -98,7 +98,7 @@ def accumulate(
     """
     if missing:
         return _accumulate_with_missing(model, x, weights, moments, copies)
-    in_kernel = partial(kernel.accumulate, moments=moments)
+    in_kernel = partial(kernel.accumulate, moments=moments) if kernel.serves(model, moments) else None
     in_blocks = partial(accumulate_in_blocks, moments=moments)
     return kernel_or_portable(in_kernel, in_blocks, model, x, weights, copies=copies)
 

@@ -82,8 +82,9 @@ def resolved_floor(model: GMM, floor: Array | float | None) -> Array:
 def clamp(model: GMM, floor: Array | float | None = None) -> GMM:
     """Hold a model's variances above a floor, within its family.
 
-    ``tied``, ``VEE``, ``EVV`` and ``full`` covariances are held above it in every direction, and the others
-    along their axes. No variance is left below what the dtype resolves at its mean.
+    ``tied``, ``VEE``, ``EVV`` and ``full`` covariances are held above it in every direction, a ``low-rank``
+    one by its noise, and the others along their axes. No variance is left below what the dtype resolves at
+    its mean.
 
     Args:
         model: one model, or a stack.
@@ -103,7 +104,7 @@ def admissible(model: GMM, floors: Floors) -> GMM:
     """A trainer's model or stack as a true mixture above the floors, so that likelihoods compare."""
     model = model.replace(weights=model.weights / model.weights.sum(-1, keepdims=True))
     floor = floors.directions[None]
-    if model.axes is None:  # with axes, only the M-step can hold a column's variance up
+    if model.is_diagonal:  # otherwise only the M-step can hold a column's variance up
         floor = model.xp.maximum(floor, floors.columns)
     return model.family.clamp(model, resolved_floor(model, floor[None] if model.is_stack else floor))
 
@@ -118,7 +119,7 @@ def at_column_floor(model: GMM, floors: Floors) -> Array:
 def floored_directions(model: GMM, floors: Floors) -> Array:
     """(K,) in how many directions each component lies at a floor, or at the limit of its dtype."""
     lowest = resolved_floor(model, floors.directions)
-    if model.axes is None:
+    if model.is_diagonal:
         lowest = model.xp.maximum(lowest, floors.columns)
     directions = (model.family.floor_ratios(model, lowest) >= AT_THE_FLOOR).sum(-1)
     return model.xp.maximum(directions, at_column_floor(model, floors).sum(-1))

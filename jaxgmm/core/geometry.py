@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax import Array
 
+from jaxgmm.core.factors import log_volume_ratios
 from jaxgmm.runtime.arrays import matmul
 from jaxgmm.runtime.dispatch import jitted
 from jaxgmm.runtime.linalg import (
@@ -16,6 +17,7 @@ from jaxgmm.runtime.linalg import (
     inverse_upper,
     log_determinant,
     positive_definite,
+    squared_norms,
     symmetric_product,
 )
 
@@ -50,6 +52,14 @@ def inverse_axes(model: GMM) -> Array:
     return model.axes.mT if model.family.orthogonal else inverse(model.axes)
 
 
+def covariance_roots(model: GMM) -> Array:
+    """(K, M, D) matrices U, with each covariance ``U.T @ U``. K is 1 if the components share one."""
+    stds = model.xp.sqrt(model.variances[..., :1, :] if model.family.one_covariance else model.variances)
+    if model.loadings is not None:
+        return model.xp.concatenate([model.loadings.mT, diagonal_matrices(stds)], axis=-2)
+    return stds[..., None] * for_each_component(model, inverse_axes(model))
+
+
 def axes_of_root(root: Any) -> tuple[Array, Array]:
     """The variances and the axes of covariances ``U.T @ U``, from upper-triangular U."""
     stds = diagonals(root)
@@ -76,7 +86,9 @@ def log_volumes(model: GMM) -> Array:
 
 
 def log_determinants(model: GMM) -> Any:
-    """log |det axes|, ready to add to (K,)."""
+    """log |det axes|, or what the loadings bring in its place, ready to add to (K,)."""
+    if model.loadings is not None:
+        return -log_volume_ratios(model)
     if model.axes is None or model.family.orthogonal:
         return 0.0
     if model.known_log_determinants is not None:
@@ -86,6 +98,8 @@ def log_determinants(model: GMM) -> Any:
 
 def column_variances(model: GMM) -> Array:
     """(K, D) the diagonals of the covariances."""
+    if model.loadings is not None:
+        return model.variances + squared_norms(model.loadings)
     return model.variances if model.axes is None else times_each(model.variances, inverse_axes(model) ** 2)
 
 
@@ -121,6 +135,10 @@ def covariances(model: GMM) -> Array:
         >>> jaxgmm.covariances(jaxgmm.GMM([1.0], [[0.0, 0.0]], [[1.0, 4.0]])).tolist()
         [[[1.0, 0.0], [0.0, 4.0]]]
     """
+    if model.loadings is not None:
+        return positive_definite(
+            matmul(model.loadings, model.loadings.mT) + diagonal_matrices(model.variances)
+        )
     if model.axes is None:
         return diagonal_matrices(model.variances)
     roots = model.xp.sqrt(model.variances)[..., None] * for_each_component(model, inverse_axes(model))

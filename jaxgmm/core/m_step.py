@@ -1,9 +1,12 @@
 """The M-step: from sufficient statistics to a model, by maximum likelihood or maximum a posteriori."""
 
+import operator
 from collections.abc import Sequence
 
+import jax
 from jax import Array
 
+from jaxgmm.core.factors import log_volume_ratios
 from jaxgmm.core.floors import AT_THE_FLOOR, resolved_floor
 from jaxgmm.core.geometry import (
     along_axes,
@@ -12,12 +15,13 @@ from jaxgmm.core.geometry import (
     from_axes,
     inverse_axes,
     log_normalisers,
+    times_each,
 )
-from jaxgmm.core.model import GMM
-from jaxgmm.core.statistics import Stats, safe_counts
+from jaxgmm.core.model import GMM, as_full
+from jaxgmm.core.statistics import Stats, expected_statistics, factor_moments, safe_counts
 from jaxgmm.runtime.arrays import any_in_batch, cond, is_traced, matmul, vmap
 from jaxgmm.runtime.dispatch import jitted
-from jaxgmm.runtime.linalg import diagonal_matrices
+from jaxgmm.runtime.linalg import diagonals, outer
 
 PARAMETERS = ("means", "variances", "weights")
 
@@ -74,9 +78,9 @@ def _maximised_above_floors(stats: Stats, floor: Array, column_floor: Array) -> 
     """With ``floor`` in every direction, and ``column_floor`` on the marginal variances alone."""
     old = stats.model
     both = old.xp.maximum(floor[..., None, :], column_floor)
-    if old.axes is None:
+    if old.is_diagonal:
         return _maximised(stats, both)
-    if old.covariance in ("full", "tied") or old.family.learnt_axes:
+    if old.covariance in ("full", "tied", "low-rank") or old.family.learnt_axes:
         return _maximised(stats.above_floor(), floor)
     # Components that pool a volume or a shape may be wide enough together, so that only the fit can tell.
     plain = _maximised(stats, floor)
@@ -126,14 +130,11 @@ def _map_step(stats: Stats, relevance: float, update: tuple[str, ...]) -> GMM:
     prior = stats.model
     relevance = prior.xp.asarray(relevance, prior.dtype)
     # The prior counts as `relevance` rows a component, spread exactly as that component is.
-    prior_second = relevance * prior.variances
-    pooled = stats.replace(
-        counts=stats.counts + relevance,
-        first=stats.first if "means" in update else 0 * stats.first,
-        second=stats.second + prior_second,
-        scatter=None if stats.scatter is None else stats.scatter + diagonal_matrices(prior_second.sum(-2)),
-        full=None if stats.full is None else stats.full + diagonal_matrices(prior_second),
-    )
+    moments = "full" if stats.full is not None else "diagonal" if stats.scatter is None else "scatter"
+    each = expected_statistics(prior.replace(weights=prior.xp.full_like(prior.weights, relevance)), moments)
+    pooled = stats.replace(**jax.tree.map(operator.add, stats.accumulator, each.accumulator)._asdict())
+    if "means" not in update:
+        pooled = pooled.replace(first=0 * stats.first)
     if "variances" in update:
         model = m_step(pooled)
     else:
@@ -152,6 +153,9 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
     .. math:: Q(\theta) = \frac{1}{N} \sum_{n, k} r_{nk} \log \pi_k N(x_n; \mu_k, \Sigma_k)
 
     At ``model = stats.model`` its gradient is the log-likelihood's, so a gradient costs one E-step.
+
+    A ``low-rank`` model's factors are latent too, unless the statistics have ``moments="full"``. The result
+    is then a lower bound on that sum, which at ``stats.model`` has the same value and gradient.
 
     Args:
         stats: the sufficient statistics that the responsibilities :math:`r_{nk}` gave.
@@ -176,11 +180,34 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
         return vmap(lambda own: expected_log_likelihood(own, model), stats)
     if model.is_stack:
         return vmap(lambda own: expected_log_likelihood(stats, own), model)
+    if model.loadings is not None and stats.full is None:
+        return _with_latent_factors(stats, model)
+    model = model if model.loadings is None else as_full(model)
     move = along_axes(model, model.means - stats.model.means)
     first, second = _moments_along(stats, model)
     distances = (second - 2 * move * first + stats.counts[:, None] * move**2) / model.variances
     normalisers = stats.counts * model.xp.where(stats.counts > 0, log_normalisers(model), 0)
     return (normalisers.sum() - distances.sum() / 2) / stats.total_weight
+
+
+def _with_latent_factors(stats: Stats, model: GMM) -> Array:
+    """The noise's expected log-density, less the divergence of the factors' posteriors from their prior."""
+    if stats.model.rank != model.rank:
+        raise ValueError(
+            f'a model of rank {model.rank} needs statistics from one of that rank, or with moments="full"'
+        )
+    xp, moments, counts = model.xp, factor_moments(stats), safe_counts(stats)
+    shift = stats.first / counts
+    cross = moments.cross - outer(shift, moments.means)
+    assert model.loadings is not None
+    explained = (model.loadings * (2 * cross - matmul(model.loadings, moments.covariances))).sum(-1)
+    bias = stats.model.means - model.means + shift - times_each(moments.means, model.loadings.mT)
+    distances = ((stats.second / counts - shift**2 - explained + bias**2) / model.variances).sum(-1)
+
+    squares = diagonals(moments.covariances) + moments.means**2
+    divergences = (squares - 1).sum(-1) / 2 + log_volume_ratios(stats.model)
+    each = log_normalisers(model.replace(loadings=None)) - distances / 2 - divergences
+    return (stats.counts * xp.where(stats.counts > 0, each, 0)).sum() / stats.total_weight
 
 
 def _moments_along(stats: Stats, model: GMM) -> tuple[Array, Array]:

@@ -19,7 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxgmm.core.factors import factor_basis, with_basis
 from jaxgmm.core.geometry import for_each_component, inverse_axes, log_normalisers, log_volumes
+from jaxgmm.core.missing_factors import factor_posterior, uncertainty_sums
 from jaxgmm.core.model import GMM
 from jaxgmm.core.parameterisations import normalise
 from jaxgmm.core.statistics import Accumulator
@@ -40,12 +42,13 @@ class Posterior(NamedTuple):
         log_joint: (K, B) log(weight * density) of the observed cells.
         expected: (K, D, B) the conditional means of z.
         covariance_sums: from (K, B) weights, the weighted sums of its conditional covariances. They are
-            (K, D, D), or their diagonals for a model without axes.
+            (K, D, D), or their diagonals for a model without axes. For a low-rank one, z is the residual in
+            units of the noise, and the (K, D, R) sums of its expected products with the factors come too.
     """
 
     log_joint: Array
     expected: Array
-    covariance_sums: Callable[[Array], Array]
+    covariance_sums: Callable[[Array], Any]
 
 
 def _diagonal_posterior(model: GMM, rows: Array) -> Posterior:
@@ -56,6 +59,21 @@ def _diagonal_posterior(model: GMM, rows: Array) -> Posterior:
     left_out = matmul(xp.log(model.variances) + LOG_TWO_PI, indicators)
     log_joint = log_normalisers(model)[:, None] + (left_out - (z * z).sum(1)) / 2
     return Posterior(log_joint, z, lambda weights: matmul(weights, indicators.T))
+
+
+def _low_rank_posterior(model: GMM, rows: Array) -> Posterior:
+    noise_alone, basis = _diagonal_posterior(model, rows), factor_basis(model)
+    residuals, missing = noise_alone.expected, namespace(rows).isnan(rows.T).astype(model.dtype)
+    posterior = factor_posterior(basis, residuals, missing)
+    left_out = matmul(model.xp.log(model.variances) + LOG_TWO_PI, missing)
+    log_joint = log_normalisers(model)[:, None] + (left_out - posterior.penalties) / 2
+
+    def covariance_sums(weights: Array) -> tuple[Array, Array]:
+        variances, with_factors = uncertainty_sums(basis, posterior, missing, weights)
+        of_expectations = matmul(posterior.completed, (weights[:, None] * posterior.factors).mT)
+        return noise_alone.covariance_sums(weights) + variances, of_expectations + with_factors
+
+    return Posterior(log_joint, posterior.completed, covariance_sums)
 
 
 def _square_roots(model: GMM) -> Array:
@@ -176,6 +194,10 @@ class Group(NamedTuple):
 def _groups(model: GMM, x: Array) -> Iterator[Group]:
     """NumPy's rows are grouped by the size of their smaller block. Compiled code has one size for all."""
     dims, width = model.num_dimensions, CACHE_FACTOR * model.means.size
+    if model.loadings is not None:
+        each = model.num_components * max(dims, model.rank**2)
+        yield Group(slice(None), partial(_low_rank_posterior, with_basis(model)), each)
+        return
     if model.axes is None:
         yield Group(slice(None), partial(_diagonal_posterior, model), 4 * width)
         return
@@ -218,6 +240,9 @@ def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weig
     weighted, conditional = responsibilities[:, None] * z, posterior.covariance_sums(responsibilities)
     stds = xp.sqrt(model.variances)
     sums = sums._replace(counts=responsibilities.sum(1), first=weighted.sum(2) * stds)
+    if model.loadings is not None:
+        conditional, cross = conditional
+        sums = sums._replace(cross=cross * stds[..., None])
     if moments == "diagonal":
         squares = (weighted * z).sum(2) + (conditional if model.axes is None else diagonals(conditional))
         return sums._replace(second=squares * model.variances)
@@ -229,6 +254,11 @@ def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weig
 
 def accumulate(model: GMM, x: Array, weights: Array, moments: str | None, blocks: Blocks) -> Accumulator:
     """The statistics that the whole rows are expected to have, and the likelihood of the observed cells."""
+    if model.loadings is not None and moments in ("scatter", "full"):
+        raise ValueError(
+            f"with missing=True, a low-rank model has no {moments!r} moments; "
+            'use jaxgmm.project(model, covariance="full")'
+        )
     parts = [
         blocks.sum(
             partial(_block_sums, model, group, moments), x[group.rows], weights[group.rows], group.width

@@ -16,14 +16,14 @@ from jax.core import Tracer
 import jaxgmm.summary as summaries
 from jaxgmm.core.families import FAMILIES, Family, family_named
 from jaxgmm.core.families.base import redundant_axes
-from jaxgmm.core.geometry import axes_of_root, log_weights
+from jaxgmm.core.geometry import axes_of_root, covariance_roots, log_weights
 from jaxgmm.runtime.arrays import is_traced, namespace, stop_gradient
 from jaxgmm.runtime.dispatch import NARROWED, jitted, to_device, to_host
 from jaxgmm.runtime.linalg import cholesky, diagonals, outer
 from jaxgmm.runtime.platforms import is_forked
 from jaxgmm.runtime.routes import runs_on_host
 
-FIELDS = ("weights", "means", "variances", "axes")
+FIELDS = ("weights", "means", "variances", "axes", "loadings")
 ALL_FIELDS = {*FIELDS, "covariance", "columns"}
 
 # float32 serves a component whose standard deviation spans at least this many float32 steps at its mean.
@@ -35,15 +35,19 @@ class GMM:
     """A Gaussian mixture: an immutable pytree.
 
     Component ``k`` is a diagonal Gaussian in ``(x - means[k]) @ axes``, times ``|det axes|``. So its
-    precision matrix is ``axes @ diag(1 / variances[k]) @ axes.T``, and one type serves every family.
-    A stack of models is the same pytree with a leading axis; ``models[i]`` takes one out.
+    precision matrix is ``axes @ diag(1 / variances[k]) @ axes.T``, and one type serves every family. In place
+    of axes, a ``low-rank`` model has loadings: its covariance is ``loadings[k] @ loadings[k].T +
+    diag(variances[k])``. A stack of models is the same pytree with a leading axis; ``models[i]`` takes one
+    out.
 
     Attributes:
         weights: (K,), summing to 1. A component with zero weight takes no part.
         means: (K, D), in the data's own coordinates and units.
         variances: (K, D), along the axes.
         axes: None, (D, D) if shared, or (K, D, D).
-        covariance: the family. Left out, it is "diag", "semi-tied" or "full", by the shape of ``axes``.
+        loadings: None, or (K, D, R) for R factors. It is passed by keyword.
+        covariance: the family. Left out, it is "diag", "semi-tied", "full" or "low-rank", by the arrays
+            given.
         columns: the columns' names, or None. Tables that have names are matched by them. Like the
             family, they are a static part of the pytree.
         log_weights: (K,) in a model from :meth:`from_logits`, whose pytree holds them in place of
@@ -61,9 +65,11 @@ class GMM:
     axes: Array | None
     covariance: str
     columns: tuple[str, ...] | None = None
+    loadings: Array | None = None
 
     log_weights = None
-    known_log_determinants = None  # of the axes, on a copy that is about to be used; `replace` drops them
+    # Of the axes and of the loadings, on a copy that is about to be used. `replace` drops them.
+    known_log_determinants = known_basis = None
 
     def __init__(
         self,
@@ -73,12 +79,17 @@ class GMM:
         axes: Any = None,
         covariance: str | None = None,
         columns: Iterable[str] | None = None,
+        *,
+        loadings: Any = None,
     ) -> None:
-        arrays = _in_one_dtype([weights, means, variances] + ([] if axes is None else [axes]))
-        if covariance is None:
-            shared = axes is not None and arrays[3].ndim <= arrays[1].ndim
-            covariance = "diag" if axes is None else "semi-tied" if shared else "full"
-        vars(self).update(dict(zip(FIELDS, [*arrays, None], strict=False)))
+        optional = {name: a for name, a in (("axes", axes), ("loadings", loadings)) if a is not None}
+        arrays = _in_one_dtype([weights, means, variances, *optional.values()])
+        vars(self).update(axes=None, loadings=None)
+        vars(self).update(zip([*FIELDS[:3], *optional], arrays, strict=True))
+        if covariance is None and self.axes is None:
+            covariance = "diag" if loadings is None else "low-rank"
+        elif covariance is None:
+            covariance = "semi-tied" if arrays[3].ndim <= arrays[1].ndim else "full"
         vars(self).update(covariance=family_named(covariance).name, columns=_as_names(columns))
         check_shapes(self)
 
@@ -129,6 +140,8 @@ class GMM:
         axes: Any = None,
         covariance: str | None = None,
         columns: Iterable[str] | None = None,
+        *,
+        loadings: Any = None,
     ) -> GMM:
         """A model whose weights are ``softmax(logits)``. It is pure under ``jit``, ``vmap`` and ``grad``.
 
@@ -144,6 +157,7 @@ class GMM:
             axes: None, (D, D) if shared, or (K, D, D).
             covariance: the family. Left out, it follows from the shape of ``axes``.
             columns: the columns' names.
+            loadings: None, or (K, D, R) for a ``low-rank`` model.
 
         Returns:
             The model.
@@ -153,7 +167,7 @@ class GMM:
             >>> print(model.weights, jaxgmm.log_prob(model, [50.0]).round(1))
             [1. 0.] [-200.9]
         """
-        unnormalised = cls(logits, means, variances, axes, covariance, columns)
+        unnormalised = cls(logits, means, variances, axes, covariance, columns, loadings=loadings)
         return normalised(with_log_weights(unnormalised, unnormalised.weights))
 
     if not TYPE_CHECKING:  # which would otherwise accept any attribute
@@ -179,7 +193,7 @@ class GMM:
     def _report(self, most: int | None) -> summaries.Report:
         if summaries.is_describable(self):
             return summaries.Report.of(summaries.heading(self), *summaries.components(self, most=most))
-        leaves, _ = _flatten_with_keys(self)
+        leaves = _flatten_with_keys(self)[0][: None if self.family.has_loadings else -1]
         shapes = (f"{key.name}={getattr(value, 'shape', value)!r}" for key, value in leaves)
         return summaries.Report.of(f"GMM({', '.join(shapes)}, covariance={self.covariance!r})")
 
@@ -198,6 +212,16 @@ class GMM:
     def num_dimensions(self) -> int:
         """D, the number of columns."""
         return self.means.shape[-1]
+
+    @property
+    def rank(self) -> int:
+        """R, the number of factors in each component; 0 unless the model is ``low-rank``."""
+        return 0 if self.loadings is None else self.loadings.shape[-1]
+
+    @property
+    def is_diagonal(self) -> bool:
+        """Whether it has neither axes nor loadings, so that ``variances`` are those of the columns."""
+        return self.axes is None and self.loadings is None
 
     @property
     def dtype(self) -> np.dtype:
@@ -224,7 +248,10 @@ class GMM:
         """What BIC counts. Components without weight, and columns without information, have none."""
         model = self if is_traced(self) else to_host(self)
         dims = model.xp.maximum((~redundant_axes(model)).sum(-1), 1)
-        return self.family.free_parameters((model.weights > 0).sum(-1), dims)
+        used = (
+            0 if model.loadings is None else (model.loadings != 0).any((-3, -2)).sum(-1)
+        )  # a stack pads them
+        return self.family.free_parameters((model.weights > 0).sum(-1), dims, model.xp.minimum(used, dims))
 
     def replace(self, **changes: Any) -> GMM:
         """A copy with some fields changed.
@@ -249,7 +276,7 @@ class GMM:
         if "weights" in changes:
             changes["log_weights"] = None
         model = object.__new__(GMM)
-        vars(model).update(vars(self), known_log_determinants=None, **changes)
+        vars(model).update(vars(self), known_log_determinants=None, known_basis=None, **changes)
         return model
 
     def astype(self, dtype: Any) -> GMM:
@@ -281,18 +308,25 @@ class GMM:
         if self.xp is not np and runs_on_host(self) and not is_traced(index):  # a slice would be compiled
             return to_device(to_host(self)[to_host(index)])
         axes = None if self.axes is None else self.axes[index]
-        model = assemble(self.weights[index], self.means[index], self.variances[index], axes, *_static(self))
+        loadings = None if self.loadings is None else self.loadings[index]
+        weights, means, variances = self.weights[index], self.means[index], self.variances[index]
+        model = assemble(weights, means, variances, axes, self.covariance, self.columns, loadings)
         return model if self.log_weights is None else with_log_weights(model, self.log_weights[index])
 
 
 def assemble(
-    weights: Any, means: Any, variances: Any, axes: Any = None, covariance: str = "diag", columns: Any = None
+    weights: Any,
+    means: Any,
+    variances: Any,
+    axes: Any = None,
+    covariance: str = "diag",
+    columns: Any = None,
+    loadings: Any = None,
 ) -> GMM:
     """A model of these very arrays, unchecked: they may be NumPy's, or any of JAX's placeholders."""
     model = object.__new__(GMM)
-    vars(model).update(
-        weights=weights, means=means, variances=variances, axes=axes, covariance=covariance, columns=columns
-    )
+    vars(model).update(weights=weights, means=means, variances=variances, axes=axes, loadings=loadings)
+    vars(model).update(covariance=covariance, columns=columns)
     return model
 
 
@@ -321,10 +355,6 @@ def _softmax(logits: Array) -> Array:
     return namespace(logits).exp(_log_softmax(logits))
 
 
-def _static(model: GMM) -> tuple[Any, ...]:
-    return model.covariance, model.columns
-
-
 def _would_be_narrowed(model: GMM) -> bool:
     """Whether it needs float64, and JAX, with x64 off, would make float32 of it as an argument."""
     if getattr(model.means, "dtype", None) != np.float64 or jax.enable_x64.value:
@@ -337,8 +367,9 @@ def _would_be_narrowed(model: GMM) -> bool:
 
 def _flatten(model: GMM) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     holds_logs = "weights" not in vars(model)
-    leaves = model.log_weights if holds_logs else model.weights, model.means, model.variances, model.axes
-    return leaves, (*_static(model), _would_be_narrowed(model), holds_logs)
+    weights = model.log_weights if holds_logs else model.weights
+    leaves = weights, model.means, model.variances, model.axes, model.loadings
+    return leaves, (model.covariance, model.columns, _would_be_narrowed(model), holds_logs)
 
 
 def _flatten_with_keys(model: GMM) -> tuple[list[Any], tuple[Any, ...]]:
@@ -350,10 +381,10 @@ def _flatten_with_keys(model: GMM) -> tuple[list[Any], tuple[Any, ...]]:
 def _unflatten(static: tuple[Any, ...], leaves: Any) -> GMM:
     """JAX narrows arguments between flattening and this, which is the only place where that shows."""
     covariance, columns, needs_float64, holds_logs = static
-    weights, means, variances, axes = leaves
+    weights, means, variances, axes, loadings = leaves
     if needs_float64 and isinstance(means, Array) and means.dtype == np.float32:
         raise ValueError(NARROWED)
-    model = assemble(weights, means, variances, axes, covariance, columns)
+    model = assemble(weights, means, variances, axes, covariance, columns, loadings)
     return with_log_weights(model, weights) if holds_logs else model
 
 
@@ -384,7 +415,7 @@ def _in_one_dtype(values: list[Any]) -> list[Any]:
     """float32 unless x64 is on, or float32 would change the model: then it stays in NumPy's float64."""
     arrays = [value if isinstance(value, Array) else np.asarray(value) for value in values]
     if any(array.dtype.kind in "cOSUMm" for array in arrays):
-        raise ValueError("a model's weights, means, variances and axes must be real numbers")
+        raise ValueError("a model's weights, means, variances, axes and loadings must be real numbers")
     wide = arrays[1].dtype == np.float64 or (arrays[1].dtype.kind in "iu" and arrays[2].dtype == np.float64)
     if wide and not jax.enable_x64.value and not any(isinstance(a, Tracer) for a in arrays):
         means, variances = np.asarray(arrays[1]), np.asarray(arrays[2])
@@ -421,6 +452,11 @@ def check_shapes(model: GMM) -> None:
     found = None if model.axes is None else model.axes.shape
     if found != expected:
         raise ValueError(f"axes of a {model.covariance!r} model must be {expected}; got {found}")
+    found = None if model.loadings is None else model.loadings.shape
+    has_factors = found is not None and found[:-1] == means and found[-1] > 0
+    if not (has_factors if family.has_loadings else found is None):
+        wanted = f"{means} and then the rank" if family.has_loadings else "None"
+        raise ValueError(f"loadings of a {model.covariance!r} model must be {wanted}; got {found}")
 
 
 def check_dtypes(model: GMM) -> None:
@@ -443,12 +479,33 @@ def in_family(model: GMM, covariance: str) -> GMM:
     return model.replace(axes=xp.broadcast_to(axes, shape), covariance=covariance)
 
 
+def from_root(model: GMM, root: Array) -> GMM:
+    """The model with covariances ``U.T @ U``, from (K, D, D) upper-triangular U; K is 1 if it is tied."""
+    variances, axes = axes_of_root(root)
+    if model.family.one_covariance:
+        variances = variances + model.xp.zeros_like(model.means)
+        return model.replace(variances=variances, axes=axes[..., 0, :, :], covariance="tied")
+    return model.replace(variances=variances, axes=axes, loadings=None, covariance="full")
+
+
+def as_full(model: GMM) -> GMM:
+    """A low-rank model's density, with whole matrices."""
+    return from_root(model, model.xp.linalg.qr(covariance_roots(model))[1])
+
+
+def with_rank(model: GMM, rank: int) -> GMM:
+    """The density of a model without axes as a low-rank one. The factors that it gains have no loadings."""
+    parts = [] if model.loadings is None else [model.loadings]
+    zeros = model.xp.zeros((*model.means.shape, rank - model.rank), model.dtype)
+    return model.replace(loadings=model.xp.concatenate([*parts, zeros], axis=-1), covariance="low-rank")
+
+
 def components_of(model: GMM, chosen: Any) -> GMM:
     """Those at these positions, with their weights as they are."""
     axes = model.axes[chosen] if model.axes is not None and model.family.own_axes else model.axes
-    part = model.replace(
-        weights=model.weights[chosen], means=model.means[chosen], variances=model.variances[chosen], axes=axes
-    )
+    loadings = None if model.loadings is None else model.loadings[chosen]
+    weights, means, variances = model.weights[chosen], model.means[chosen], model.variances[chosen]
+    part = assemble(weights, means, variances, axes, model.covariance, model.columns, loadings)
     return part if model.log_weights is None else with_log_weights(part, model.log_weights[chosen])
 
 

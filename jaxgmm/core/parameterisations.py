@@ -8,6 +8,7 @@ expanded:  multiply the square out, so that a block costs two matrix products. T
 mixed:     take a few such components directly, and the others expanded.
 
 In place of the last, sums over the rows try ``shortlist.py`` where components have no axes of their own.
+A ``low-rank`` model always takes direct differences, through ``factors.py``.
 
 Blocks are transposed on arrival, since rows on the last axis vectorise best.
 """
@@ -20,6 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 from jax import Array, lax
 
+from jaxgmm.core.factors import factors_and_distances, with_basis
 from jaxgmm.core.geometry import column_variances, log_normalisers, matrix_along_axes
 from jaxgmm.core.model import GMM, components_of, masked
 from jaxgmm.core.statistics import Accumulator, products_about_means
@@ -113,6 +115,20 @@ class Direct(Parameterisation):
         full = matmul(weighted, reused.mT)
         products = {"full": full} if self.moments == "full" else {"scatter": full.sum(0)}
         return sums | {"second": diagonals(full)} | products
+
+
+class Factored(Direct):
+    """For a ``low-rank`` model, by direct differences too."""
+
+    def log_joint(self, columns: Array) -> tuple[Array, Any]:
+        residuals = columns[None] - self.means[:, :, None]
+        factors, distances = factors_and_distances(self.model, residuals)
+        return self.log_normalisers[:, None] - distances / 2, (residuals, factors)
+
+    def moment_sums(self, exponentials: Array, scales: Array, reused: Any) -> dict[str, Array]:
+        residuals, factors = reused
+        cross = matmul(residuals, ((exponentials * scales[None])[:, None, :] * factors).mT)
+        return super().moment_sums(exponentials, scales, residuals) | {"cross": cross}
 
 
 class Expanded(Parameterisation):
@@ -265,6 +281,8 @@ def with_cheapest(
 
     ``by_shortlist`` makes an attempt at the same result, and says whether it is accurate.
     """
+    if model.loadings is not None:
+        return run(Factored(with_basis(model), centre, moments))
     k, dims = model.means.shape
     direct = Direct(model, centre, moments)
     pairwise = direct.own_axes or moments == "full"

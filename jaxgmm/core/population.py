@@ -12,7 +12,7 @@ from jax import Array
 from jaxgmm.core.columns import first_names, in_order
 from jaxgmm.core.e_step import accumulate
 from jaxgmm.core.families import narrowest_holding
-from jaxgmm.core.model import GMM, components_of, held_alike, in_family, masked
+from jaxgmm.core.model import GMM, as_full, components_of, held_alike, in_family, masked, with_rank
 from jaxgmm.runtime.arrays import is_eager, is_traced
 from jaxgmm.runtime.dispatch import keeps_float64, to_device
 from jaxgmm.runtime.shards import add_shards
@@ -47,9 +47,9 @@ def evaluate_population(models: GMM, x: Any, weights: Any = None, *, missing: bo
 def stack(models: Sequence[GMM]) -> GMM:
     """One pytree with a leading axis, for scoring many models at once.
 
-    No density changes. Smaller models are padded with components of zero weight, different families become
-    one family that holds them all, and float64 wins over float32. Named columns are put in the
-    first model's order.
+    No density changes. Smaller models are padded with components of zero weight, lower ranks with factors
+    that have no loadings. Different families become one family that holds them all, and float64 wins over
+    float32. Named columns are put in the first model's order.
 
     Args:
         models: S single models with the same columns.
@@ -79,14 +79,20 @@ def _stack(models: list[GMM]) -> GMM:
             )
     columns = first_names(models)
     models = [in_order(model, columns, f"model {index}") for index, model in enumerate(models)]
-    family = narrowest_holding({model.covariance for model in models}).name
     size = max(model.num_components for model in models)
     dtype = np.result_type(*{model.dtype for model in models})
     # NumPy where it can be: each new shape would cost jax.numpy a compilation.
     xp: Any = jnp if is_traced(models) else np
-    padded = [_padded(in_family(jax.tree.map(xp.asarray, model), family), size) for model in models]
+    padded = [_padded(model, size) for model in _in_one_family(jax.tree.map(xp.asarray, models))]
     stacked = jax.tree.map(lambda *leaves: xp.stack(leaves).astype(dtype), *held_alike(padded))
     return stacked if xp is jnp or is_eager(models) else to_device(stacked)
+
+
+def _in_one_family(models: list[GMM]) -> list[GMM]:
+    if (rank := max(model.rank for model in models)) and all(model.axes is None for model in models):
+        return [with_rank(model, rank) for model in models]
+    family = narrowest_holding({model.covariance for model in models}).name
+    return [in_family(as_full(model) if model.rank else model, family) for model in models]
 
 
 def _padded(model: GMM, size: int) -> GMM:

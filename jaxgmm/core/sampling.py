@@ -17,8 +17,8 @@ from jaxgmm.runtime.arrays import grouped_matmul, is_traced, matmul, vmap
 def sample(key: Any, model: GMM, n: tuple[int, ...], *, labels: bool = False) -> Any:
     """Draw rows from a model.
 
-    The rows are reparameterised, so they have unbiased gradients by the means, variances and axes. The choice
-    of a component is discrete, and a derivative by the weights is an error.
+    The rows are reparameterised, so they have unbiased gradients by the means, variances, axes and loadings.
+    The choice of a component is discrete, and a derivative by the weights is an error.
 
     Args:
         key: an integer or a JAX key.
@@ -49,9 +49,12 @@ def sample(key: Any, model: GMM, n: tuple[int, ...], *, labels: bool = False) ->
 
 def sample_components(key: Any, model: GMM, components: Array) -> Array:
     """(N, D) a row from each of the (N,) components."""
-    noise = random.normal(key, (len(components), model.num_dimensions), model.dtype)
-    residuals = noise * model.xp.sqrt(model.variances).take(components, 0)
-    if model.family.own_axes:
+    dims = model.num_dimensions
+    noise = random.normal(key, (len(components), dims + model.rank), model.dtype)
+    residuals = noise[:, :dims] * model.xp.sqrt(model.variances).take(components, 0)
+    if model.loadings is not None:
+        residuals += grouped_matmul(noise[:, dims:], model.loadings.mT, components)
+    elif model.family.own_axes:
         residuals = grouped_matmul(residuals, inverse_axes(model), components)
     elif model.axes is not None:
         residuals = matmul(residuals, inverse_axes(model))

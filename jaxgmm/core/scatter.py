@@ -93,4 +93,6 @@ def _rotated(model: GMM, axes: Any) -> GMM:
     if model.axes is not None:
         rotation = matmul(inverse_axes(model), axes[..., None, :, :] if model.family.own_axes else axes)
     variances = times_each(model.variances, rotation**2)
-    return model.replace(variances=variances, axes=axes, covariance="common-axes")
+    if model.loadings is not None:
+        variances += (matmul(model.loadings.mT, axes[..., None, :, :]) ** 2).sum(-2)
+    return model.replace(variances=variances, axes=axes, loadings=None, covariance="common-axes")

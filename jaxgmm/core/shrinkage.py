@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxgmm.core.geometry import for_each_component, inverse_axes, weighted_mean
+from jaxgmm.core.geometry import column_variances, for_each_component, inverse_axes, weighted_mean
+from jaxgmm.core.m_step import m_step
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, component_covariances, safe_counts, within_scatter
 from jaxgmm.runtime.arrays import any_in_batch, cond, matmul, namespace
@@ -23,7 +24,8 @@ INTENSITIES = np.logspace(0, -6, 61)
 
 def _rows_per_matrix(model: GMM, weights: Array, rows: Any) -> Array:
     """(K,) how many rows each component's matrix is estimated from."""
-    fractions = weights if model.family.own_axes else model.xp.ones_like(weights)
+    has_own = model.family.own_axes or model.family.has_loadings
+    fractions = weights if has_own else model.xp.ones_like(weights)
     return fractions * model.xp.asarray(rows, model.dtype)[..., None]
 
 
@@ -42,9 +44,10 @@ def undetermined(model: GMM, rows: Any) -> Array | None:
         >>> jaxgmm.undetermined(model, 100).tolist()
         [False, True]
     """
-    if not model.family.fits_axes or model.num_dimensions == 1:
+    if not (model.family.fits_axes or model.family.has_loadings) or model.num_dimensions == 1:
         return None
-    return _rows_per_matrix(model, model.weights, rows) < ROWS_PER_COLUMN * model.num_dimensions
+    regressors = model.rank + 1 if model.family.has_loadings else model.num_dimensions
+    return _rows_per_matrix(model, model.weights, rows) < ROWS_PER_COLUMN * regressors
 
 
 def weighted_median(weights: Array, values: Array) -> Array:
@@ -119,7 +122,8 @@ def shrink(stats: Stats) -> Stats:
     """Statistics from which ``m_step`` estimates only covariances that the rows can determine.
 
     A matrix S with fewer than five rows a column becomes ``(1 - rho) * S + rho * diag(S)``, with rho chosen
-    by cross-validation. The other components' statistics are unchanged.
+    by cross-validation. A ``low-rank`` component with fewer than five rows a factor gets the noise that
+    cross-validation expects of new rows. The other components' statistics are unchanged.
 
     Args:
         stats: the sufficient statistics of a model or a stack, with the moments that its family needs.
@@ -158,7 +162,27 @@ def shrink(stats: Stats) -> Stats:
         intensities = xp.where(flags, _intensities(relative, free_rows), 0)
         return _narrowed(stats, intensities).with_noise(intensities[..., None] * targets)
 
-    return cond(any_in_batch(flags.any()), shrunk, lambda: stats)
+    def with_more_noise() -> Stats:
+        fitted = m_step(stats)
+        widened = _noise_of_new_rows(fitted, _rows_per_matrix(model, weights, total_rows))
+        return stats.with_noise(xp.where(flags[..., None], widened - fitted.variances, 0))
+
+    return cond(
+        any_in_batch(flags.any()), shrunk if model.loadings is None else with_more_noise, lambda: stats
+    )
+
+
+def _noise_of_new_rows(model: GMM, rows: Array) -> Array:
+    """(K, D) what a low-rank model would leave of rows that it has not seen, by generalised cross-validation.
+
+    Each column was regressed on the factors and a constant. Where that leaves the rows no freedom, the
+    factors are not trusted to explain anything.
+    """
+    xp, free_rows = model.xp, rows - (model.rank + 1)
+    unexplained = _targets(model, column_variances(model), rows)
+    inflation = (rows / xp.maximum(free_rows, 1))[..., None] ** 2
+    noise = inflation * _targets(model, model.variances, xp.maximum(free_rows, 0))
+    return xp.where((free_rows > 1.5)[..., None], xp.minimum(noise, unexplained), unexplained)
 
 
 def _narrowed(stats: Stats, fractions: Array) -> Stats:

@@ -10,13 +10,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxgmm.core.factors import factor_basis, regressions, with_basis
 from jaxgmm.core.geometry import (
     along_axes,
     column_variances,
+    covariances,
     diagonal_along_axes,
     for_each_component,
     inverse_axes,
     matrix_along_axes,
+    times_each,
 )
 from jaxgmm.runtime.arrays import any_in_batch, cond, is_traced, matmul
 from jaxgmm.runtime.dispatch import jitted
@@ -38,6 +41,7 @@ class Accumulator(NamedTuple):
     second: Any = None
     scatter: Any = None
     full: Any = None
+    cross: Any = None
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +60,8 @@ class Stats:
         second: (K, D) the sums of ``r * y * y``.
         scatter: (D, D) the sum of ``r * outer(y, y)`` over components too, for ``moments="scatter"``.
         full: (K, D, D) the sums of ``r * outer(y, y)``, for ``moments="full"``.
+        cross: (K, D, R) for a ``low-rank`` model, the sums of ``r * outer(y, z)``, with z the expected
+            factors.
         floor: (D,) the floor in every direction of the fit that made them. ``m_step`` applies it by default.
         rows: that fit's total weight, or its number of rows with weight if that is more.
         tolerance: that fit's tolerance.
@@ -77,6 +83,7 @@ class Stats:
     second: Array
     scatter: Array | None = None
     full: Array | None = None
+    cross: Array | None = None
     floor: Array | None = None
     rows: Array | None = None
     tolerance: Array | None = None
@@ -213,6 +220,11 @@ class Stats:
         mean_counts, counts = self.counts[:, None] + mean_rows, self.counts + rows
         shift = (self.first + mean_rows * offsets) / xp.where(mean_counts > 0, mean_counts, 1)
         sums = {"counts": counts, "first": counts[:, None] * shift}
+        if self.cross is not None:  # each matrix that is added to the scatter adds its product with these
+            slopes = regressions(model)
+            cross = scatter[None, :, None] * slopes if scatter.ndim == 1 else matmul(scatter[None], slopes)
+            cross = scales[:, :, None] * cross + outer(mean_rows * offsets, times_each(offsets, slopes))
+            sums["cross"] = self.cross + cross + outer((rows - mean_rows) * shift, times_each(shift, slopes))
         if scatter.ndim == 1 and self.full is None and self.scatter is None:
             prior_second = diagonal_along_axes(model, xp.broadcast_to(scales * scatter[None], offsets.shape))
             return self.replace(
@@ -286,12 +298,37 @@ def component_covariances(stats: Stats, shift: Array, squares: Array) -> Array:
     return stats.model.xp.where((stats.counts > 0)[..., None, None], matrices, diagonal_matrices(squares))
 
 
+class FactorMoments(NamedTuple):
+    """Of a ``low-rank`` model's factors z, over each component's rows.
+
+    Attributes:
+        means: (K, R).
+        covariances: (K, R, R) about those means, with the uncertainty of each row's factors.
+        cross: (K, D, R) the means of ``outer(y, z)``.
+    """
+
+    means: Array
+    covariances: Array
+    cross: Array
+
+
+def factor_moments(stats: Stats) -> FactorMoments:
+    """The expected factors are linear in the row, so all their moments follow from ``cross``."""
+    assert stats.cross is not None
+    model, counts = with_basis(stats.model), safe_counts(stats)
+    slopes, cross = regressions(model), stats.cross / counts[..., None]
+    means = times_each(stats.first / counts, slopes)
+    products = matmul(slopes.mT, cross)
+    of_expectations = (products + products.mT) / 2 - outer(means, means)
+    return FactorMoments(means, of_expectations + factor_basis(model).factor_covariances, cross)
+
+
 def marginal_variances(stats: Stats) -> Array:
     """(K, D) each column's variance about each component's new mean; (1, D) for a tied covariance."""
     model, counts = stats.model, safe_counts(stats)
     shift = stats.first / counts
-    if model.axes is None or not model.family.fits_axes:
-        variances = column_variances(model.replace(variances=stats.second / counts - shift**2))
+    if not model.family.fits_axes:
+        variances = column_variances(model.replace(variances=stats.second / counts - shift**2, loadings=None))
     else:
         inverse = for_each_component(model, inverse_axes(model))
         if model.family.one_covariance:
@@ -304,13 +341,18 @@ def marginal_variances(stats: Stats) -> Array:
 
 def expected_statistics(model: GMM, moments: str | None) -> Stats:
     """Those that one row spread exactly as the model is would give."""
-    moments, second, one = (
-        resolve_moments(model, moments),
-        model.weights[:, None] * model.variances,
-        model.weights.sum(),
+    moments, weights, one = resolve_moments(model, moments), model.weights, model.weights.sum(-1)
+    second = weights[..., None] * (model.variances if model.loadings is None else column_variances(model))
+    stats = Stats(
+        model, 0 * one, one, weights, 0 * second, second, floor=0 * second[..., 0, :], rows=one, tolerance=one
     )
-    scatter = diagonal_matrices(second.sum(0)) if moments == "scatter" else None
-    full = diagonal_matrices(second) if moments == "full" else None
-    return Stats(
-        model, 0 * one, one, model.weights, 0 * second, second, scatter, full, 0 * second[0], one, one
+    if model.loadings is not None:
+        stats = stats.replace(cross=weights[..., None, None] * model.loadings)
+    if moments == "diagonal":
+        return stats
+    if moments == "scatter" and model.loadings is None:
+        return stats.replace(scatter=diagonal_matrices(second.sum(-2)))
+    full = (
+        diagonal_matrices(second) if model.loadings is None else weights[..., None, None] * covariances(model)
     )
+    return stats.replace(full=full) if moments == "full" else stats.replace(scatter=full.sum(-3))

@@ -57,11 +57,12 @@ class Redundancy:
     @classmethod
     def of_model(cls, model: GMM, columns: np.ndarray) -> "Redundancy":
         """Read back from these redundant axes of a ``restored`` model."""
-        identity = np.eye(model.num_dimensions)
-        axes = identity if model.axes is None else np.asarray(model.axes).reshape(-1, *identity.shape)[0]
-        scales = axes[columns, columns]
-        residuals = axes[:, columns] / scales
-        slopes, intercepts = identity[:, columns] - residuals, np.asarray(model.means[0]) @ residuals
+        dims = model.num_dimensions
+        units = (np.arange(dims)[:, None] == columns).astype(np.float64)
+        axes = units if model.axes is None else np.asarray(model.axes).reshape(-1, dims, dims)[0][:, columns]
+        scales = axes[columns].diagonal()
+        residuals = axes / scales
+        slopes, intercepts = units - residuals, np.asarray(model.means[0]) @ residuals
         variances = REDUNDANT_VARIANCE / scales**2
         return cls(columns, slopes, intercepts, variances, np.zeros(len(columns)), np.ones(len(columns)))
 
@@ -81,13 +82,17 @@ class Redundancy:
 
     def separates(self, model: GMM) -> bool:
         """Whether this model's axes for the other columns leave these out, as a restored model's do."""
+        if model.loadings is not None:
+            return not model.loadings[..., self.columns, :].any()
         return model.axes is None or not model.axes[..., self.columns, :][..., self.kept].any()
 
     def removed(self, model: GMM) -> GMM:
         """The model of the other columns, for one that it ``separates``."""
         kept = self.kept
         axes = None if model.axes is None else model.axes[..., kept, :][..., kept]
-        return assemble(model.weights, model.means[:, kept], model.variances[:, kept], axes, model.covariance)
+        loadings = None if model.loadings is None else model.loadings[:, kept]
+        means, variances = model.means[:, kept], model.variances[:, kept]
+        return assemble(model.weights, means, variances, axes, model.covariance, loadings=loadings)
 
     def widen(self, values: Any, filling: Any) -> np.ndarray:
         """Values for the kept columns, along the last axis, with ``filling`` for the redundant ones."""
@@ -106,6 +111,8 @@ class Redundancy:
                 residuals, variances = residuals * np.sqrt(REDUNDANT_VARIANCE / variances), REDUNDANT_VARIANCE
             axes = self.widen(self.widen(model.axes.mT, 0).mT, residuals)
         whole = assemble(model.weights, means, self.widen(model.variances, variances), axes, model.covariance)
+        if model.loadings is not None:
+            whole = whole.replace(loadings=self.widen(model.loadings.mT, 0).mT)
         while whole.family.within and whole.family.broken_rule(whole):  # by a constant column's wide noise
             whole = in_family(whole, whole.family.within)
         return whole

@@ -1,5 +1,6 @@
 """Checks on what callers pass in. They run on the host, before any compiled code."""
 
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
+from jaxgmm.core.factors import with_basis
 from jaxgmm.core.geometry import log_determinants
 from jaxgmm.core.model import FIELDS, GMM, check_dtypes, check_orthogonal, check_shapes
 from jaxgmm.runtime.arrays import is_traced
@@ -95,6 +97,19 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
+def as_rank(rank: Any, columns: float = math.inf) -> int | None:
+    if rank is not None and as_count(rank, "rank") > columns:
+        raise ValueError(f"rank must be at most the {columns} columns; got {rank}")
+    return None if rank is None else int(rank)
+
+
+def as_positive(value: Any, name: str) -> float:
+    number = as_numbers(value, name)
+    if number.ndim or not 0 < number < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number; got {value!r}")
+    return float(number)
+
+
 def as_flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False; got {value!r}")
@@ -147,6 +162,7 @@ def check_model(model: Any, name: str = "model", single: bool = False) -> GMM | 
     check_dtypes(model)
     host = to_host(model).replace(columns=None)
     _check_values(host, name)
+    host = with_basis(host)
     determinants = log_determinants(host)
     if not np.isfinite(determinants).all():
         raise ValueError(f"the axes of {name} must be invertible")

@@ -18,7 +18,6 @@ from jaxgmm.fitting.options import Options, checked_options
 from jaxgmm.fitting.preparation import prepare
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
-from jaxgmm.fitting.short_runs import after_short_runs
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_device, to_host
 from jaxgmm.runtime.random import host_generator
@@ -29,7 +28,7 @@ HELD_OUT_SHARE = 0.2
 # Among several families, most candidates are far behind. So all stop early: at this gain a step for each row
 # and column. Those that some more such steps would bring near the lead are fitted again in full. Fitting all
 # in full gives the same scores by size on iris, penguins, thyroid and wine, in 1.5 to 2.3 times the time.
-ROUGH_TOLERANCE, ROUGH_PATIENCE = 2e-5, 3
+SCREENING_TOLERANCE = 2e-5
 MORE_STEPS, NEAR = 50, 10
 TIE = 1e-6  # of a score: rounding must not choose among candidates that are one model
 
@@ -87,8 +86,7 @@ class Search:
                 problems[key] = prepare(replace(options, **changes), self.data(source))
             except ValueError as error:
                 self.errors[key] = error
-        ready = after_short_runs(list(problems.values())) if changes else list(problems.values())
-        outcomes = fit_all(ready, self.devices, self.progress, tolerant=True)
+        outcomes = fit_all(list(problems.values()), self.devices, self.progress, tolerant=True)
         fits = {key: fit for key, fit in zip(problems, outcomes, strict=True) if isinstance(fit, FitResult)}
         self.errors |= {key: error for key, error in zip(problems, outcomes, strict=True) if key not in fits}
         for key, first in twins.items():
@@ -120,8 +118,8 @@ def compare(
     fitted, scored = _split(whole, example.key) if criterion == "held-out" else (whole, whole)
     # A trainer that searches, or follows a schedule, cannot be cut short.
     roughly &= example.tolerance is None and (example.trainer.accelerate or example.trainer.regularised)
-    tolerance = ROUGH_TOLERANCE * max(1, summary.varying)
-    fits = search.fit(fitted, keys, {"tolerance": tolerance, "patience": ROUGH_PATIENCE} if roughly else {})
+    tolerance = SCREENING_TOLERANCE * max(1, summary.varying)
+    fits = search.fit(fitted, keys, {"tolerance": tolerance, "is_screened": True} if roughly else {})
     scores = {key: _score(criterion, fit, scored) for key, fit in fits.items()}
     unfinished = set(fits) if roughly else set()
     reach = NEAR + 2 * MORE_STEPS * tolerance * summary.rows
@@ -177,7 +175,7 @@ def _split(source: ArraySource, key: np.ndarray) -> tuple[ArraySource, ArraySour
     train, test = np.sort(order[held:]), np.sort(order[:held])
     return (
         ArraySource(
-            Table(x[train], "x, less its held-out rows,", source.columns, None, missing), weights[train]
+            Table(x[train], "x without its held-out rows", source.columns, None, missing), weights[train]
         ),
         ArraySource(Table(x[test], "the held-out rows", missing=missing), weights[test]),
     )

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxgmm.core.factors import factors_and_distances
 from jaxgmm.core.floors import Floors
 from jaxgmm.core.geometry import along_axes, inverse_axes, times_each
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats, safe_counts
 from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.arrays import any_in_batch, choose, cond, matmul
-from jaxgmm.runtime.linalg import product
+from jaxgmm.runtime.linalg import product, squared_norms
 
 # Near an optimum, a step gains about half the summed squares of the parameters' standardised moves. So a
 # tolerance in proportion to K * D asks that the typical parameter has settled, whatever the model's size.
@@ -67,13 +68,22 @@ class Iterate(NamedTuple):
 
 
 class StepInfo(NamedTuple):
-    """What one pass showed of its leading model."""
+    """What one pass showed of a model, or of each in a stack."""
 
     iterate: Iterate
     accepted: Array  # false if the trainer rejected it as a trial, or it is not finite
     not_finite: Array
     # (K,) from moving each weight and mean; -1 unless the objective is the likelihood. Few steps need them.
     predicted_gains: Callable[[], Array]
+
+    def of_best(self) -> "StepInfo":
+        """Of the member with the highest objective."""
+        models, likelihoods, objectives = self.iterate
+        best = objectives.argmax()
+        iterate = Iterate(models[best], likelihoods[best], objectives[best])
+        return StepInfo(
+            iterate, self.accepted[best], self.not_finite[best], lambda: self.predicted_gains()[best]
+        )
 
 
 class Progress(NamedTuple):
@@ -94,7 +104,9 @@ class ConvergenceState(NamedTuple):
 
     @classmethod
     def before(cls, model: GMM) -> "ConvergenceState":
-        zero, count = model.xp.zeros((), model.dtype), model.xp.zeros((), np.int32)
+        """For one fit; or, from a stack, for one of each member."""
+        shape = model.weights.shape[:-1]
+        zero, count = model.xp.zeros(shape, model.dtype), model.xp.zeros(shape, np.int32)
         unknown = Iterate(model, zero - np.inf, zero - np.inf)
         return cls(unknown, unknown, unknown.objective, zero, count - 1, count, zero, count)
 
@@ -107,10 +119,35 @@ class ConvergenceState(NamedTuple):
         return self.termination == Termination.CONVERGED.value
 
 
-def resolved_tolerance(tolerance: Any, trainer: Trainer, k: int, dims: int) -> tuple[Any, np.bool_]:
+def resolved_tolerance(
+    tolerance: Any, trainer: Trainer, k: int, dims: int, rank: int
+) -> tuple[Any, np.bool_]:
     """The caller's, or else the trainer's, or else the default; and whether it is the default."""
     given = trainer.tolerance if tolerance is None else tolerance
-    return TOLERANCE_PER_COORDINATE * k * dims if given is None else given, np.bool_(given is None)
+    return TOLERANCE_PER_COORDINATE * k * dims * (1 + rank) if given is None else given, np.bool_(
+        given is None
+    )
+
+
+def step_info(stats: Stats, objectives: Array | None, rejected: Any) -> StepInfo:
+    """Of every model in a stack. Without stated ``objectives``, the likelihoods stand for them."""
+    models, likelihoods, xp = stats.model, stats.log_likelihood, stats.model.xp
+    stated = likelihoods if objectives is None else objectives
+    # A parameter that is not finite spoils the likelihood, unless its component has no weight.
+    nan_if_spoilt = (0 * models.means + 0 * models.variances).sum((1, 2))
+    finite = xp.isfinite(likelihoods + stated + nan_if_spoilt)
+
+    def gains_if_likelihood_is_raised() -> Array:
+        raises_likelihood = finite & (stated == likelihoods) & (objectives is not None)
+        return xp.where(raises_likelihood[:, None], predicted_gains(stats), -1)
+
+    iterate = Iterate(models, xp.where(finite, likelihoods, -np.inf), xp.where(finite, stated, -np.inf))
+    return StepInfo(iterate, finite & ~rejected, ~finite & ~rejected, gains_if_likelihood_is_raised)
+
+
+def recorded(state: ConvergenceState, info: StepInfo) -> Array:
+    """This step's entry in the history. After a rejected trial it is the last likelihood again."""
+    return choose(info.accepted | info.not_finite, info.iterate.log_likelihood, state.kept.log_likelihood)
 
 
 def progress_in_objective(state: ConvergenceState, info: StepInfo, is_population: bool) -> Progress:
@@ -147,17 +184,17 @@ def updated(
 ) -> ConvergenceState:
     """The state after one more pass. While the trainer is ``unfinished``, only ``max_steps`` ends the fit."""
     tolerance, steps = settings.tolerance, state.steps + 1
-    zero, no_steps = 0 * tolerance, 0 * steps
+    zero, no_steps = info.iterate.model.xp.zeros_like(state.idle_gain), 0 * steps
     gain, enough = state.idle_gain + progress.gain, tolerance * settings.patience.astype(tolerance.dtype)
 
     def closer_look() -> tuple[Array, Array]:
         gains = info.predicted_gains()
         moving = _moving_share(info.iterate.model.weights, gains)
-        return gains.sum(), choose(settings.is_default, enough * moving, enough)
+        return gains.sum(-1), choose(settings.is_default, enough * moving, enough)
 
     is_slow = (gain <= enough) | (progress.change < tolerance)
     predicted_gain, enough = cond(
-        any_in_batch(is_slow | (steps == 0)), closer_look, lambda: (zero - 1, enough)
+        any_in_batch((is_slow | (steps == 0)).any()), closer_look, lambda: (zero - 1, enough)
     )
     advanced = gain > enough
     # Patience begins when the trainer has finished: the end of a schedule may move a model that had rested.
@@ -202,16 +239,20 @@ def _moving_share(weights: Array, gains: Array) -> Array:
     Otherwise a slow pair among many clear clusters would go unnoticed. Fitted alone, the others would have a
     tolerance in proportion to their number, on only their own rows.
     """
-    has_arrived = (gains >= 0) & (gains < AT_OPTIMUM * gains.sum() * weights)
+    has_arrived = (gains >= 0) & (gains < AT_OPTIMUM * gains.sum(-1, keepdims=True) * weights)
     moving = 1 - has_arrived.astype(weights.dtype)
-    return moving.sum() / len(moving) * matmul(moving, weights)
+    return moving.sum(-1) / moving.shape[-1] * (moving * weights).sum(-1)
 
 
 def predicted_gains(stats: Stats) -> Array:
     """(S, K) the mean log-likelihood that an M-step of each component's weight and mean would gain."""
     model, totals = stats.model, stats.total_weight[:, None]
     shifts = stats.first / safe_counts(stats)
-    from_means = (shifts * stats.first / model.variances).sum(-1) / (2 * totals)
+    if model.loadings is None:
+        distances = (shifts**2 / model.variances).sum(-1)
+    else:
+        distances = factors_and_distances(model, shifts[..., None])[1][..., 0]
+    from_means = stats.counts * distances / (2 * totals)
     from_weights = 2 * ((stats.counts / totals) ** 0.5 - model.weights**0.5) ** 2
     return from_means + from_weights
 
@@ -223,5 +264,7 @@ def _movement(old: GMM, new: GMM) -> Array:
     if old.axes is not None and new.axes is not None:
         shear = product(inverse_axes(old), new.axes - old.axes)
         squares += times_each(old.variances, shear**2) / new.variances
+    if old.loadings is not None and new.loadings is not None:
+        squares += squared_norms(new.loadings - old.loadings) / new.variances
     from_weights = 2 * ((new.weights**0.5 - old.weights**0.5) ** 2).sum()
     return matmul(new.weights, squares.sum(1)) / 2 + from_weights

@@ -18,12 +18,13 @@ from jaxgmm.fitting.convergence import Termination
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
 from jaxgmm.fitting.execution.eager import Eager
 from jaxgmm.fitting.execution.runner import Run, Runner
+from jaxgmm.fitting.execution.stacked import Stacked
 from jaxgmm.fitting.initialisation import initialise
 from jaxgmm.fitting.precision import FLOAT64, needs_float64
 from jaxgmm.fitting.preparation import routed
 from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.fitting.results import FitInterrupted, FitResult
-from jaxgmm.protocols import name_of
+from jaxgmm.protocols import last_update, name_of, runs_eagerly
 from jaxgmm.runtime.dispatch import to_device, to_host
 from jaxgmm.runtime.random import as_key
 
@@ -35,7 +36,7 @@ TIE = 1e-5  # in mean log-likelihood
 
 
 def drive(problems: list[Problem], callback: Callback | None = None) -> list[FitResult]:
-    """Fit problems of one shape and dtype side by side."""
+    """Fit problems side by side: compiled ones of one shape and dtype, or eager ones that share a stack."""
     with jax.set_mesh(None):  # a caller's ambient mesh would clash with the fit's own placement
         # The members of a batch must share their dtype, so only a lone problem may change it now.
         batch = [initialise_precisely(*problems)] if len(problems) == 1 else list(map(initialise, problems))
@@ -88,7 +89,7 @@ def _loop(batch: list[Initialised], callback: Callback | None) -> list[list[Run]
 def _runner(batch: list[Initialised]) -> Runner:
     problem = batch[0].problem
     if not problem.route.loop:
-        return Eager(*batch)
+        return Eager(*batch) if len(batch) == 1 else Stacked(batch)
     return Streamed(batch) if problem.data.source.streamed else Resident(batch)
 
 
@@ -137,7 +138,7 @@ def _penalty(problem: Problem, model: GMM, has_too_few_rows: Callable[[GMM, floa
 
 def _for_rerun(problem: Problem, reason: str) -> Problem:
     """It runs alone, whatever it first ran with."""
-    again = replace(problem, reruns=(*problem.reruns, reason), warm_start=None)
+    again = replace(problem, reruns=(*problem.reruns, reason))
     return routed([again])[0]
 
 
@@ -170,9 +171,7 @@ def _report_failure(problem: Problem, run: Run, floors: Floors) -> None:
         warnings.warn(f"{name_of(trainer)} {fault}", RuntimeWarning, stacklevel=2)
     # At the floor, the M-step of a constrained family need not gain, and the trainer is not to blame.
     if status.termination == Termination.STALLED and not floored_directions(status.kept.model, floors).any():
-        fault = (
-            f"did not improve on its start for {name}, which is no optimum; check its options or objective"
-        )
+        fault = f"did not improve on a start that is no optimum, for {name}; check its options or objective"
         warnings.warn(f"{trainer!r} {fault}", RuntimeWarning, stacklevel=2)
 
 
@@ -186,9 +185,9 @@ def _finished(fit: Initialised, run: Run) -> finishing.Estimate:
     def update(stats: Stats) -> GMM | None:
         with problem.data.devices.computing(problem.dtype):
             key, state = problem.options.key, run.trainer_state()
-            if not problem.options.trainer.eager:
+            if not runs_eagerly(problem.options.trainer):
                 key, state, stats = jax.device_put((key, state, stats))
-            return to_host(trainer.finish(as_key(key), state, stats))
+            return to_host(last_update(trainer, as_key(key), state, stats))
 
     return finishing.finished(
         trainer, run.status, fit.settings, problem.dtype.type(rows), problem.statistics, update

@@ -8,7 +8,7 @@ from jax import Array
 from jaxgmm.core.floors import AT_THE_FLOOR
 from jaxgmm.core.geometry import column_variances, inverse_axes, weighted_mean
 from jaxgmm.core.model import GMM
-from jaxgmm.runtime.arrays import any_in_batch, choose, cond, namespace
+from jaxgmm.runtime.arrays import any_in_batch, choose, cond, leading, namespace
 from jaxgmm.runtime.linalg import cholesky, diagonal_matrices, diagonals, product, symmetric_product
 
 # The most that one extrapolation may add to the logarithm of a weight or a variance.
@@ -16,27 +16,29 @@ LONGEST_LOG_STEP = 1.0
 
 
 def extrapolated(old: GMM, new: GMM, rate: Array, column_floor: Array | None) -> GMM:
-    """``new``, moved on by ``rate`` times its move from ``old``."""
+    """``new``, moved on by ``rate`` times its move from ``old``. For stacks, the rate may be (S,)."""
     weights = _in_logarithms(old.weights, new.weights, rate)
-    moved = new.replace(weights=weights, means=new.means + rate * (new.means - old.means))
+    moved = new.replace(weights=weights, means=new.means + leading(rate, 3) * (new.means - old.means))
     if new.family.fits_axes and not new.family.orthogonal:
         trial = _with_extrapolated_precisions(old, moved, rate)
     else:
         trial = moved.replace(variances=_in_logarithms(old.variances, new.variances, rate))
         if old.axes is not None and new.axes is not None and not new.family.orthogonal:
-            trial = trial.replace(axes=new.axes + rate * (new.axes - old.axes))
-    if column_floor is None or new.axes is None:
+            trial = trial.replace(axes=new.axes + leading(rate, new.axes.ndim) * (new.axes - old.axes))
+        if old.loadings is not None and new.loadings is not None:
+            trial = trial.replace(loadings=new.loadings + leading(rate, 4) * (new.loadings - old.loadings))
+    if column_floor is None or new.is_diagonal:
         return trial
 
     def above_floor() -> GMM:  # no clamp along the axes could mend a column's variance
-        return choose((column_variances(trial) < AT_THE_FLOOR * column_floor).any(), moved, trial)
+        return choose((column_variances(trial) < AT_THE_FLOOR * column_floor).any((-2, -1)), moved, trial)
 
     return cond(any_in_batch((column_floor > 0).any()), above_floor, lambda: trial)
 
 
 def _in_logarithms(old: Array, new: Array, rate: Array) -> Array:
     xp = namespace(new)
-    move = rate * xp.log(xp.where((old > 0) & (new > 0), new / old, 1))
+    move = leading(rate, new.ndim) * xp.log(xp.where((old > 0) & (new > 0), new / old, 1))
     return new * xp.exp(xp.maximum(xp.minimum(move, LONGEST_LOG_STEP), -LONGEST_LOG_STEP))
 
 
@@ -48,6 +50,7 @@ def _with_extrapolated_precisions(old: GMM, new: GMM, rate: Array) -> GMM:
     xp, old_stds, stds = new.xp, _axis_stds(old), _axis_stds(new)
     # In coordinates where the new precision is the identity, the old one is `root.T @ root`.
     root = (stds[..., :, None] * product(inverse_axes(new), old.axes) / old_stds[..., None, :]).mT
+    rate = leading(rate, root.ndim)
     precision = (1 + rate) * diagonal_matrices(xp.ones_like(stds)) - rate * symmetric_product(root, root)
 
     # Reversing the columns makes the factor upper triangular, as the axes are.
@@ -56,7 +59,7 @@ def _with_extrapolated_precisions(old: GMM, new: GMM, rate: Array) -> GMM:
     shear = factor / stds[..., :, None] * (stds / scales)[..., None, :]  # with ones on its diagonal
     axes = product(new.axes, shear)
     variances = new.variances / (scales if new.family.own_axes else scales[..., None, :]) ** 2
-    is_positive_definite = xp.isfinite(scales).all()
+    is_positive_definite = xp.isfinite(variances).all((-2, -1))
     return choose(is_positive_definite, new.replace(axes=axes, variances=variances), new)
 
 

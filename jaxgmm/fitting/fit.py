@@ -43,6 +43,7 @@ def fit(
     mesh: Mesh | None = None,
     compiled: bool | None = None,
     missing: bool = False,
+    rank: int | None = None,
 ) -> FitResult:
     """Fit a mixture of ``k`` Gaussians to the rows of ``x``.
 
@@ -52,8 +53,8 @@ def fit(
         k: the number of components.
         trainer: a name, or an instance from ``jaxgmm.trainer(name, **options)``. "auto" is EM, except that a
             covariance matrix with fewer than five rows a column is shrunk towards its diagonal.
-        covariance: "diag", "spherical", "tied", "full", or any of the fourteen codes for volume, shape and
-            orientation, such as "VEV". By default "diag", or a given start's family.
+        covariance: "diag", "spherical", "tied", "full", "low-rank", or any of the fourteen codes for volume,
+            shape and orientation, such as "VEV". By default "diag", or a given start's family.
         weights: (N,) how much each row counts. Whole numbers act as repeats.
         start: the initialisation: "k-means++", "lbg", a model, a stack of models, or a label for each row, in
             whose sorted order the components begin. Any more models that are needed come from k-means++.
@@ -70,6 +71,9 @@ def fit(
         mesh: devices to share the rows among. With several processes, each passes only its own rows.
         compiled: True for compiled JAX, False for the same code on NumPy arrays. By default the size decides.
         missing: whether NaN cells are unobserved. The fit is then exact EM on the cells that were observed.
+        rank: the number of factors in each "low-rank" component, whose covariance is
+            ``loadings @ loadings.T + diag(variances)``. By default it is the root of the rows a component,
+            and at most 64 or a third of the columns.
 
     Returns:
         A ``FitResult``, whose ``model`` is the mixture.
@@ -96,6 +100,7 @@ def fit(
         key=key,
         compiled=compiled,
         missing=missing,
+        rank=rank,
     )
     devices = Devices.of(mesh)
     if compiled is not False and (holding := devices_holding(x, devices, options.k)):
@@ -167,6 +172,7 @@ def start(
     weights: Any = None,
     *,
     missing: bool = False,
+    rank: int | None = None,
 ) -> GMM:
     """The initial model that ``fit`` would begin with.
 
@@ -180,6 +186,7 @@ def start(
         covariance: the model's family.
         weights: (N,) how much each row counts.
         missing: whether NaN cells are unobserved.
+        rank: for "low-rank", as for ``fit``.
 
     Returns:
         A model, each of whose components is a cluster of the rows.
@@ -195,8 +202,10 @@ def start(
     """
     init.check_method(method)
     if is_traced((key, x, weights)):
-        return traced_start(key, x, weights, k, method, covariance, missing)
-    options = checked_options(k, trainer="em", covariance=covariance, start=method, key=key, missing=missing)
+        return traced_start(key, x, weights, k, method, covariance, rank, missing)
+    options = checked_options(
+        k, trainer="em", covariance=covariance, start=method, key=key, missing=missing, rank=rank
+    )
     data = read(options, ArraySource.of(x, weights, missing=missing), Devices())
     (problem,) = routed([prepare(options, data)])
     with jax.core.eval_context():  # even inside a caller's trace, these rows are concrete

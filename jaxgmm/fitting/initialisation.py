@@ -26,7 +26,7 @@ from jaxgmm.runtime.random import fold_in, split
 PILOT_ROWS = 1024  # enough to place the heavy components, which are all that a pilot is for
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
 
-_compiled_initial_model = compiled("k", "method", "covariance", effort="least")(init.initial_model)
+_compiled_initial_model = compiled("k", "method", "covariance", "rank", effort="least")(init.initial_model)
 _compiled_seeds = compiled()(kmeans.greedy_kmeans_pp)
 
 
@@ -35,9 +35,7 @@ def initialise(problem: Problem) -> Initialised:
     """The first initial model gets the most effort, and is the one that plain EM would begin with."""
     options, settings = problem.options, problem.settings()
     models = list(options.given)
-    if problem.warm_start is not None and problem.warm_start.dtype == problem.dtype:
-        models = [problem.warm_start]
-    elif options.labels is not None:
+    if options.labels is not None:
         models.append(_from_labels(problem, options.labels))
     first_index = problem.reruns.count("collapse") * options.num_starts  # a rerun needs other seeds
     for index in range(len(models), options.num_starts):
@@ -62,7 +60,9 @@ def _cached(problem: Problem, name: Any, compute: Callable[[], Any]) -> Any:
 def _from_labels(problem: Problem, labels: np.ndarray) -> GMM:
     x, weights = map(np.concatenate, zip(*pieces(problem.data.source.parts()), strict=True))
     rows: Any = labels, *problem.data.completed((x, weights)), problem.subsample.spacing.resolutions
-    return init.from_labels(*rows, k=problem.options.k, covariance=problem.options.covariance)
+    return init.from_labels(
+        *rows, k=problem.options.k, covariance=problem.options.covariance, rank=problem.rank
+    )
 
 
 def _from_data(problem: Problem, settings: Settings, index: int) -> GMM:
@@ -86,6 +86,7 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
     options = problem.options
     key, budget = fold_in(options.key, index), init.budget_for(options.k, index)
     static: dict[str, Any] = {"k": options.k, "method": options.method, "covariance": covariance}
+    static["rank"] = problem.rank if covariance == options.covariance else 0
     if problem.route.start:
         arrays = _arrays(problem, sample, min(problem.length, problem.sample_size))
         with problem.data.devices.computing(problem.dtype), jax.enable_x64(problem.dtype == FLOAT64):

@@ -18,10 +18,10 @@ from jaxgmm.core.floors import admissible
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Accumulator, Stats, resolve_moments
 from jaxgmm.fitting import convergence
-from jaxgmm.fitting.convergence import ConvergenceState, Iterate, Settings, StepInfo
+from jaxgmm.fitting.convergence import ConvergenceState, Settings
 from jaxgmm.protocols import Trainer, name_of
 from jaxgmm.runtime import random
-from jaxgmm.runtime.arrays import choose, fori_loop, namespace, set_at, while_loop
+from jaxgmm.runtime.arrays import fori_loop, namespace, set_at, while_loop
 from jaxgmm.runtime.blocks import for_platform
 
 Totals = tuple[Accumulator, Any]  # the sufficient statistics, and the sum of the trainer's own `measure`
@@ -122,9 +122,9 @@ class Loop:
         """
         trainer, (sums, measured) = self.trainer, totals
         stats = with_settings(models, sums, fit.settings)
-        objectives = trainer.objective(fit.trainer_state, stats)
+        objectives = self._objectives(fit.trainer_state, stats)
         rejected = models.xp.asarray(trainer.rejects(fit.trainer_state, stats))
-        info = self._step_info(stats, objectives, rejected)
+        info = convergence.step_info(stats, objectives, rejected).of_best()
         if trainer.batch_rows is None:
             trainer_state = self._step(_step_key(fit), trainer_state, stats, measured)
 
@@ -135,8 +135,7 @@ class Loop:
         status = convergence.updated(
             fit.status, info, progress, fit.settings, trainer.unfinished(trainer_state)
         )
-        log_likelihood = choose(rejected, fit.status.kept.log_likelihood, info.iterate.log_likelihood)
-        return LoopState(fit.key, fit.settings, trainer_state, status), log_likelihood
+        return LoopState(fit.key, fit.settings, trainer_state, status), convergence.recorded(fit.status, info)
 
     def _proposed(self, trainer_state: Any) -> GMM:
         models = self.trainer.models(trainer_state)
@@ -148,31 +147,18 @@ class Loop:
         moments = resolve_moments(models, self.trainer.moments)
         sums = accumulate(models, x, weights, moments, self.copies, self.missing)
         measured = None
-        if for_step and self.trainer.measures:
+        if for_step and self.trainer.has_measure:
             measure, width = partial(self.trainer.measure, trainer_state), self.copies * models.means.size
             measured = for_platform(lambda blocks: blocks.sum(measure, x, weights, width), x)
         return (sums, measured) if self.axis is None else lax.psum((sums, measured), self.axis)
 
-    def _step_info(self, stats: Stats, stated: Any, rejected: Array) -> StepInfo:
-        """Of the model with the highest of the ``stated`` objectives, or else the highest likelihood."""
-        models, likelihoods, xp = stats.model, stats.log_likelihood, stats.model.xp
-        objectives = likelihoods if stated is None else xp.asarray(stated, likelihoods.dtype).reshape(-1)
-        if objectives.shape != likelihoods.shape:
+    def _objectives(self, trainer_state: Any, stats: Stats) -> Array | None:
+        if (stated := self.trainer.objective(trainer_state, stats)) is None:
+            return None
+        objectives = stats.model.xp.asarray(stated, stats.model.dtype).reshape(-1)
+        if objectives.shape != stats.total_weight.shape:
             raise ValueError(f"{name_of(self.trainer)}.objective must return one number a model")
-        # A parameter that is not finite spoils the likelihood, unless its component has no weight.
-        nan_if_spoilt = (0 * models.means + 0 * models.variances).sum((1, 2))
-        finite = xp.isfinite(likelihoods + objectives + nan_if_spoilt)
-        likelihoods = xp.where(finite, likelihoods, -np.inf)
-        objectives = xp.where(finite, objectives, -np.inf)
-
-        best = objectives.argmax()
-        raises_likelihood = finite[best] & (objectives[best] == likelihoods[best]) & (stated is not None)
-
-        def predicted_gains() -> Array:
-            return xp.where(raises_likelihood, convergence.predicted_gains(stats)[best], -1)
-
-        iterate = Iterate(models[best], likelihoods[best], objectives[best])
-        return StepInfo(iterate, finite[best] & ~rejected, ~finite[best] & ~rejected, predicted_gains)
+        return objectives
 
     def _step(self, key: Array, trainer_state: Any, stats: Stats, measured: Any) -> Any:
         """The trainer's next state, in the dtypes of this one."""
@@ -215,6 +201,6 @@ def _is_key(leaf: Any) -> bool:
 
 def _strongly_typed(leaf: Any, xp: Any) -> Any:
     """A Python number's weak type would change after one step, and cost a second compilation."""
-    if isinstance(leaf, np.ndarray | Array) and (xp is np or _is_key(leaf)):
+    if hasattr(leaf, "dtype") and _is_key(leaf):
         return xp.asarray(leaf)
     return xp.asarray(leaf, jax.numpy.result_type(leaf))

@@ -16,6 +16,7 @@ from jaxgmm.data.frames import groups_by_key
 from jaxgmm.data.sources import ArraySource
 from jaxgmm.data.validation import as_members
 from jaxgmm.fitting.driver import Callback, drive
+from jaxgmm.fitting.execution.stacked import stack_of
 from jaxgmm.fitting.options import checked_options
 from jaxgmm.fitting.preparation import prepare, read, routed
 from jaxgmm.fitting.problem import Problem
@@ -130,14 +131,21 @@ def fit_all(
     return [results[member] for member in range(len(problems))]
 
 
-def _shape(problem: Problem) -> tuple[int, int, str]:
-    return problem.options.k, problem.data.dims, problem.options.covariance + name_of(problem.options.trainer)
+def _shape(problem: Problem) -> tuple[int, int, int, str]:
+    return (
+        problem.options.k,
+        problem.data.dims,
+        problem.rank,
+        problem.options.covariance + name_of(problem.options.trainer),
+    )
 
 
 def _drive_or_fail(problems: list[Problem], callback: Callback | None = None) -> list[Any]:
     try:
         return drive(problems, callback)
     except ValueError as error:
+        if len(problems) > 1 and not problems[0].route.loop:  # the others of a stack are not to blame
+            return [result for problem in problems for result in _drive_or_fail([problem], callback)]
         return [error] * len(problems)
 
 
@@ -163,14 +171,22 @@ def _as_fitted(
             pool.submit(run_batch, members, places[index % len(places)]): members
             for index, members in enumerate(_batches(problems, len(places)))
         }
-        for member, problem in enumerate(problems):
-            if not problem.route.loop:
-                yield member, drive([problem])[0]
+        for members in _eager_batches(problems):
+            yield from zip(members, drive([problems[member] for member in members]), strict=True)
         for future in as_completed(pending):
             yield from dict(zip(pending[future], future.result(), strict=True)).items()
     finally:
         abandoned.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _eager_batches(problems: list[Problem]) -> list[list[int]]:
+    """The positions of the eager problems: together if they share a stack, and otherwise alone."""
+    batches = defaultdict(list)
+    for member, problem in enumerate(problems):
+        if not problem.route.loop:
+            batches[stack_of(problem) or member].append(member)
+    return list(batches.values())
 
 
 def _grouped(problems: list[Problem], key: Callable[[Problem], Any]) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """A fit's options, checked once."""
 
+import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,16 @@ from jaxgmm.core.families import FAMILIES, family_named
 from jaxgmm.core.init import check_method
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.data.padding import padded_length
-from jaxgmm.data.validation import as_count, as_flag, as_key_words, as_labels, as_numbers, check_model
-from jaxgmm.protocols import Trainer, name_of
+from jaxgmm.data.validation import (
+    as_count,
+    as_flag,
+    as_key_words,
+    as_labels,
+    as_numbers,
+    as_rank,
+    check_model,
+)
+from jaxgmm.protocols import Trainer, name_of, runs_eagerly
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import as_key
 
@@ -37,8 +46,9 @@ class Options:
     compiled: bool | None
     missing: bool = False
     labels: np.ndarray | None = None  # each row's component in the first start
-    patience: int | None = None  # in place of the trainer's
+    rank: int | None = 0  # 0 without loadings; None until `prepare` has set the default
     is_candidate: bool = False  # whether it is one of `select`'s candidates
+    is_screened: bool = False  # whether it is to stop early, as a first look at a candidate
 
     @property
     def num_starts(self) -> int:
@@ -54,6 +64,7 @@ class Options:
                 f"{name} has {rows} rows with weight, too few for {self.k} components; "
                 "bring more rows or ask for fewer components"
             )
+        as_rank(self.rank or None, math.inf if self.given else columns)
         if self.given and self.given[0].columns and names:
             positions(names, self.given[0].columns, name)
         if self.given and self.given[0].num_dimensions != columns:
@@ -77,6 +88,7 @@ def checked_options(
     key: Any = 0,
     compiled: bool | None = None,
     missing: bool = False,
+    rank: int | None = None,
     **unknown: Any,
 ) -> Options:
     if unknown:
@@ -101,6 +113,8 @@ def checked_options(
         as_count(trainer.max_steps if max_steps is None else max_steps, "max_steps", 0), 2**31 - 2
     )
     family = _start_family(trainer, covariance, given)
+    if given and rank not in (None, given[0].rank):
+        raise ValueError(f"start has rank {given[0].rank}, but rank is {rank!r}; leave rank out")
     return Options(
         k,
         trainer,
@@ -115,7 +129,17 @@ def checked_options(
         None if compiled is None else bool(compiled),
         missing,
         labels,
+        rank=given[0].rank if given else checked_rank(rank, family),
     )
+
+
+def checked_rank(rank: Any, covariance: str, columns: float = math.inf) -> int | None:
+    """0 for a family that has no loadings."""
+    if family_named(covariance).has_loadings:
+        return as_rank(rank, columns)
+    if rank is not None:
+        raise ValueError(f'rank goes with covariance="low-rank", not {covariance!r}')
+    return 0
 
 
 def resolved_trainer(trainer: str | Trainer, floor: Any) -> Trainer:
@@ -171,12 +195,12 @@ def _family_learnt(trainer: Trainer) -> str:
         return trainer.models(trainer.init(as_key(key), starts))
 
     return (
-        first_models(*arguments) if trainer.eager else jax.eval_shape(first_models, *arguments)
+        first_models(*arguments) if runs_eagerly(trainer) else jax.eval_shape(first_models, *arguments)
     ).covariance
 
 
 def checked_missing(missing: Any, trainer: Trainer) -> bool:
-    if as_flag(missing, "missing") and trainer.measures:
+    if as_flag(missing, "missing") and trainer.has_measure:
         raise ValueError(f"{name_of(trainer)} measures the rows itself, so it cannot take missing=True")
     return bool(missing)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxgmm.core.columns import first_names, in_order, unnamed
 from jaxgmm.core.families import FAMILIES
 from jaxgmm.core.families.base import redundant_axes
+from jaxgmm.core.families.low_rank import default_rank
 from jaxgmm.core.floors import negligible_variances
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
 from jaxgmm.data.dataset import Dataset
@@ -17,7 +18,7 @@ from jaxgmm.data.sources import Source, pieces
 from jaxgmm.fitting.options import Options
 from jaxgmm.fitting.precision import dtype_for
 from jaxgmm.fitting.problem import Problem
-from jaxgmm.protocols import name_of
+from jaxgmm.protocols import name_of, promises, runs_eagerly
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.routes import routes_of_fits
 
@@ -37,16 +38,19 @@ def prepare(options: Options, data: Dataset) -> Problem:
     given = tuple(unnamed(in_order(model, columns, "start")) for model in options.given)
     dtype = dtype_for(summary, options, data.devices)
     problem = Problem(replace(options, given=given), data, dtype, padded_length(summary.length), columns)
-    if options.floor is not None:  # a caller who sets the floor gets the plain estimate, of all the columns
-        return problem
-    return _without_relations(_without_constants(problem))
+    if options.floor is None:  # a caller who sets the floor gets the plain estimate, of all the columns
+        problem = _without_relations(_without_constants(problem))
+    if options.rank is None:
+        rank = default_rank(data.independent_rows(problem.sample_size), options.k, summary.varying)
+        problem = replace(problem, options=replace(problem.options, rank=rank))
+    return problem
 
 
 def routed(problems: Sequence[Problem], has_mesh: bool = False) -> list[Problem]:
     """Problems that would share their programs, each with its route."""
     options, data = problems[0].options, problems[0].data
     needs_devices = has_mesh or data.devices.mesh is not None or data.source.on_device
-    must_compile = needs_devices or not options.trainer.eager
+    must_compile = needs_devices or not runs_eagerly(options.trainer)
     if must_compile and options.compiled is False:
         cause = (
             "a mesh is given" if needs_devices else f"{name_of(options.trainer)} does not set eager = True"
@@ -111,7 +115,7 @@ def _without_relations(problem: Problem) -> Problem:
 def _without(problem: Problem, redundancy: Redundancy) -> Problem | None:
     """The problem of the other columns; None if the trainer or a given model needs them all."""
     options = problem.options
-    if not options.trainer.any_columns or not all(map(redundancy.separates, options.given)):
+    if not promises(options.trainer, "any_columns") or not all(map(redundancy.separates, options.given)):
         return None
     return replace(
         problem,

@@ -28,6 +28,8 @@ from jaxgmm.runtime.dispatch import call, to_host
 from jaxgmm.runtime.random import fold_in
 from jaxgmm.runtime.routes import Route, Workload
 
+SCREENING_PATIENCE = 3
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -41,7 +43,6 @@ class Problem:
         left_out: the redundant columns, in the order in which they were removed.
         relations: among the remaining columns, where the family must keep them.
         route: which stages are compiled.
-        warm_start: a model that takes the place of the first initial one, if it is of the dtype.
         reruns: why the fit has been run again so far.
     """
 
@@ -53,8 +54,11 @@ class Problem:
     left_out: tuple[Redundancy, ...] = ()
     relations: Redundancy | None = None
     route: Route = field(default_factory=Route)
-    warm_start: GMM | None = None
     reruns: tuple[str, ...] = ()
+
+    @property
+    def rank(self) -> int:
+        return self.options.rank or 0
 
     @property
     def sample_size(self) -> int:
@@ -74,12 +78,13 @@ class Problem:
         options, trainer, source = self.options, self.options.trainer, self.data.source
         rows = self.data.summary.length
         minibatches = -(-rows // trainer.batch_rows) if trainer.batch_rows else 1
+        has_matrices = "full" in (FAMILIES[options.covariance].moments, trainer.moments)
         runs_to_the_end = options.tolerance == 0
         return Workload(
             rows,
             options.k,
             self.data.dims,
-            products="full" in (FAMILIES[options.covariance].moments, trainer.moments),
+            products=self.data.dims if has_matrices else self.rank,
             missing=options.missing,
             models=options.num_starts,
             new_starts=options.num_starts - len(options.given),
@@ -111,7 +116,7 @@ class Problem:
         """The loop's floors and limits, in this problem's dtype."""
         options = self.options
         tolerance, is_default = resolved_tolerance(
-            options.tolerance, options.trainer, options.k, self.data.dims
+            options.tolerance, options.trainer, options.k, self.data.dims, self.rank
         )
         return Settings(
             floors=Floors(*(floor.astype(self.dtype) for floor in self._floors())),
@@ -119,7 +124,7 @@ class Problem:
             rows=self.dtype.type(self.data.summary.rows),
             max_steps=np.int32(options.max_steps),
             tolerance=self.dtype.type(tolerance),
-            patience=np.int32(options.patience or options.trainer.patience),
+            patience=np.int32(SCREENING_PATIENCE if options.is_screened else options.trainer.patience),
             is_default=is_default,
         )
 

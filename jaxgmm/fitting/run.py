@@ -11,6 +11,7 @@ from jax import Array
 from jaxgmm.core import init
 from jaxgmm.core.columns import unnamed
 from jaxgmm.core.e_step import e_step
+from jaxgmm.core.families.low_rank import default_rank
 from jaxgmm.core.floors import Floors, default_floors
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import column_moments, dead_columns, observed_moments, traced_spacing, weighted_rows
@@ -20,18 +21,20 @@ from jaxgmm.data.validation import as_key_words
 from jaxgmm.fitting import finishing
 from jaxgmm.fitting.convergence import Settings, resolved_tolerance
 from jaxgmm.fitting.loop import Loop
-from jaxgmm.fitting.options import check_serves, checked_missing, resolved_trainer
+from jaxgmm.fitting.options import check_serves, checked_missing, checked_rank, resolved_trainer
 from jaxgmm.fitting.results import FitResult
 from jaxgmm.fitting.wrappers import as_run
-from jaxgmm.protocols import Trainer
+from jaxgmm.protocols import Trainer, last_update
 from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import keeps_float64
 from jaxgmm.runtime.random import as_key, fold_in
 
-_start = compiled("k", "method", "covariance")(init.initial_model)
+_start = compiled("k", "method", "covariance", "rank")(init.initial_model)
 
 
-def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance: str, missing: bool) -> GMM:
+def traced_start(
+    key: Any, x: Any, weights: Any, k: int, method: str, covariance: str, rank: int | None, missing: bool
+) -> GMM:
     x = jnp.asarray(x)
     x = x.reshape(len(x), -1).astype(x.dtype if x.dtype == np.float64 else np.float32)
     weights = traced_weights(x, weights)
@@ -39,8 +42,10 @@ def traced_start(key: Any, x: Any, weights: Any, k: int, method: str, covariance
     means, variances = column_moments(weighted_rows(x, weights), weights)
     x = jnp.where(dead_columns(means, variances)[None], means[None], x)
     rows = x, weights, traced_spacing(x, weights).resolutions
+    if checked_rank(rank, covariance, x.shape[1]) is None:
+        rank = default_rank(len(x), k, x.shape[1])
     first = fold_in(as_key_words(key), 0)  # as for a fit's first start
-    return _start(first, *rows, init.budget_for(k), k=k, method=method, covariance=covariance)
+    return _start(first, *rows, init.budget_for(k), k=k, method=method, covariance=covariance, rank=rank or 0)
 
 
 def _filled(x: Array, weights: Array) -> Array:
@@ -135,7 +140,7 @@ def _run(
     else:
         floors = Floors.given(jnp.broadcast_to(jnp.asarray(floor, x.dtype), x.shape[1:]), k)
     rows = jnp.maximum(weights.sum(), (weights != 0).sum().astype(x.dtype))
-    tolerance, is_default = resolved_tolerance(tolerance, trainer, k, starts.num_dimensions)
+    tolerance, is_default = resolved_tolerance(tolerance, trainer, k, starts.num_dimensions, starts.rank)
     tolerance = jnp.asarray(tolerance, x.dtype)
     settings = Settings(
         floors, spacing.resolutions, rows, max_steps, tolerance, jnp.int32(trainer.patience), is_default
@@ -150,7 +155,7 @@ def _run(
             settings,
             rows,
             lambda model, moments: e_step(model, x, weights, moments, missing=missing),
-            partial(trainer.finish, as_key(key), fit.trainer_state),
+            partial(last_update, trainer, as_key(key), fit.trainer_state),
         )
     else:  # there is no floor to lift, so the passes that would check for one need not be compiled
         estimate = finishing.without_last_update(trainer, status, settings)

@@ -19,6 +19,7 @@ from jaxgmm.data.validation import as_count, as_flag, as_key_words
 from jaxgmm.fitting.candidates import Key, Search, compare, scaled_penalty
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
+from jaxgmm.protocols import runs_eagerly
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.summary import Grid, counted
@@ -191,7 +192,7 @@ def _default_candidates(summary: Summary, sizes: list[int], options: dict[str, A
     if isinstance(start, GMM) or hasattr(start, "model"):  # it has a family of its own
         return [(None, k) for k in sizes]
     # A trainer that is compiled would be so for every candidate.
-    small = dims <= SMALL_COLUMNS and rows * dims**2 <= SMALL_WORK and trainer.eager
+    small = dims <= SMALL_COLUMNS and rows * dims**2 <= SMALL_WORK and runs_eagerly(trainer)
 
     def is_worth_trying(family: Family, k: int) -> bool:
         if family.name == "tied":  # with far more columns than rows, BIC could never repay its matrix

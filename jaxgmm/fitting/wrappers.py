@@ -1,6 +1,7 @@
 """Trainers that wrap a trainer: momentum, and scikit-learn's regulariser."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxgmm.core.geometry import diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
 from jaxgmm.fitting.extrapolation import extrapolated
-from jaxgmm.protocols import Trainer
+from jaxgmm.protocols import Trainer, last_update, runs_eagerly
 from jaxgmm.runtime.arrays import choose, cond
 
 
@@ -26,7 +27,7 @@ class Wrapper(Trainer):
     max_steps, tolerance, patience = map(_delegated, ("max_steps", "tolerance", "patience"))
     families, accelerate, regularised = map(_delegated, ("families", "accelerate", "regularised"))
     init, models, measure, rejects = map(_delegated, ("init", "models", "measure", "rejects"))
-    measures, unfinished, undetermined = map(_delegated, ("measures", "unfinished", "undetermined"))
+    has_measure, unfinished, undetermined = map(_delegated, ("has_measure", "unfinished", "undetermined"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Ridge(Wrapper):
     amount: float
     settles: bool = False
 
-    eager = property(lambda self: self.trainer.eager)
+    eager = property(lambda self: runs_eagerly(self.trainer))
 
     def __post_init__(self) -> None:
         if not isinstance(self.trainer, Trainer) or np.ndim(self.amount) or not 0 <= self.amount < np.inf:
@@ -66,7 +67,7 @@ class Ridge(Wrapper):
         return stated - (model.weights * widths.sum(-1)).sum(-1) / 2
 
     def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:
-        return self.trainer.finish(key, state, stats.with_noise(self._amounts(stats.model)))
+        return last_update(self.trainer, key, state, stats.with_noise(self._amounts(stats.model)))
 
     def _amounts(self, model: GMM) -> Array:
         return model.xp.full_like(model.variances, self.amount)
@@ -85,11 +86,17 @@ class Accelerated(Wrapper):
 
     Each trial lies beyond the update's result, along its last move. A trial that lowers the objective is
     rejected, at the cost of its pass, and the momentum builds again. A tolerance of 0 turns it off.
+
+    Attributes:
+        independent: whether each model of the stack is a fit of its own, and not one of a population.
     """
+
+    independent: bool = False
 
     def init(self, key: Array, starts: GMM) -> Momentum:
         models = self.trainer.init(key, starts)
-        return Momentum(models, models, starts.xp.zeros((), starts.dtype), starts.xp.full((), -1, np.int32))
+        xp, shape = starts.xp, starts.weights.shape[:1] if self.independent else ()
+        return Momentum(models, models, xp.zeros(shape, starts.dtype), xp.full(shape, -1, np.int32))
 
     def models(self, state: Momentum) -> GMM:
         return state.trial
@@ -104,11 +111,12 @@ class Accelerated(Wrapper):
         return self.trainer.unfinished(state.trial)
 
     def finish(self, key: Array, state: Momentum, stats: Stats) -> GMM | None:
-        return self.trainer.finish(key, state.trial, stats)
+        return last_update(self.trainer, key, state.trial, stats)
 
     def _objective(self, state: Momentum, stats: Stats) -> Array:
         stated = self.objective(state, stats)
-        return (stats.log_likelihood if stated is None else stated).max()
+        objectives = stats.log_likelihood if stated is None else stated
+        return objectives if self.independent else objectives.max()
 
     def rejects(self, state: Momentum, stats: Stats) -> Any:
         return (state.streak > 1) & ~(self._objective(state, stats) >= state.objective)
@@ -118,10 +126,9 @@ class Accelerated(Wrapper):
         plain = self.trainer.step(key, stats.model, stats, measured)
         streak = state.streak.astype(plain.dtype)
 
-        rate = streak / (streak + 3)
-        trial = cond(
-            streak > 0, lambda: extrapolated(state.plain, plain, rate, stats.column_floor), lambda: plain
-        )
+        rate = plain.xp.maximum(streak, 0) / (streak + 3)
+        beyond = partial(extrapolated, state.plain, plain, rate, stats.column_floor)
+        trial = cond((rate > 0).any(), beyond, lambda: plain)
         longer = choose(stats.tolerance[0] > 0, state.streak + 1, state.streak)
         kept = Momentum(trial, plain, self._objective(state, stats), longer)
         return choose(

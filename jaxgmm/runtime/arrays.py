@@ -75,7 +75,7 @@ def choose(condition: Any, yes: T, no: T) -> T:
     """One of two pytrees, as ``jnp.where`` would give leaf by leaf.
 
     Args:
-        condition: a scalar boolean, which may be traced.
+        condition: a boolean, which may be traced; or (S,) of them, to choose each member of two stacks.
         yes: the result if it holds.
         no: the result otherwise, with the same structure and shapes.
 
@@ -86,9 +86,15 @@ def choose(condition: Any, yes: T, no: T) -> T:
         >>> jaxgmm.backend.choose(np.float32(2) > 1, {"rate": 0.5}, {"rate": 1.0})
         {'rate': 0.5}
     """
-    if isinstance(condition, ON_HOST):
+    if isinstance(condition, ON_HOST) and getattr(condition, "size", 1) == 1:
         return yes if condition else no
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+    xp = namespace(condition)
+    return jax.tree.map(lambda a, b: xp.where(leading(condition, np.ndim(a)), a, b), yes, no)
+
+
+def leading(values: Any, rank: int) -> Any:
+    """With trailing axes of length 1, so that each member's value broadcasts over its part of a stack."""
+    return values.reshape(values.shape + (1,) * (rank - values.ndim)) if values.ndim else values
 
 
 def cond(condition: Any, yes: Callable[[], T], no: Callable[[], T]) -> T:
@@ -312,7 +318,7 @@ def grouped_matmul(rows: Any, matrices: Any, labels: Any) -> Any:
     if not isinstance(rows, np.ndarray):
         size = max(1, 2**21 // matrices[0].size)
         return lax.map(lambda row: matmul(row[0], matrices[row[1]]), (rows, labels), batch_size=size)
-    products = np.empty_like(rows)
+    products = np.empty((len(rows), matrices.shape[-1]), rows.dtype)
     for label, matrix in enumerate(matrices):
         (own,) = np.nonzero(labels == label)
         products[own] = rows.take(own, 0) @ matrix

@@ -130,6 +130,17 @@ def _inverse_lower(lower: np.ndarray) -> np.ndarray:
     return result
 
 
+def orthonormal_columns(matrices: Any) -> Any:
+    """Q of the QR decompositions of tall matrices of full rank, up to the signs of its columns."""
+    if isinstance(matrices, np.ndarray) and matrices.dtype == np.float32:
+        # Cholesky's method is quicker than LAPACK's. It squares the condition number, so it needs float64.
+        wide = matrices.astype(np.float64)
+        basis = wide @ inverse_upper(cholesky(wide.mT @ wide).mT)
+        if (abs(np.einsum("...dr,...dr->...r", basis, basis) - 1) < 1e-7).all():
+            return basis.astype(np.float32)
+    return namespace(matrices).linalg.qr(matrices)[0]
+
+
 def eigh(matrices: Any) -> tuple[Any, Any]:
     """The eigendecompositions of symmetric matrices.
 

@@ -20,8 +20,8 @@ from jaxgmm.runtime.platforms import is_forked, is_on_accelerator, on_cpu
 
 # Rough seconds on two cores. Only their ratios matter.
 COMPILING_A_PASS, COMPILING_A_FIT = 1.0, 2.5
-PYTHON_A_START, PYTHON_A_STEP, PYTHON_A_SCORE = 8e-3, 4e-4, 3e-5
-KERNEL_A_NUMBER, NUMPY_A_NUMBER, NORMAL_TAIL = 5e-11, 5e-10, 1e-7
+PYTHON_PER_START, PYTHON_PER_STEP, PYTHON_PER_SCORE = 8e-3, 4e-4, 3e-5
+KERNEL_PER_NUMBER, NUMPY_PER_NUMBER, NORMAL_TAIL = 5e-11, 5e-10, 1e-7
 # Compiling makes a pass little faster, so passes must last some times as long before it goes unnoticed.
 PASS_SHARE = 0.25
 MOST_EAGER_NUMBERS, MOST_EAGER_ROWS = 2**22, 2**16  # in JAX arrays that are copied to the host
@@ -29,13 +29,13 @@ MOST_EAGER_NUMBERS, MOST_EAGER_ROWS = 2**22, 2**16  # in JAX arrays that are cop
 _slow_fits = itertools.count()
 
 
-def pass_seconds(rows: int, k: int, dims: int, products: bool = False, fused: bool = True) -> float:
-    """Of an eager E-step. ``products`` is whether each component has a matrix."""
-    each = KERNEL_A_NUMBER if fused and native.is_built() else NUMPY_A_NUMBER
-    return rows * k * (dims + 8) * (dims / 4 + 1 if products else 1) * each
+def pass_seconds(rows: int, k: int, dims: int, products: int = 0, fused: bool = True) -> float:
+    """Of an eager E-step. ``products`` is the width of any matrix that each component has."""
+    each = KERNEL_PER_NUMBER if fused and native.is_built() else NUMPY_PER_NUMBER
+    return rows * k * (dims + 8) * (products / 4 + 1) * each
 
 
-def _outlasts_compiling(seconds: float) -> bool:
+def _is_worth_compiling(seconds: float) -> bool:
     return seconds > COMPILING_A_PASS and not is_forked()
 
 
@@ -51,7 +51,7 @@ class Workload(NamedTuple):
     """What decides the route of one fit.
 
     Attributes:
-        products: whether each component has a matrix.
+        products: the width of any matrix that each component has.
         models: how many each pass evaluates.
         new_starts: how many initial models must be made.
         steps: about how many passes there will be.
@@ -64,7 +64,7 @@ class Workload(NamedTuple):
     rows: int
     k: int
     dims: int
-    products: bool
+    products: int
     missing: bool
     models: int
     new_starts: int
@@ -80,13 +80,13 @@ class Workload(NamedTuple):
     @property
     def is_mostly_python(self) -> bool:
         """Whether a pass takes less time than the Python around it."""
-        return self.pass_seconds() < PYTHON_A_STEP / 4
+        return self.pass_seconds() < PYTHON_PER_STEP / 4
 
     @property
     def eager_overhead(self) -> float:
         """Roughly the seconds that compiled code would save."""
-        each_step = PYTHON_A_STEP * self.updates + PASS_SHARE * self.pass_seconds()
-        return PYTHON_A_START * self.new_starts + self.steps * each_step
+        each_step = PYTHON_PER_STEP * self.updates + PASS_SHARE * self.pass_seconds()
+        return PYTHON_PER_START * self.new_starts + self.steps * each_step
 
 
 class Route(NamedTuple):
@@ -117,7 +117,7 @@ def routes_of_fits(
         loop = start = asked
 
     def suits_accelerator(rows: int, fit: Workload) -> bool:
-        return _outlasts_compiling(pass_seconds(rows, fit.k, fit.dims)) and devices.platform != "cpu"
+        return _is_worth_compiling(pass_seconds(rows, fit.k, fit.dims)) and devices.platform != "cpu"
 
     def route(fit: Workload) -> Route:
         sampling = fit.on_device or (loop and fit.may_move and suits_accelerator(fit.rows, fit))
@@ -138,9 +138,9 @@ def devices_holding(x: Any, devices: Devices, k: int) -> Devices | None:
     if x.ndim != 2 or x.size <= MOST_EAGER_NUMBERS or x.dtype not in dtypes:
         return None
     if isinstance(x, np.ndarray):
-        belongs_there = _outlasts_compiling(pass_seconds(len(x), k, x.shape[1])) and devices.platform != "cpu"
+        belongs_there = _is_worth_compiling(pass_seconds(len(x), k, x.shape[1])) and devices.platform != "cpu"
     else:
-        belongs_there = x.is_fully_addressable and (devices.mesh is not None or _is_remote(x))
+        belongs_there = x.is_fully_addressable and (devices.mesh is not None or _is_off_the_host(x))
         devices = Devices.of(devices.mesh or getattr(x.sharding, "mesh", None))
     divides_evenly = devices.mesh is None or len(x) % devices.mesh.size == 0
     return devices if belongs_there and divides_evenly else None
@@ -148,7 +148,7 @@ def devices_holding(x: Any, devices: Devices, k: int) -> Devices | None:
 
 def warn_once_if_slow(fits: Sequence[Workload], is_compiled: bool, devices: Devices) -> None:
     """At the first large fit on a CPU without the kernel: an installer does not say that it left it out."""
-    if sum(fit.pass_seconds(fused=False) for fit in fits) < 6 * PYTHON_A_STEP:
+    if sum(fit.pass_seconds(fused=False) for fit in fits) < 6 * PYTHON_PER_STEP:
         return
     if is_compiled and not is_forked() and devices.platform != "cpu":
         return
@@ -171,14 +171,15 @@ def compiles_scoring(
         return False
     if missing and models.axes is not None and _prefers_numpy_for_missing():
         return False
-    seconds = pass_seconds(rows, models.weights.size, models.num_dimensions, models.family.own_axes, fused)
-    python = PYTHON_A_SCORE * calls * (models.weights.size // models.num_components)
-    return _outlasts_compiling(python + PASS_SHARE * seconds)
+    products = models.num_dimensions if models.family.own_axes else models.rank
+    seconds = pass_seconds(rows, models.weights.size, models.num_dimensions, products, fused)
+    python = PYTHON_PER_SCORE * calls * (models.weights.size // models.num_components)
+    return _is_worth_compiling(python + PASS_SHARE * seconds)
 
 
 def compiles_normal_tails(count: int) -> bool:
     """For so many evaluations of the normal distribution function."""
-    return _outlasts_compiling(NORMAL_TAIL * count)
+    return _is_worth_compiling(NORMAL_TAIL * count)
 
 
 def scores_in_place(x: Any) -> bool:
@@ -186,7 +187,7 @@ def scores_in_place(x: Any) -> bool:
     if not (isinstance(x, Array) and x.ndim == 2 and len(x) > MOST_EAGER_ROWS) or is_forked():
         return False
     has_whole_rows = x.sharding.shard_shape(x.shape)[1] == x.shape[1]
-    return has_whole_rows and _is_remote(x)
+    return has_whole_rows and _is_off_the_host(x)
 
 
 def runs_on_host(tree: Any) -> bool:
@@ -198,5 +199,5 @@ def runs_on_host(tree: Any) -> bool:
     return is_forked() or (near and sum(array.size for array in arrays) <= MOST_EAGER_NUMBERS)
 
 
-def _is_remote(x: Array) -> bool:
+def _is_off_the_host(x: Array) -> bool:
     return x.sharding.num_devices > 1 or is_on_accelerator(x)

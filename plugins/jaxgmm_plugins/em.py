@@ -41,16 +41,10 @@ class EM(jaxgmm.Trainer):
     def update(self, key: Array, stats: jaxgmm.Stats) -> jaxgmm.GMM:
         return jaxgmm.m_step(stats)
 
-    @property
-    def _is_plain(self) -> bool:
-        """A subclass with its own update may change the family, or have a prior."""
-        return type(self).update == EM.update and type(self).step == EM.step
-
-    def init(self, key: Array, starts: jaxgmm.GMM) -> jaxgmm.GMM:
-        return starts if self._is_plain else super().init(key, starts)
-
     def objective(self, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> Array | None:
-        return stats.log_likelihood if self._is_plain else None
+        # A subclass with its own update may have a prior, and then does not maximise the likelihood.
+        is_plain_em = type(self).update == EM.update and type(self).step == EM.step
+        return stats.log_likelihood if is_plain_em else None
 
     def finish(self, key: Array, state: jaxgmm.GMM, stats: jaxgmm.Stats) -> jaxgmm.GMM:
         return self.update(key, stats)

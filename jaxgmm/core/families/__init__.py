@@ -1,6 +1,7 @@
 """The covariance families. A new one is an entry here, of a class that says how it is fitted."""
 
 from jaxgmm.core.families.base import Family
+from jaxgmm.core.families.low_rank import LowRank
 from jaxgmm.core.families.matrix import EqualVolumes, MatrixFamily, Proportional
 from jaxgmm.core.families.orthogonal import OrthogonalFamily
 
@@ -21,6 +22,7 @@ FAMILIES = {
         OrthogonalFamily("VEV", "V", "E", "full", "own", orthogonal=True),
         EqualVolumes("EVV", "E", "V", "full", "own"),
         MatrixFamily("full", "V", "V", None, "own"),
+        LowRank("low-rank", "V", "V", within="full"),
         Family("common-axes", "V", "V", "semi-tied", "shared", orthogonal=True),
         Family("semi-tied", "V", "V", "full", "shared"),
     )

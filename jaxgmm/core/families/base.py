@@ -58,6 +58,7 @@ class Family:
     orthogonal: bool = False
 
     fits_axes = False  # whether the M-step does; a trainer learns any others
+    has_loadings = False
 
     @property
     def own_axes(self) -> bool:
@@ -97,16 +98,16 @@ class Family:
     def axes_shape(self, means: tuple[int, ...]) -> tuple[int, ...] | None:
         return None if self.axes is None else (*means[: -1 if self.own_axes else -2], means[-1], means[-1])
 
-    def covariance_parameters(self, k: Any, dims: int) -> Any:
+    def covariance_parameters(self, k: Any, dims: int, rank: Any = 0) -> Any:
         """The number of parameters in the covariances."""
         copies: dict[Any, Any] = {"I": 0, None: 0, "E": 1, "shared": 1, "V": k, "own": k}
         is_any_transform = self.learnt_axes and not self.orthogonal
         axis_parameters = dims * (dims - 1) if is_any_transform else dims * (dims - 1) // 2
         return copies[self.volume] + copies[self.shape] * (dims - 1) + copies[self.axes] * axis_parameters
 
-    def free_parameters(self, k: Any, dims: int) -> Any:
-        """How many numbers a fit chooses. Shared axes cannot add more than full covariances would."""
-        of_covariances = self.covariance_parameters(k, dims)
+    def free_parameters(self, k: Any, dims: int, rank: Any = 0) -> Any:
+        """How many numbers a fit chooses. Axes or factors cannot add more than full covariances would."""
+        of_covariances = self.covariance_parameters(k, dims, rank)
         excess = of_covariances - k * (dims * (dims + 1) // 2)
         positive_excess = (excess + abs(excess)) // 2  # max(excess, 0), for Python integers and tracers alike
         return k - 1 + k * dims + of_covariances - positive_excess

@@ -64,6 +64,7 @@ def initial_model(
     k: int,
     method: str,
     covariance: str,
+    rank: int = 0,
     cached: Cache = _uncached,
     seeding: kmeans.Seeding = kmeans.greedy_kmeans_pp,
 ) -> GMM:
@@ -78,6 +79,7 @@ def initial_model(
         k: the number of components.
         method: "k-means++" or "lbg".
         covariance: the model's family.
+        rank: its number of factors, if it has any.
         cached: may keep intermediate results, which serve other families too.
         seeding: k-means++, wherever it is to run.
     """
@@ -92,15 +94,15 @@ def initial_model(
         partitions = cached("partitions", lambda: _kmeans_partitions(key, rows, resolutions, budget, seeding))
         return refinement.best_clusters(rows, partitions, family)
 
-    return rows.mixture(cached(family.name, clusters), covariance)
+    return rows.mixture(cached(family.name, clusters), covariance, rank)
 
 
 def from_labels(
-    labels: Array, x: Array, weights: Array, resolutions: Array, *, k: int, covariance: str
+    labels: Array, x: Array, weights: Array, resolutions: Array, *, k: int, covariance: str, rank: int
 ) -> GMM:
     """The mixture of the groups that (N,) labels give."""
     rows = Rows.of(x, weights, resolutions, k)
-    return rows.mixture(rows.clusters(labels), covariance)
+    return rows.mixture(rows.clusters(labels), covariance, rank)
 
 
 def pilot_model(

@@ -1,5 +1,6 @@
 """A hard partition of the rows: its clusters' moments, and the mixtures that they give."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ from jaxgmm.core.statistics import Stats
 from jaxgmm.runtime import arrays
 from jaxgmm.runtime.arrays import matmul, namespace, segment_max, segment_sum
 from jaxgmm.runtime.linalg import outer
+from jaxgmm.runtime.random import uniform
 
 # A column that varies within no cluster, and is not rounded, starts with this fraction of its variance.
 POINT_MASS_FRACTION = 0.01
@@ -96,12 +98,31 @@ class Rows:
         is_member = labels[None] == xp.arange(self.k, dtype=labels.dtype)[:, None]
         return partial(matmul, is_member.astype(self.x.dtype) * self.weights[None])
 
-    def mixture(self, clusters: Clusters, covariance: str) -> GMM:
+    def mixture(self, clusters: Clusters, covariance: str, rank: int = 0) -> GMM:
         """The clusters as components. Each gains a row of typical variance, so that none is degenerate."""
         family = family_named(covariance)
-        stats = self._statistics(clusters, family_named("diag") if family.learnt_axes else family)
+        stats = self._statistics(clusters, family_named("diag") if family.learnt_axes or rank else family)
         prior = stats.model.variances / (stats.counts[:, None] + 1)
-        return in_family(reseed(m_step(stats.with_noise(prior), self.rounding)), covariance)
+        model = m_step(stats.with_noise(prior), self.rounding)
+        if rank:  # the factors and the noise begin with half of the variance each
+            loadings = self._sketches(clusters, rank) / math.sqrt(2)
+            model = model.replace(variances=model.variances / 2, loadings=loadings, covariance=covariance)
+        return in_family(reseed(model), covariance)
+
+    def _sketches(self, clusters: Clusters, rank: int) -> Array:
+        """(K, D, R) matrices W whose ``W @ W.T`` is on average each cluster's covariance.
+
+        Each residual goes to one of its cluster's factors, with a random sign. EM then refines them as the
+        power method would. It cannot revive a factor that is all zeros, so each also gains a row from the
+        whole table.
+        """
+        xp, (count, dims) = namespace(self.x), self.x.shape
+        signs = np.where(uniform(np.zeros(2, np.uint32), (count,)) < 0.5, -1, 1).astype(self.x.dtype)
+        places = clusters.labels * rank + xp.arange(count, dtype=clusters.labels.dtype) % rank
+        signed = (signs * xp.sqrt(self.weights))[:, None] * clusters.residuals
+        sums = segment_sum(signed, places, self.k * rank).reshape(self.k, rank, dims)
+        pooled = sums.sum(0, keepdims=True) / xp.sqrt(self.weights.sum())
+        return ((sums + pooled) / xp.sqrt(clusters.counts + 1)[:, None, None]).mT
 
     def regularised_log_likelihood(self, clusters: Clusters, family: Family) -> Array:
         """That of the clusters' mixture, too wide to gain by a few rows or by one rounded value."""

@@ -6,18 +6,27 @@ import math
 import numpy as np
 from jax import Array
 
+from jaxgmm.core.factors import factor_basis, with_basis
 from jaxgmm.core.geometry import along_axes, log_normalisers, weighted_mean
 from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.parameterisations import MAX_EXPANDED_DISTANCE, model_centre
 from jaxgmm.core.statistics import Accumulator, products_about_means
-from jaxgmm.runtime.arrays import any_in_batch, cond
+from jaxgmm.runtime.arrays import any_in_batch, cond, matmul
 from jaxgmm.runtime.native import Job, run
 
 LN2 = math.log(2)
 # A responsibility below this times the component's weight is dropped. All such rows together hold less
 # than this fraction of the count that the weight implies, and in practice about the dtype's rounding.
 NEGLIGIBLE = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-48}
-MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2}  # as in request.h
+MATRICES = {
+    None: 0,
+    "diagonal": 0,
+    "shared": 1,
+    "scatter": 1,
+    "own": 2,
+    "full": 2,
+    "low-rank": 3,
+}  # as in request.h
 
 
 def _on_model(
@@ -33,6 +42,7 @@ def _on_model(
     The rows and their weights may have leading axes that broadcast against a stack's.
     """
     assert x.shape[-1] == model.num_dimensions and (weights is None or weights.shape[-1] == x.shape[-2])
+    model = with_basis(model)
     members, centre, means = model.weights.shape[:-1], model.means[..., 0, :], model.means
     if model.family.axes == "shared":
         centre = model_centre(model)
@@ -45,8 +55,12 @@ def _on_model(
         (0.5 / LN2) / model.variances,
         log_normalisers(model) / LN2,
     ]
-    arrays += [NEGLIGIBLE[x.dtype] * model.weights, centre, centre if model.axes is None else model.axes]
-    return run(job, members + shape, arrays, MATRICES[model.family.axes], MATRICES[moments]), means
+    kind: str | None = model.family.axes
+    matrices = centre if model.axes is None else model.axes
+    if model.loadings is not None:
+        kind, matrices = "low-rank", factor_basis(model).columns
+    arrays += [NEGLIGIBLE[x.dtype] * model.weights, centre, matrices]
+    return run(job, members + shape, arrays, MATRICES[kind], MATRICES[moments]), means
 
 
 def for_each_row(job: Job, model: GMM, x: Array) -> Array:
@@ -54,7 +68,14 @@ def for_each_row(job: Job, model: GMM, x: Array) -> Array:
     return _on_model(job, shape, model, x)[0]
 
 
+def serves(model: GMM, moments: str | None) -> bool:
+    """It has a low-rank model's products with its factors, or those among the columns, but not both."""
+    return model.loadings is None or moments in (None, "diagonal")
+
+
 def accumulate(model: GMM, x: Array, weights: Array, moments: str | None) -> Accumulator:
+    if moments and model.loadings is not None:
+        return _accumulate_low_rank(with_basis(model), x, weights)
     if moments != "scatter":
         return _accumulate(model, x, weights, moments)
 
@@ -71,14 +92,24 @@ def accumulate(model: GMM, x: Array, weights: Array, moments: str | None) -> Acc
     return cond(cancels, component_by_component, lambda: _accumulate(rotated, x, weights, moments))
 
 
+def _accumulate_low_rank(model: GMM, x: Array, weights: Array) -> Accumulator:
+    """The kernel's products are with the rows' coordinates in the basis, and in its own units."""
+    sums = _accumulate(model, x, weights, "low-rank")
+    to_factors = math.sqrt(2 * LN2) * factor_basis(model).bottom.mT
+    return sums._replace(cross=matmul(sums.cross.mT, to_factors))
+
+
 def _accumulate(model: GMM, x: Array, weights: Array, moments: str | None) -> Accumulator:
     *members, k, dims = model.means.shape
     shapes: list[tuple[int, ...]] = [(), (), (k,), (k, dims), (k, dims)] if moments else [(), ()]
-    shapes += [(dims, dims)] if moments == "scatter" else [(k, dims, dims)] if moments == "full" else []
+    products = {"scatter": (dims, dims), "full": (k, dims, dims), "low-rank": (k, model.rank, dims)}
+    shapes += [products[moments]] if moments in products else []
     ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
     packed, means = _on_model(Job.STATS, (ends[-1],), model, x, weights, moments)
     parts = [packed[..., ends[i] : ends[i + 1]].reshape((*members, *shape)) for i, shape in enumerate(shapes)]
     sums = Accumulator(parts[0] * LN2, *parts[1:5])
     if moments == "scatter":
         return sums._replace(scatter=products_about_means(parts[5], sums.counts, sums.first, means))
+    if moments == "low-rank":
+        return sums._replace(cross=parts[5])
     return sums._replace(full=parts[5]) if moments == "full" else sums

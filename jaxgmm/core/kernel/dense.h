@@ -2,7 +2,7 @@
 #pragma once
 
 #include "expansion.h"
-#include "logits.h"
+#include "factors.h"
 
 namespace jaxgmm {
 
@@ -27,7 +27,9 @@ class DenseTile {
   // The rows that a tile holds.
   static int64_t Room(const Problem<T>& p) {
     if (p.axes_kind == kEach) return RoundUp(std::clamp<int64_t>(8 * p.dims, 256, 2048), kStrip);
-    return p.job == kStats ? 128 : kStrip;
+    if (p.job != kStats) return kStrip;
+    // A low rank's products are large, and added to once a tile. But the tile's coordinates must fit the cache.
+    return p.rank ? RoundUp(std::clamp<int64_t>((1 << 17) / (p.components * p.rank), 1, 512), kStrip) : 128;
   }
 
   explicit DenseTile(const Mixture<T>& mixture)
@@ -36,7 +38,7 @@ class DenseTile {
         columns_((m_.axes_kind == kEach ? room_ : kStrip) * m_.width),
         residuals_(m_.axes_kind == kEach ? kStrip * m_.dims : 0),
         responsibilities_(RoundUp(m_.components, kPadding) * stride_), densities_(room_), normalisers_(room_),
-        listed_(room_ + 8), expansion_(m_, room_) {
+        listed_(room_ + 8), expansion_(m_, room_), factors_(m_, stride_) {
     // Components without weight are never evaluated, nor is the padding.
     for (int64_t k = 0; k < RoundUp(m_.components, kPadding); ++k)
       if (k >= m_.components || m_.offsets[k] == -L::kInfinity)
@@ -76,6 +78,7 @@ class DenseTile {
     Prefetcher ahead(rows_.Address(row + kStrip), rows_.Address(row + 2 * kStrip),
                      CeilDivide(m_.live.size(), kComponentsAtOnce));
     DiagonalLogits<false, T>(m_, columns_, responsibilities_ + row, stride_, ahead);
+    if (m_.rank) factors_.AddToLogits(rows_, row, columns_, responsibilities_);
     if (m_.near.empty()) return;
     for (int64_t d = 0; d < m_.dims; ++d) {
       const Vec middle = L::Splat(m_.middle[d]);
@@ -190,7 +193,8 @@ class DenseTile {
         end = ListSetBits<kStrip>(matter, row, end);
       }
       const T sum = L::SumOfLanes((total[0] + total[1]) + (total[2] + total[3]));
-      accumulator.AddComponent(k, rows_.values, responsibilities, listed_, end - listed_, sum);
+      accumulator.AddComponent(k, rows_.values, responsibilities, listed_, end - listed_, sum,
+                               factors_.Coordinates(k), stride_);
     }
   }
 
@@ -202,6 +206,7 @@ class DenseTile {
   const Buffer<T> densities_, normalisers_;
   const Buffer<Position> listed_;
   Expansion<T> expansion_;
+  Factors<T> factors_;
 };
 
 }  // namespace jaxgmm

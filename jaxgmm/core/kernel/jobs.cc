@@ -26,13 +26,14 @@ class Batch {
         if (array.shape[axis] != 1) shape_[axis] = array.shape[axis];
     for (int64_t length : shape_) members *= length;
     rows = x[rank], dims = x[rank + 1], components = r_.job > kSeeds ? 0 : r_.arrays[2].shape[rank];
+    factors = r_.axes == kLowRank ? r_.arrays[7].shape.back() : 0;
     for (size_t axis = rank; axis < r_.out.shape.size(); ++axis) out_size *= r_.out.shape[axis];
   }
 
   Problem<T> operator[](int64_t member) const {
     const auto at = [&](int array) { return Slice(array, member); };
-    return {r_.job, rows,  dims,  components, r_.axes, r_.products, at(0),
-            at(1),  at(2), at(3), at(4),      at(5),   at(6),       at(7)};
+    return {r_.job, rows,  dims,  components, factors, r_.axes, r_.products, at(0),
+            at(1),  at(2), at(3), at(4),      at(5),   at(6),   at(7)};
   }
 
   const T* Slice(int array, int64_t member) const {
@@ -48,11 +49,11 @@ class Batch {
   double Work() const {
     if (r_.job > kSeeds) return double(dims) * dims * (dims / 8 + 16);
     const bool own = r_.axes == kEach || r_.products == kEach;
-    return double(rows) *
-           (components * (dims + 8) * (own ? dims / 4 + 1 : 1) + (r_.axes == kShared) * dims * dims);
+    const int64_t each = own ? dims / 4 + 1 : factors / 2 + 1;
+    return double(rows) * (components * (dims + 8) * each + (r_.axes == kShared) * dims * dims);
   }
 
-  int64_t members = 1, rows, dims, components, out_size = 1;
+  int64_t members = 1, rows, dims, components, factors, out_size = 1;
 
  private:
   const Request& r_;
@@ -63,7 +64,7 @@ template <typename T>
 int64_t CountParts(const Problem<T>& p, int64_t threads) {
   if (threads == 1) return 1;
   const int64_t matrices = p.products_kind == kEach ? p.components : p.products_kind == kShared;
-  const int64_t bytes = (2 * p.components + matrices * p.dims) * p.dims * sizeof(double);
+  const int64_t bytes = ((2 + p.rank) * p.components + matrices * p.dims) * p.dims * sizeof(double);
   return std::clamp<int64_t>(kMostPartsBytes / bytes, 1,
                              bytes <= kCheapPartBytes ? kPartsPerThread * threads : threads);
 }

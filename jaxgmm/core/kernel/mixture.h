@@ -12,10 +12,11 @@ namespace jaxgmm {
 // Component k's logit, log2(weight * density), is offsets[k] - sum(precisions[k] * y * y). By the axes, y is
 // x - means[k], or (x - centre) @ axes - means[k], or (x - means[k]) @ axes[k]. A responsibility up to
 // negligible[k], in proportion to the component's weight, may be dropped. Only kStats has `weights`.
+// A low-rank component's logit is that of the first kind, and what factors.h adds to it.
 template <typename T>
 struct Problem {
   Job job;
-  int64_t rows, dims, components;
+  int64_t rows, dims, components, rank;
   Matrices axes_kind, products_kind;
   const T *x, *weights, *means, *precisions, *offsets, *negligible, *centre, *axes;
 };
@@ -41,13 +42,14 @@ class Mixture : public Problem<T> {
 
   Mixture(const Problem<T>& p, const Workers& workers)
       : Problem<T>(p), width(RoundUp(dims, kLanes)), stride(StrideFor<T>(dims)),
-        padded_means(p.components * stride) {
+        basis_stride(p.rank ? width + RoundUp(p.rank, kLanes) : 0), padded_means(p.components * stride) {
     for (int32_t k = 0; k < p.components; ++k)
       if (p.offsets[k] != -L::kInfinity) live.push_back(k);
     PadRows(p.means, p.components, dims, stride, +padded_means);
     if (p.axes_kind == kShared) PrepareSharedAxes();
     if (p.axes_kind == kEach) PrepareOwnAxes(workers);
     else PrepareDiagonals();
+    if (p.axes_kind == kLowRank) PrepareBases(workers);
   }
 
   // The weighted mean over the components of value(k * dims + d), for each column d.
@@ -66,7 +68,10 @@ class Mixture : public Problem<T> {
   // The first panel of axes takes the remainder, where a triangle makes it cheapest.
   int FirstPanel() const { return (dims - 1) % kAxesAtOnce + 1; }
 
-  const int64_t width, stride;
+  // The rows of each matrix of products.
+  int64_t ProductRows() const { return this->products_kind == kLowRank ? this->rank : dims; }
+
+  const int64_t width, stride, basis_stride;
   std::vector<int32_t> live;                           // the components that have weight
   Buffer<T> padded_means, padded_centre, padded_axes;  // in rows `stride` apart
 
@@ -81,7 +86,31 @@ class Mixture : public Problem<T> {
   Buffer<T> panels, column_precisions;
   std::vector<char> upper;  // fitted axes are upper triangular, which halves the work
 
+  // With a low rank, `panels` holds the (D, R) top of each basis times `roots`, the roots of the precisions.
+  // `basis_rows` holds its transpose: the top, and from `width` on the bottom.
+  Buffer<T> roots, basis_rows;
+
  private:
+  void PrepareBases(const Workers& workers) {
+    const int64_t rank = this->rank, components = this->components;
+    panels = Buffer<T>(components * dims * rank), roots = Buffer<T>(components * stride, 0);
+    basis_rows = Buffer<T>(components * rank * basis_stride);
+    ParallelFor(workers, workers.For(16.0 * live.size() * dims * rank), live.size(), [&](int64_t i) {
+      const int64_t k = live[i];
+      const T* const basis = this->axes + k * (dims + rank) * rank;
+      for (int64_t d = 0; d < dims; ++d) {
+        const T root = roots[k * stride + d] = std::sqrt(this->precisions[k * dims + d]);
+        for (int64_t j = 0; j < rank; ++j) panels[(k * dims + d) * rank + j] = basis[d * rank + j] * root;
+      }
+      for (int64_t j = 0; j < rank; ++j) {
+        T* const row = basis_rows + (k * rank + j) * basis_stride;
+        std::fill(row + dims, row + basis_stride, T(0));
+        for (int64_t d = 0; d < dims; ++d) row[d] = basis[d * rank + j];
+        for (int64_t d = 0; d < rank; ++d) row[width + d] = basis[(dims + d) * rank + j];
+      }
+    });
+  }
+
   void PrepareSharedAxes() {
     padded_centre = Buffer<T>(stride), padded_axes = Buffer<T>(dims * stride);
     PadRows(this->centre, 1, dims, stride, +padded_centre);
@@ -103,7 +132,7 @@ class Mixture : public Problem<T> {
         const T square = own[2 * d + 1] * own[2 * d + 1];
         squared_distance += square, most = std::max(most, square);
       }
-      const bool is_near = squared_distance <= kNear + dims;
+      const bool is_near = !this->rank && squared_distance <= kNear + dims;
       (is_near ? near : far).push_back(k);
       (expands && is_near && most <= kCentral<T> ? central : outer).push_back(k);
       for (int64_t d = 0; d < dims && !is_near; ++d) own[2 * d] = precisions[d], own[2 * d + 1] = mean[d];

@@ -21,8 +21,9 @@ enum Job : int32_t {
   kSymmetricProduct,  // of one square matrix, or two
 };
 
-// How many (D, D) matrices a model's axes, or its second moments, consist of.
-enum Matrices : int32_t { kNone = 0, kShared = 1, kEach = 2 };
+// How many (D, D) matrices a model's axes, or its second moments, consist of. With kLowRank, each
+// component has a (D + R, R) basis in place of axes, and the (R, D) products of its coordinates and the rows.
+enum Matrices : int32_t { kNone = 0, kShared = 1, kEach = 2, kLowRank = 3 };
 
 struct Array {
   void* data;

@@ -33,7 +33,7 @@ class Screen {
     const bool job = p.job == kStats || p.job == kDensities || p.job == kLabels;
     const int64_t fewest = p.job == kLabels && sizeof(T) == 8 ? 48 : 128;
     const bool large = p.rows >= 2048 && p.components >= fewest && p.dims >= 16 && p.dims <= 4096;
-    return job && large && p.axes_kind != kEach && HasPairProducts();
+    return job && large && p.axes_kind <= kShared && HasPairProducts();
   }
 
   explicit Screen(const Mixture<T>& m)

@@ -79,7 +79,7 @@ class Accumulator {
     stats.products.resize(m_.components), stats.unrotated.resize(m_.components);
     // Products read a few numbers past the last row.
     for (auto* buffer : {&residuals_, &weighted_, &rotated_})
-      *buffer = Buffer<T>(batch_ * m_.stride + kProductRows, 0);
+      *buffer = Buffer<T>(batch_ * std::max<int64_t>(m_.stride, kProductRows) + kProductRows, 0);
     zeros_ = Buffer<T>(m_.stride, 0), responsibilities_ = Buffer<T>(batch_);
     trial_ = Buffer<double>(2 * m_.stride);
     in_order_.resize(batch_);
@@ -104,13 +104,14 @@ class Accumulator {
     }
   }
 
-  // The listed rows' responsibilities include their weights, and `total` is their sum.
+  // The listed rows' responsibilities include their weights, and `total` is their sum. A low-rank component's
+  // `coordinates` have a row of length `step` for each factor.
   void AddComponent(int64_t k, const T* rows, const T* responsibilities, const Position* listed,
-                    int64_t count, double total) {
+                    int64_t count, double total, const T* coordinates = nullptr, int64_t step = 0) {
     if (count == 0) return;
     stats_.counts[k] += total;
     const T* const mean = m_.padded_means + k * m_.stride;
-    if (m_.axes_kind != kEach && m_.products_kind != kEach)
+    if (m_.axes_kind != kEach && m_.products_kind < kEach)
       return AddMoments<false>(rows, responsibilities, listed, count, mean, stats_.first + k * m_.stride,
                                stats_.second + k * m_.stride);
     const int64_t each = RoundUp(CeilDivide(count, CeilDivide(count, batch_)), kProductRows);
@@ -118,6 +119,7 @@ class Accumulator {
       if (m_.axes_kind == kEach)
         AddAlongOwnAxes(k, rows, responsibilities, listed + i, std::min(each, count - i));
       else AddAsTheyAre(k, rows, responsibilities, listed + i, std::min(each, count - i), mean);
+      if (m_.rank) AddCrossProducts(k, coordinates, step, listed + i, std::min(each, count - i));
     }
   }
 
@@ -151,6 +153,23 @@ class Accumulator {
     if (m_.products_kind == kEach) AddPacked(count, Made(stats_.products[k]));
   }
 
+  // Of the listed rows' coordinates with their weighted residuals, which have just been packed.
+  void AddCrossProducts(int64_t k, const T* coordinates, int64_t step, const Position* listed, int64_t count) {
+    const int64_t stride = m_.stride;
+    double* const products = Made(stats_.products[k]);
+    T* const packed = rotated_;
+    for (int64_t first = 0; first < m_.rank; first += kProductRows) {
+      for (int64_t j = 0; j < kProductRows; ++j)
+        for (int64_t i = 0; i < count; ++i)
+          packed[j * count + i] = first + j < m_.rank ? coordinates[(first + j) * step + listed[i]] : 0;
+      InGroups<kProductVectors>(m_.width / kLanes, [&](auto vectors, int64_t at) {
+        const int64_t d = at * kLanes;
+        MultiplyBlock<vectors(), true>(packed, count, 1, weighted_ + d, stride, count,
+                                       products + first * stride + d);
+      });
+    }
+  }
+
   void AddAlongOwnAxes(int64_t k, const T* rows, const T* responsibilities, const Position* listed,
                        int64_t count) {
     const int64_t dims = m_.dims, stride = m_.stride;
@@ -169,7 +188,7 @@ class Accumulator {
   }
 
   double* Made(Buffer<double>& matrix, int64_t extra = 0) const {
-    if (!matrix) matrix = Buffer<double>(extra + ProductsSize(m_.dims, m_.stride), 0);
+    if (!matrix) matrix = Buffer<double>(extra + ProductsSize(m_.ProductRows(), m_.stride), 0);
     return matrix;
   }
 

@@ -21,7 +21,7 @@ class Totals {
              *const second = first + m_.components * dims_;
     T* const products = second + m_.components * dims_;
     const double work =
-        8.0 * m_.components * dims_ * (parts_.size() + 1) * (m_.products_kind == kEach ? dims_ : 1);
+        8.0 * m_.components * dims_ * (parts_.size() + 1) * (m_.products_kind >= kEach ? m_.ProductRows() : 1);
     ParallelFor(workers, workers.For(work), m_.components, [&](int64_t k) {
       for (size_t part = 1; part < parts_.size(); ++part) AddToFirstPart(parts_[part], k);
       Stats& total = parts_[0];
@@ -31,15 +31,20 @@ class Totals {
       std::copy_n(total.first + k * stride_, dims_, first + k * dims_);
       std::copy_n(total.second + k * stride_, dims_, second + k * dims_);
       if (!HasProducts(k)) return;
-      T* const own = products + k * dims_ * dims_;
-      if (total.products[k]) Mirror(+total.products[k], stride_, 1, dims_, own, dims_);
-      else std::fill_n(own, dims_ * dims_, T(0));
+      WriteProducts(total.products[k], products + k * m_.ProductRows() * dims_);
     });
   }
 
  private:
+  void WriteProducts(const double* products, T* out) const {
+    if (!products) std::fill_n(out, m_.ProductRows() * dims_, T(0));
+    else if (m_.products_kind != kLowRank) Mirror(products, stride_, 1, dims_, out, dims_);
+    else
+      for (int64_t j = 0; j < m_.rank; ++j) std::copy_n(products + j * stride_, dims_, out + j * dims_);
+  }
+
   bool HasProducts(int64_t k) const {
-    return m_.products_kind == kEach || (m_.products_kind == kShared && k == 0);
+    return m_.products_kind >= kEach || (m_.products_kind == kShared && k == 0);
   }
 
   static void Merge(Buffer<double>& from, int64_t count, Buffer<double>& to) {
@@ -53,7 +58,7 @@ class Totals {
     AddMultiple(1, part.first + k * stride_, dims_, total.first + k * stride_);
     AddMultiple(1, part.second + k * stride_, dims_, total.second + k * stride_);
     if (!HasProducts(k)) return;
-    Merge(part.products[k], dims_ * stride_, total.products[k]);
+    Merge(part.products[k], m_.ProductRows() * stride_, total.products[k]);
     Merge(part.unrotated[k], (dims_ + 1) * stride_, total.unrotated[k]);
   }
 

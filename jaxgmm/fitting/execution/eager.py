@@ -11,8 +11,14 @@ from jaxgmm.data.rows import Rows
 from jaxgmm.data.sources import even_blocks, stream_block_rows
 from jaxgmm.fitting.execution.runner import CHUNK_SECONDS, MOST_PASSES, Run
 from jaxgmm.fitting.loop import Loop, Totals
-from jaxgmm.fitting.problem import Initialised
+from jaxgmm.fitting.problem import Initialised, Problem
 from jaxgmm.runtime.blocks import sum_all
+
+
+def rows_in_memory(problem: Problem) -> tuple[Any, Any]:
+    """The rows and their weights, as the kernel takes them without a copy."""
+    x, weights = Rows(*problem.data.source.whole()).for_numpy(problem.dtype)
+    return np.ascontiguousarray(x), weights
 
 
 class Eager:
@@ -23,10 +29,7 @@ class Eager:
         self.loop = Loop(problem.trainer_as_run, missing=problem.options.missing)
         with np.errstate(all="ignore"):
             self.fits = [self.loop.init(key, fit.starts[at], fit.settings) for at, key in enumerate(fit.keys)]
-        self.held = None
-        if not problem.data.source.streamed:
-            x, weights = Rows(*problem.data.source.whole()).for_numpy(problem.dtype)
-            self.held = np.ascontiguousarray(x), weights
+        self.held = None if problem.data.source.streamed else rows_in_memory(problem)
 
     @property
     def _block_rows(self) -> int:
