@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -22,6 +23,7 @@ Grid = list[list[str]]  # a heading, and then the rows. The first column names e
 
 LINE_WIDTH = 100
 BRIEF = 12  # the most components and columns in a repr
+WIDE, TELLING = 24, 8  # a model of more columns than the first number shows only as many as the second
 WORDS = {"E": "equal", "V": "variable"}
 
 
@@ -84,36 +86,55 @@ def is_describable(model: Any) -> bool:
     leaves = jax.tree.leaves(model)
     if not all(isinstance(leaf, np.ndarray | jax.Array) for leaf in leaves) or is_traced(leaves):
         return False
-    if len(leaves) != 3 + (model.axes is not None):  # None is a placeholder too
+    if len(leaves) != 3 + (not model.is_diagonal):  # None is a placeholder too
         return False
     shape = model.means.shape
     axes = None if model.axes is None else model.axes.shape
     fits = len(shape) == 2 and model.variances.shape == shape and model.weights.shape == shape[:1]
     is_mixture = fits and not (np.asarray(model.variances) <= 0).any()  # as a gradient is not
-    return is_mixture and axes == model.family.axes_shape(shape)
+    has_own_loadings = model.loadings is None or model.loadings.shape[:-1] == shape
+    return is_mixture and has_own_loadings and axes == model.family.axes_shape(shape)
 
 
 def heading(model: GMM) -> str:
     sizes = f"{counted(model.num_components, 'component')} in {counted(model.num_dimensions, 'column')}"
-    return f"Gaussian mixture of {sizes}\nCovariance: {family_in_words(model.family)}"
+    family = family_in_words(model.family) + (f", with {counted(model.rank, 'factor')}" if model.rank else "")
+    return f"Gaussian mixture of {sizes}\nCovariance: {family}"
 
 
 @np.errstate(all="ignore")
-def components(model: GMM, rows: float | None = None, most: int | None = None) -> list[str | Grid]:
-    """Each one's weight, its part of the ``rows``, and its mean and standard deviation in each column."""
+def components(
+    model: GMM, rows: float | None = None, most: int | None = None, shown: Sequence[int] | None = None
+) -> list[str | Grid]:
+    """Each one's weight, its part of the ``rows``, and its means and standard deviations."""
     model, (k, dims) = to_host(model).astype(np.float64), model.means.shape
     names = model.columns or [f"column {index}" for index in range(dims)]
     weights, stds = model.weights[:most], np.sqrt(column_variances(model))[:most]
     columns = [["component", *map(str, range(len(weights)))], ["weight", *(f"{w:.3f}" for w in weights)]]
     if rows is not None:
         columns.append(["size", *(f"{rows * weight:,.1f}" for weight in weights)])
-    for index, name in enumerate(names[:most]):
-        columns.append([name, *_with_stds(model.means[:most, index], stds[:, index])])
+    is_wide = shown is None and dims > WIDE
+    if shown is None:
+        shown = _most_telling(model) if is_wide else range(dims)[:most]
+    for index in shown:
+        columns.append([names[index], *_with_stds(model.means[:most, index], stds[:, index])])
     parts: list[str | Grid] = [[list(row) for row in zip(*columns, strict=True)]]
     note = "Each column shows the mean ± the standard deviation."
-    if most is not None and max(k, dims) > most:
+    if is_wide:
+        note += f"\nOf {dims:,} columns, these {TELLING} separate the components most. "
+        note += "summary(columns) shows others."
+    if most is not None and is_wide and k > most:
+        note += f"\nOnly the first {most} components are shown; summary() has all."
+    elif most is not None and not is_wide and max(k, dims) > most:
         note += f" Only the first {most} components and columns are shown; summary() has all."
     return [*parts, note]
+
+
+def _most_telling(model: GMM) -> list[int]:
+    """The columns with the most variance between the components, for that within them."""
+    offsets = model.means - model.weights @ model.means
+    ratios = (model.weights @ offsets**2) / (model.weights @ column_variances(model))
+    return np.argsort(-ratios, stable=True)[:TELLING].tolist()
 
 
 def _with_stds(means: Any, stds: Any) -> list[str]:

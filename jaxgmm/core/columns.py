@@ -87,3 +87,8 @@ def column_positions(columns: Columns, names: Names, dims: int) -> tuple[int, ..
     if not found or len(set(found)) < len(found):
         raise ValueError(f"columns must list at least one column, and none twice; got {columns!r}")
     return found
+
+
+def shown_columns(model: GMM, columns: Columns | None) -> tuple[int, ...] | None:
+    """For a summary: None leaves the choice to it."""
+    return None if columns is None else column_positions(columns, model.columns, model.num_dimensions)

@@ -90,17 +90,27 @@ def block_statistics(parameterisation: Parameterisation, rows: Array, weights: A
 
 
 def accumulate(
-    model: GMM, x: Array, weights: Array, moments: str | None, copies: int = 1, missing: bool = False
+    model: GMM,
+    x: Array,
+    weights: Array,
+    moments: str | None,
+    copies: int = 1,
+    missing: bool = False,
+    truncated: bool = False,
 ) -> Accumulator:
     """One pass over one device's rows. With no ``moments``, it sums only the likelihood and the weights.
 
-    ``copies`` counts the members of any ``vmap`` around the call, so that blocks can shrink to match.
+    ``copies`` counts the members of any ``vmap`` around the call, so that blocks can shrink to match. If
+    ``truncated``, the kernel evaluates only the components that have more than a small responsibility for a
+    row.
     """
     if missing:
         return _accumulate_with_missing(model, x, weights, moments, copies)
-    in_kernel = partial(kernel.accumulate, moments=moments) if kernel.serves(model, moments) else None
+    in_kernel = partial(kernel.accumulate, moments=moments, truncated=truncated)
     in_blocks = partial(accumulate_in_blocks, moments=moments)
-    return kernel_or_portable(in_kernel, in_blocks, model, x, weights, copies=copies)
+    return kernel_or_portable(
+        in_kernel if kernel.serves(model, moments) else None, in_blocks, model, x, weights, copies=copies
+    )
 
 
 def accumulate_in_blocks(

@@ -10,7 +10,7 @@ from jaxgmm.core.families.base import REDUNDANT_VARIANCE
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import Spacing, rounding_variances
-from jaxgmm.runtime.arrays import namespace, stop_gradient
+from jaxgmm.runtime.arrays import any_in_batch, cond, namespace, stop_gradient
 from jaxgmm.runtime.dispatch import jitted
 
 # Of a column's variance. Low, because columns that are nearly dependent leave real directions this thin.
@@ -112,7 +112,12 @@ def admissible(model: GMM, floors: Floors) -> GMM:
 @jitted()
 def at_column_floor(model: GMM, floors: Floors) -> Array:
     """(K, D) whether each marginal variance lies at the floor of its column."""
-    return floors.columns >= AT_THE_FLOOR * column_variances(model)
+    nowhere = model.xp.zeros(model.means.shape, bool)
+
+    def compared() -> Array:
+        return floors.columns >= AT_THE_FLOOR * column_variances(model)
+
+    return cond(any_in_batch((floors.columns > 0).any()), compared, lambda: nowhere)
 
 
 @jitted()

@@ -178,8 +178,12 @@ class GMM:
                 raise AttributeError(f"'GMM' object has no attribute {name!r}", name=name, obj=self)
             return _softmax(self.log_weights)
 
-    def summary(self) -> summaries.Report:
+    def summary(self, columns: Any = None) -> summaries.Report:
         """The family, and each component's weight, means and standard deviations.
+
+        Args:
+            columns: the names or positions of those to show. By default all, up to 24; of more, the eight
+                that separate the components most.
 
         Returns:
             A string, which shows as tables in a notebook.
@@ -188,11 +192,15 @@ class GMM:
             >>> print(jaxgmm.GMM([1.0], [[0.0]], [[1.0]]).summary().splitlines()[0])
             Gaussian mixture of 1 component in 1 column
         """
-        return self._report(None)
+        from jaxgmm.core.columns import shown_columns  # which needs this module
 
-    def _report(self, most: int | None) -> summaries.Report:
+        return self._report(None, shown_columns(self, columns))
+
+    def _report(self, most: int | None, shown: Any = None) -> summaries.Report:
         if summaries.is_describable(self):
-            return summaries.Report.of(summaries.heading(self), *summaries.components(self, most=most))
+            return summaries.Report.of(
+                summaries.heading(self), *summaries.components(self, None, most, shown)
+            )
         leaves = _flatten_with_keys(self)[0][: None if self.family.has_loadings else -1]
         shapes = (f"{key.name}={getattr(value, 'shape', value)!r}" for key, value in leaves)
         return summaries.Report.of(f"GMM({', '.join(shapes)}, covariance={self.covariance!r})")

@@ -1,5 +1,6 @@
 """Shrinking a covariance matrix that has too few rows towards its diagonal."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -92,15 +93,15 @@ def _targets(model: GMM, variances: Array, rows: Array) -> Array:
     return (rows[..., None] * variances + TYPICAL_ROWS * typical) / (rows[..., None] + TYPICAL_ROWS)
 
 
-def _intensities(covariances: Array, rows: Array) -> Array:
+def _intensities(values: Array, rows: Array) -> Array:
     """(K,) the shrinkage with the best leave-one-out likelihood (Hoffbeck and Landgrebe, 1996).
 
     As in generalised cross-validation, every row is taken to have the mean leverage. The likelihood then
-    needs only the eigenvalues of the ``covariances``, in units where the target is the identity.
+    needs only the eigenvalues of the covariances, in units where the target is the identity.
     """
-    xp = namespace(covariances)
-    values = xp.maximum(eigenvalues(covariances), 0)
-    candidates = xp.asarray(INTENSITIES, covariances.dtype)
+    xp = namespace(values)
+    values = xp.maximum(values, 0)
+    candidates = xp.asarray(INTENSITIES, values.dtype)
     each = candidates.reshape((1,) * rows.ndim + (-1,))
     # With rows enough to span the matrix, a direction without spread would ask for no shrinkage at all.
     values = xp.where((rows > values.shape[-1] + 1)[..., None] & (values < SINGULAR), 1, values)
@@ -115,6 +116,25 @@ def _intensities(covariances: Array, rows: Array) -> Array:
     # one is left alone, since raising it would hand a small component's rows to a larger one.
     raised = best * (1 + (4 * best) ** 2)
     return raised / (raised + 1 - best)
+
+
+def shrinkage(
+    diagonal: GMM, rows: Array, free_rows: Array, floor: Array, eigenvalues_of: Callable[[Array], Array]
+) -> tuple[Array, Array]:
+    """How far to shrink each covariance, (K,), and the (K, D) variances to shrink it towards.
+
+    Args:
+        diagonal: the components' weights and sample variances.
+        rows: (K,) how many each matrix is estimated from.
+        free_rows: the same, less any for the other means that a shared matrix is measured about.
+        floor: (K, D) that of the columns.
+        eigenvalues_of: from (K, D) scales, those of the scaled covariances; 1 for a column whose scale is 0.
+    """
+    xp, targets = diagonal.xp, _targets(diagonal, diagonal.variances, rows)
+    # A column in which a component's rows hardly differ is left to the floor, and says nothing of rho.
+    varies = diagonal.variances > xp.maximum(floor, NO_VARIANCE * targets)
+    scales = xp.where(varies, xp.where(varies, targets, 1) ** -0.5, 0)
+    return _intensities(eigenvalues_of(scales), free_rows), targets
 
 
 @jitted()
@@ -151,15 +171,16 @@ def shrink(stats: Stats) -> Stats:
     def shrunk() -> Stats:
         rows, covariances = _rows_per_matrix(model, weights, total_rows), _sample_covariances(stats)
         variances = xp.broadcast_to(xp.maximum(diagonals(covariances), 0), model.means.shape)
-        targets = _targets(model.replace(weights=weights), variances, rows)
-        # A column in which a component's rows hardly differ is left to the floor, and says nothing of rho.
+        diagonal = model.replace(weights=weights, variances=variances)
         floor = 0 * variances if stats.column_floor is None else stats.column_floor
-        varies = variances > xp.maximum(floor, NO_VARIANCE * targets)
-        scales = xp.where(varies, xp.where(varies, targets, 1) ** -0.5, 0)
-        relative = covariances * outer(scales, scales) + diagonal_matrices((~varies).astype(model.dtype))
-        # Each further mean that a shared matrix is measured about takes a row's degrees of freedom.
         free_rows = rows if model.family.own_axes else rows - (model.num_components - 1)
-        intensities = xp.where(flags, _intensities(relative, free_rows), 0)
+
+        def eigenvalues_of(scales: Array) -> Array:
+            left_out = diagonal_matrices((scales == 0).astype(model.dtype))
+            return eigenvalues(covariances * outer(scales, scales) + left_out)
+
+        intensities, targets = shrinkage(diagonal, rows, free_rows, floor, eigenvalues_of)
+        intensities = xp.where(flags, intensities, 0)
         return _narrowed(stats, intensities).with_noise(intensities[..., None] * targets)
 
     def with_more_noise() -> Stats:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxgmm.runtime.arrays import any_in_batch, cond, matmul, namespace
+from jaxgmm.runtime.arrays import matmul, namespace
 
 WINDOW = 8  # spacings between sorted values
 # Arithmetic on rounded numbers leaves differences as small as this fraction of the column's wide spacings.
 SAME_VALUE, SAME_FLOAT32 = 1e-10, 2.0**-7
 COMMON_FRACTION = 0.8  # of the rows: if the common values hold this many, the others are strays
 PILE_UP_ROWS = 5  # beside a value that has fewer, a wide spacing may be chance
+CHANCE_REPEATS = 128  # in float32, continuous values may repeat once in so many rows
 TRACED_ROWS = 4096
 # A column is dead if its standard deviation is this fraction of those of at least so many like columns.
 DEAD_RATIO, LIKE_COLUMNS = 1e-6, 16
@@ -87,28 +88,54 @@ def traced_spacing(x: Array, weights: Array) -> Spacing:
     counts = xp.broadcast_to((weights[::stride] != 0).astype(np.int32)[None], x[::stride].T.shape)
     values = xp.concatenate([x[::stride].T, extremes], axis=1)
     counts = xp.concatenate([counts, xp.zeros(extremes.shape, np.int32)], axis=1)
-    return spacing_of_counts(values, counts, has_two_points(x))
+    order = xp.argsort(values, axis=1, stable=True)
+    values, counts = (xp.take_along_axis(array, order, 1) for array in (values, counts))
+    return spacing_of_sorted(values, counts, has_two_points(x))
 
 
 def has_two_points(x: Any) -> Any:
     """Whether there are at most two different rows. They show a distance, and no step."""
+    if (
+        isinstance(x, np.ndarray) and len(x) > 3 and not has_two_points(x[:3])
+    ):  # which spares reading the rest
+        return np.False_
     other = x[(x != x[:1]).any(1).argmax()][None]
     return ((x == x[:1]).all(1) | (x == other).all(1)).all()
 
 
-def spacing_of(x: np.ndarray) -> Spacing:
-    """Of the columns of these rows."""
-    return _of_sorted(np.sort(x.T.copy(), axis=1), np.ones(x.T.shape, np.int32), has_two_points(x))
+def spacing_of(x: np.ndarray, two_points: Any = np.False_) -> Spacing:
+    """Of the columns of these rows. One in which values repeat only by chance has no step to look for."""
+    values = x.T.copy()
+    values.sort(axis=1)
+    counts, ranges = np.ones(values.shape, np.int32), values[:, -1:] - values[:, :1]
+    repeats = np.count_nonzero(values[:, 1:] - values[:, :-1] <= SAME_VALUE * ranges, axis=1)
+    is_rounded = repeats > min(len(x) // CHANCE_REPEATS, WINDOW // 2)
+    if is_rounded.all():
+        return spacing_of_sorted(values, counts, two_points)
+    windows = (values[:, WINDOW:] - values[:, :-WINDOW]).min(1, initial=np.inf)
+    plain = Spacing(np.zeros(len(values)), windows, values, counts)
+    if not is_rounded.any():
+        return plain
+    rounded = spacing_of_sorted(values[is_rounded], counts[is_rounded], two_points)
+    return interleaved(is_rounded, rounded, Spacing(*(field[~is_rounded] for field in plain)))
 
 
-def spacing_of_counts(values: Any, counts: Any, two_points: Any) -> Spacing:
+def interleaved(is_first: np.ndarray, first: Spacing, second: Spacing) -> Spacing:
+    """Of all the columns, from those at the (D,) flags and from the others."""
+    dims, length = len(is_first), max(first.values.shape[1], second.values.shape[1])
+    whole = Spacing(
+        np.empty(dims), np.empty(dims), np.empty((dims, length)), np.zeros((dims, length), np.int64)
+    )
+    for own, part in (is_first, first), (~is_first, second):
+        used = part.values.shape[1]
+        whole.resolutions[own], whole.windows[own] = part.resolutions, part.windows
+        whole.values[own, :used], whole.values[own, used:] = part.values, part.values[:, -1:]
+        whole.counts[own, :used] = part.counts
+    return whole
+
+
+def spacing_of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     """Of columns that hold these (D, M) values, each so many times."""
-    xp = namespace(values)
-    order = xp.argsort(values, axis=1, stable=True)  # which merges runs that are sorted already
-    return _of_sorted(xp.take_along_axis(values, order, 1), xp.take_along_axis(counts, order, 1), two_points)
-
-
-def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     xp = namespace(values)
     values = xp.concatenate([values, *[values[:, -1:]] * WINDOW], axis=1)
     counts = xp.concatenate([counts, xp.zeros((len(counts), WINDOW), counts.dtype)], axis=1)
@@ -118,11 +145,7 @@ def _of_sorted(values: Any, counts: Any, two_points: Any) -> Spacing:
     windows = different[:, WINDOW:] - xp.minimum(different[:, :-WINDOW], values[:, -1:])
 
     rounded = (counts.max(1) > 1) & ~two_points
-    nothing = xp.zeros_like(values[:, 0])
-    resolutions = cond(
-        any_in_batch(rounded.any()), lambda: _steps(values, different, counts), lambda: nothing
-    )
-    return Spacing(xp.where(rounded, resolutions, 0), windows.min(1), values, counts)
+    return Spacing(xp.where(rounded, _steps(values, different, counts), 0), windows.min(1), values, counts)
 
 
 def _steps(values: Any, different: Any, counts: Any) -> Any:

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxgmm.core.spacing import Spacing, continuous_values, has_two_points, spacing_of, spacing_of_counts
+from jaxgmm.core.spacing import (
+    Spacing,
+    continuous_values,
+    has_two_points,
+    interleaved,
+    spacing_of,
+    spacing_of_sorted,
+)
 from jaxgmm.data.imputation import hot_deck
 from jaxgmm.data.samples import Interest, Sample, Sampler, draw_positions
 from jaxgmm.data.sources import Source, pieces
@@ -142,16 +149,14 @@ class Dataset:
         return self.cached(("independent rows", min(size, self.summary.counted)), counted)
 
     def _spacing(self, sample: np.ndarray, size: int) -> Spacing:
-        """Discrete columns' values were counted in all the rows. For the others, the sample adds more."""
-        levels = self.summary.levels
-        if self.summary.counted <= size or levels is None:
-            return spacing_of(sample)
-        two_points = not levels.counts[:, 2:].any() and has_two_points(sample)
-        values, counts = levels.values, levels.counts.astype(np.int64)
-        is_discrete = levels.complete[:, None]
-        if not is_discrete.all():
-            sampled = np.where(is_discrete, values[:, :1], np.sort(sample.T.copy(), axis=1))
-            sampled_counts = np.repeat(~is_discrete, len(sample), axis=1)
-            values = np.concatenate([values, sampled], axis=1)
-            counts = np.concatenate([counts * is_discrete, sampled_counts], axis=1)
-        return spacing_of_counts(values, counts, np.bool_(two_points))
+        """Discrete columns' values were counted in all the rows. The others' come from the sample."""
+        levels, two_points = self.summary.levels, has_two_points(sample)
+        if self.summary.counted <= size or levels is None or not levels.discrete.any():
+            return spacing_of(sample, two_points)
+        values, counts, _ = levels.of_columns(levels.discrete)
+        two_points &= levels.discrete.all() and not counts[:, 2:].any()
+        padded = np.maximum.accumulate(np.where(counts > 0, values, -np.inf), axis=1)
+        of_discrete = spacing_of_sorted(padded, counts.astype(np.int64), two_points)
+        if levels.discrete.all():
+            return of_discrete
+        return interleaved(levels.discrete, of_discrete, spacing_of(sample[:, ~levels.discrete], two_points))

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxgmm.core.columns import Names
 from jaxgmm.core.spacing import column_moments, observed_moments
-from jaxgmm.data.levels import FIRST_ROWS, MOST_LEVELS, LevelCounter
+from jaxgmm.data.levels import FIRST_ROWS, MOST_LEVELS, LevelCounter, Levels
 from jaxgmm.data.sources import ArraySource, Part, Source
 from jaxgmm.data.validation import as_weights
 from jaxgmm.runtime.compilation import compiled
@@ -83,9 +83,7 @@ class DeviceSource(Source):
         counted[first] = False
         if len(columns := counter.discrete_columns()):
             values, counts = map(np.asarray, _distinct(self.x, columns.astype(np.int32), counted))
-            for column, own_values, own_counts in zip(columns, values, counts, strict=True):
-                is_real = np.isfinite(own_values)
-                counter.merge(column, own_values[is_real], own_counts[is_real])
+            counter.merge(Levels(values[:, :-1], counts[:, :-1], discrete=np.isinf(values[:, -1])))
         return counter
 
 

@@ -7,61 +7,80 @@ import numpy as np
 from jaxgmm.runtime.devices import Devices
 
 MOST_LEVELS = 256  # a column with more is counted no further, so continuous columns cost almost nothing
-FIRST_ROWS, LATER_NUMBERS = 4096, 2**20  # held between counts: each count has a cost for every column
+FIRST_ROWS, LATER_NUMBERS = 2 * MOST_LEVELS, 2**20  # held between counts
 
 
 class Levels(NamedTuple):
-    """Each column's distinct values, in order and padded with the last, and how many rows have each.
+    """Each discrete column's distinct values.
 
     Attributes:
-        values: (D, MOST_LEVELS + 1).
-        counts: the same shape; 0 for padding.
+        values: (D, MOST_LEVELS) in order, and padded with infinities.
+        counts: the same shape: how many rows have each.
+        discrete: (D,) whether the column has so few. Otherwise its values and counts mean nothing.
     """
 
     values: np.ndarray
     counts: np.ndarray
+    discrete: np.ndarray
 
-    @property
-    def complete(self) -> np.ndarray:
-        """(D,) whether these are all of the column's values, and not only some."""
-        return self.counts[:, -1] == 0
+    def of_columns(self, kept: np.ndarray) -> "Levels":
+        return Levels(*(field[kept] for field in self))
 
 
-def _first_runs(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest distinct values among sorted cells, and how many cells have each."""
-    observed = ordered[: np.searchsorted(ordered, np.inf)]  # NaN sorts last
-    ends = np.append(np.flatnonzero(observed[1:] != observed[:-1]) + 1, len(observed))[: MOST_LEVELS + 1]
-    return (observed[ends - 1], np.diff(ends, prepend=0)) if len(observed) else (observed, ends[:0])
+def _tally(ordered: np.ndarray, counts: np.ndarray | None = None) -> Levels:
+    """From (D, M) sorted cells, which occur once each or so many times. NaN and infinity are no level."""
+    dims, length = ordered.shape
+    begins = np.ones(ordered.shape, bool)
+    begins[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    is_real = begins & (ordered < np.inf)
+    discrete = np.count_nonzero(is_real, axis=1) <= MOST_LEVELS
+    begins[~discrete, 1:] = is_real[~discrete] = False
+
+    starts = np.flatnonzero(begins)
+    totals = (
+        np.diff(starts, append=begins.size) if counts is None else np.add.reduceat(counts.ravel(), starts)
+    )
+    columns = starts // length
+    places = np.arange(len(starts)) - np.searchsorted(starts, np.arange(dims) * length)[columns]
+    kept = is_real.ravel()[starts]
+    levels = Levels(np.full((dims, MOST_LEVELS), np.inf), np.zeros((dims, MOST_LEVELS)), discrete)
+    levels.values[columns[kept], places[kept]] = ordered.ravel()[starts[kept]]
+    levels.counts[columns[kept], places[kept]] = totals[kept]
+    return levels
+
+
+def _together(*parts: Levels) -> Levels:
+    """Of the same columns in different rows."""
+    values, counts = (np.concatenate([part[field] for part in parts], axis=1) for field in (0, 1))
+    order = np.argsort(values, axis=1, stable=True)
+    levels = _tally(np.take_along_axis(values, order, 1), np.take_along_axis(counts, order, 1))
+    return levels._replace(discrete=np.all([levels.discrete, *(part.discrete for part in parts)], axis=0))
 
 
 class LevelCounter:
-    """Takes rows a few at a time. NaN cells are no level."""
+    """Takes rows a few at a time."""
 
     def __init__(self, dims: int) -> None:
-        self._tallies: list[tuple[np.ndarray, np.ndarray]] = [(np.empty(0), np.empty(0))] * dims
-        self._counting = np.arange(dims)
+        self._dims, self._counting = dims, np.arange(dims)
+        self._levels: Levels | None = None  # of the columns that are still being counted
         self._held: list[np.ndarray] = []
         self._held_rows, self._room = 0, FIRST_ROWS
 
     def add(self, x: np.ndarray, dtype: np.dtype) -> None:
         """``dtype`` holds these values exactly. The narrower it is, the faster they sort."""
-        if not len(self._counting):
-            return
-        cells = x.T if len(self._counting) == x.shape[1] else x.T[self._counting]
-        self._held.append(cells.astype(dtype, order="C"))
-        self._held_rows += len(x)
-        if self._held_rows > self._room:
-            self._count()
+        while len(x) and len(self._counting):
+            rows, x = np.split(x, [self._room - self._held_rows])
+            cells = rows.T if len(self._counting) == self._dims else rows.T[self._counting]
+            self._held.append(cells.astype(dtype, order="C"))
+            self._held_rows += len(rows)
+            if self._held_rows == self._room:
+                self._count()
 
     def _count(self) -> None:
-        if not self._held:
-            return
-        columns = np.concatenate(self._held, axis=1)
-        columns.sort(axis=1)
-        for column, cells in zip(self._counting.tolist(), columns, strict=True):
-            self.merge(column, *_first_runs(cells))
-        still = [len(self._tallies[column][0]) <= MOST_LEVELS for column in self._counting]
-        self._counting = self._counting[still]
+        if self._held:
+            columns = np.concatenate(self._held, axis=1)
+            columns.sort(axis=1)
+            self.merge(_tally(columns))
         self._held, self._held_rows = [], 0
         self._room = max(FIRST_ROWS, LATER_NUMBERS // max(1, len(self._counting)))
 
@@ -70,30 +89,16 @@ class LevelCounter:
         self._count()
         return self._counting
 
-    def merge(self, column: int, values: np.ndarray, counts: np.ndarray) -> None:
-        """Takes a column's distinct values in further rows, in order, and how many rows have each."""
-        known_values, known_counts = self._tallies[column]
-        kept = slice(MOST_LEVELS + 1)
-        if len(known_values):
-            values, places = np.unique(np.concatenate([known_values, values[kept]]), return_inverse=True)
-            counts = np.bincount(places, np.concatenate([known_counts, counts[kept]]))
-        self._tallies[column] = values[kept], counts[kept]
-
-    def _own_levels(self) -> Levels:
-        values, counts = np.zeros((2, len(self._tallies), MOST_LEVELS + 1))
-        for column, (own_values, own_counts) in enumerate(self._tallies):
-            if size := len(own_values):
-                values[column, :size], values[column, size:] = own_values, own_values[-1]
-                counts[column, :size] = own_counts
-        return Levels(values, counts)
+    def merge(self, further: Levels) -> None:
+        """Takes the levels of the ``discrete_columns`` in further rows."""
+        levels = further if self._levels is None else _together(self._levels, further)
+        self._counting, self._levels = self._counting[levels.discrete], levels.of_columns(levels.discrete)
 
     def levels(self, devices: Devices) -> Levels:
         """Of every process's rows together."""
         self._count()
-        if not devices.is_shared:
-            return self._own_levels()
-        together = LevelCounter(len(self._tallies))
-        for values, counts in devices.gather(np.array(self._own_levels())):
-            for column, seen in enumerate(counts > 0):
-                together.merge(column, values[column, seen], counts[column, seen])
-        return together._own_levels()
+        shape = self._dims, MOST_LEVELS
+        own = Levels(np.full(shape, np.inf), np.zeros(shape), np.isin(np.arange(self._dims), self._counting))
+        if self._levels is not None:
+            own.values[self._counting], own.counts[self._counting] = self._levels[:2]
+        return _together(*map(Levels, *map(devices.gather, own))) if devices.is_shared else own

@@ -1,14 +1,13 @@
 """A weighted sample of the rows, to make starts from and to measure the columns' spacing on."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from jaxgmm.core.densities import direct_log_prob, log_prob
-from jaxgmm.core.geometry import column_variances, log_normalisers, weighted_mean
+from jaxgmm.core.geometry import log_normalisers, weighted_mean
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.data.padding import pad
 from jaxgmm.data.sources import PIECE_NUMBERS
@@ -22,7 +21,15 @@ from jaxgmm.runtime.random import host_generator
 Sample = tuple[np.ndarray, np.ndarray]  # rows in float64, and weights that make them stand for all
 Interest = Callable[[Any], np.ndarray]  # of rows: how much likelier each is to be drawn
 
+SAMPLE_ROWS, SAMPLE_NUMBERS = 4096, 2**19
 LIGHT = 0.1  # of an even weight
+
+
+def fewest_sample_rows(columns: int) -> int:
+    """Wide rows get a smaller sample, or searching it for clusters would cost far more than the fit."""
+    return int(
+        np.clip(1 << (SAMPLE_NUMBERS // max(columns, 1)).bit_length() >> 1, SAMPLE_ROWS // 8, SAMPLE_ROWS)
+    )
 
 
 class Sampler:
@@ -77,26 +84,30 @@ def _highest(tables: list[np.ndarray], count: int) -> np.ndarray:
     return table[np.argpartition(table[:, 0], len(table) - count)[-count:]]
 
 
-def interest_beyond(pilot: GMM, sample: Sample, on_device: bool) -> Interest:
+def interest_beyond(pilot: GMM, sample: Sample, on_device: bool, missing: bool) -> Interest:
     """Favours rows that lie far from all of the pilot's heavy components, so that rare clusters are seen.
 
     A row's interest is 1 plus a term whose mean over ``sample`` is about 1. The function takes NumPy or JAX
     arrays, and with ``on_device`` computes on JAX's default device.
     """
-    dtype, pilot = pilot.dtype, to_host(pilot).astype(np.float64)
-    origin, scales = weighted_mean(pilot, pilot.means), weighted_mean(pilot, column_variances(pilot)) ** -0.5
-    centres = ((pilot.means - origin) * scales)[pilot.weights > LIGHT / pilot.num_components].astype(
-        np.float32
-    )
+    dtype, pilot = pilot.dtype, to_host(pilot)
+    origin, scales = weighted_mean(pilot, pilot.means), weighted_mean(pilot, pilot.variances) ** -0.5
+    is_heavy = pilot.weights > LIGHT / pilot.num_components
+    centres = ((pilot.means - origin) * scales)[is_heavy].astype(np.float32)
     heavy = assemble(np.ones(len(centres), np.float32), centres, np.ones_like(centres))
 
     @np.errstate(all="ignore")
     def on_host(x: Any) -> Any:
-        return ON_CPU.map(partial(_surprise, heavy, origin, scales), x, x.shape[1]).astype(np.float64) ** 2
+        def of_block(rows: Array) -> Array:
+            return _surprise(heavy, origin, scales, rows.astype(dtype, copy=False), missing)
+
+        return ON_CPU.shared_by(8).map(of_block, x, x.shape[1]).astype(np.float64) ** 2
 
     def compiled_surprise(x: Any) -> np.ndarray:
         x = x if isinstance(x, Array) else np.asarray(x, dtype)
-        surprises = _compiled_surprise(heavy, origin.astype(x.dtype), scales.astype(x.dtype), x)
+        surprises = _compiled_surprise(
+            heavy, origin.astype(x.dtype), scales.astype(x.dtype), x, missing=missing
+        )
         return np.asarray(surprises, np.float64) ** 2
 
     surprise = compiled_surprise if on_device else on_host
@@ -104,15 +115,15 @@ def interest_beyond(pilot: GMM, sample: Sample, on_device: bool) -> Interest:
     return lambda x: 1 + surprise(x) / usual
 
 
-def _surprise(heavy: GMM, origin: Array, scales: Array, x: Array) -> Array:
+def _surprise(heavy: GMM, origin: Array, scales: Array, x: Array, missing: bool) -> Array:
     """(N,) how far each scaled row's log-density lies below that at a centre."""
-    xp, z = namespace(x), ((x - origin) * scales).astype(np.float32)
-    z = xp.where(xp.isnan(z), 0, z)  # a missing value
+    xp, z = namespace(x), ((x - origin) * scales).astype(np.float32, copy=False)
+    z = xp.where(xp.isnan(z), 0, z) if missing else z
     log_densities = log_prob(heavy, z) if xp is np else direct_log_prob(heavy, z)
     return xp.clip(xp.nan_to_num(log_normalisers(heavy)[0] - log_densities, nan=np.inf), 0, 1e30)
 
 
-_compiled_surprise = compiled()(_surprise)
+_compiled_surprise = compiled("missing")(_surprise)
 
 
 class StratifiedSample:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.core.spacing import column_moments, dead_columns, observed_moments
-from jaxgmm.data.levels import FIRST_ROWS, LevelCounter, Levels
-from jaxgmm.data.samples import Sampler
+from jaxgmm.data.levels import LevelCounter, Levels
+from jaxgmm.data.samples import Sampler, fewest_sample_rows
 from jaxgmm.data.sources import Part, Source, pieces
 from jaxgmm.runtime.devices import Devices
 
@@ -49,7 +49,7 @@ class Summary:
 
     def of_columns(self, kept: np.ndarray) -> "Summary":
         names = "means", "variances", "observed", "constant"
-        levels = self.levels and Levels(self.levels.values[kept], self.levels.counts[kept])
+        levels = self.levels and self.levels.of_columns(kept)
         return replace(self, levels=levels, **{name: getattr(self, name)[kept] for name in names})
 
 
@@ -123,7 +123,7 @@ def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing
     epsilon = float(np.clip(everyone[:, 1].max(), np.finfo(np.float64).eps, np.finfo(np.float32).eps))
     constant = variances <= np.maximum(LEAST_VARIANCE, (CONSTANT_ULPS * epsilon * means) ** 2)
     levels = None
-    if total[1] > FIRST_ROWS or constant.any():
+    if total[1] > fewest_sample_rows(len(means)) or constant.any():
         levels = (counter or LevelCounter(len(means))).levels(devices)
         constant = _has_one_value(levels, epsilon)
     constant |= dead_columns(means, np.where(constant, 0, variances))
@@ -138,8 +138,9 @@ def summarise(source: Source, devices: Devices, sampler: Sampler | None, missing
 
 def _has_one_value(levels: Levels, epsilon: float) -> np.ndarray:
     """(D,) exactly; or, if another column varies more, to within rounding, as a total of shares has."""
-    lowest, highest = levels.values[:, 0], levels.values[:, -1]
-    nearly = levels.complete & (highest - lowest <= CONSTANT_ULPS * epsilon * np.abs(highest))
+    lowest = np.where(levels.discrete, levels.values[:, 0], 0)
+    highest = np.where(levels.counts > 0, levels.values, lowest[:, None]).max(1)
+    nearly = levels.discrete & (highest - lowest <= CONSTANT_ULPS * epsilon * np.abs(highest))
     return highest == lowest if nearly.all() else nearly
 
 

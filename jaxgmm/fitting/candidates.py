@@ -1,7 +1,7 @@
 """Fitting and scoring the candidates of a selection."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,14 @@ from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_device, to_host
 from jaxgmm.runtime.random import host_generator
 
-Key = tuple[Any, int]  # the family as the caller named it, and the number of components
+
+class Key(NamedTuple):
+    """A candidate. The family is as the caller named it, and only a low-rank one has a rank."""
+
+    family: Any
+    k: int
+    rank: int | None = None
+
 
 HELD_OUT_SHARE = 0.2
 # Among several families, most candidates are far behind. So all stop early: at this gain a step for each row
@@ -47,7 +54,7 @@ class Search:
     def offer(self, key: Key, options: dict[str, Any]) -> None:
         try:
             self.options[key] = replace(
-                checked_options(key[1], covariance=key[0], **options), is_candidate=True
+                checked_options(key.k, covariance=key.family, rank=key.rank, **options), is_candidate=True
             )
         except ValueError as error:
             self.errors[key] = error
@@ -77,7 +84,7 @@ class Search:
             options = self.options[key]
             one_column = source.table.rows.shape[1] == 1 or (varying == 1 and options.floor is None)
             has_plain_update = options.trainer.accelerate and not options.trainer.regularised
-            if one_column and has_plain_update and not options.given:
+            if one_column and has_plain_update and not options.given and options.rank == 0:
                 # In one column only the volumes differ, so one fit serves several families.
                 twins[key] = firsts.setdefault((family_named(options.covariance).volume, options.k), key)
                 if twins[key] != key:
@@ -126,7 +133,7 @@ def compare(
     best_of = max if criterion == "held-out" else min
 
     def is_contender(key: Key) -> bool:
-        best_of_its_size = best_of(score for (_, k), score in scores.items() if k == key[1])
+        best_of_its_size = best_of(score for own, score in scores.items() if own.k == key.k)
         may_win = criterion != "held-out" and scores[key] <= min(scores.values()) + reach
         return may_win or (by_size and scores[key] == best_of_its_size)
 
@@ -160,7 +167,7 @@ def _levelled(scores: dict[Key, float], fits: dict[Key, FitResult]) -> dict[Key,
 
     def level(key: Key, score: float) -> float:
         model = fits[key].model
-        first = firsts.setdefault((key[1], int(model.num_parameters)), score)
+        first = firsts.setdefault((key.k, int(model.num_parameters)), score)
         return first if abs(score - first) <= TIE * abs(first) else score
 
     return {key: level(key, score) for key, score in scores.items()}

@@ -90,6 +90,7 @@ class Progress(NamedTuple):
     keep: Array  # whether this pass's model replaces the one kept so far
     gain: Array
     change: Array  # in this step alone; infinite where that says nothing
+    has_arrived: Any = False  # whether this step alone shows a fixed point
 
 
 class ConvergenceState(NamedTuple):
@@ -166,8 +167,13 @@ def progress_in_objective(state: ConvergenceState, info: StepInfo, is_population
     )
 
 
-def progress_in_parameters(state: ConvergenceState, info: StepInfo, settings: Settings) -> Progress:
-    """For a trainer that states none: every model is kept, and moving counts as gaining."""
+def progress_in_parameters(
+    state: ConvergenceState, info: StepInfo, settings: Settings, is_smooth: bool
+) -> Progress:
+    """For a trainer that states none: every model is kept, and moving counts as gaining.
+
+    A smooth, deterministic update that has hardly moved its model will not move it again.
+    """
     model, log_likelihood, _ = info.iterate
     xp = model.xp
 
@@ -176,7 +182,9 @@ def progress_in_parameters(state: ConvergenceState, info: StepInfo, settings: Se
         return xp.where(state.steps < 0, np.inf, _movement(state.kept.model, model) + climb)
 
     moved = cond(any_in_batch(settings.tolerance > 0), measured, lambda: xp.zeros_like(log_likelihood))
-    return Progress(info.accepted, xp.where(info.accepted, moved, 0), xp.where(info.accepted, moved, np.inf))
+    change = xp.where(info.accepted, moved, np.inf)
+    has_arrived = is_smooth & (change < AT_OPTIMUM * settings.tolerance)
+    return Progress(info.accepted, xp.where(info.accepted, moved, 0), change, has_arrived)
 
 
 def updated(
@@ -202,7 +210,7 @@ def updated(
 
     # A single step decides for a fit that has plainly arrived, or that is about to be cut short.
     out_of_steps = steps >= settings.max_steps
-    at_optimum = (predicted_gain >= 0) & (predicted_gain < AT_OPTIMUM * tolerance)
+    at_optimum = progress.has_arrived | (predicted_gain >= 0) & (predicted_gain < AT_OPTIMUM * tolerance)
     settled = (idle_steps >= settings.patience) | (
         (at_optimum | out_of_steps) & (progress.change < tolerance)
     )

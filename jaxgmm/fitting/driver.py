@@ -19,6 +19,7 @@ from jaxgmm.fitting.execution.compiled import Resident, Streamed
 from jaxgmm.fitting.execution.eager import Eager
 from jaxgmm.fitting.execution.runner import Run, Runner
 from jaxgmm.fitting.execution.stacked import Stacked
+from jaxgmm.fitting.few_rows import Solved, solved_if_singular
 from jaxgmm.fitting.initialisation import initialise
 from jaxgmm.fitting.precision import FLOAT64, needs_float64
 from jaxgmm.fitting.preparation import routed
@@ -39,7 +40,12 @@ def drive(problems: list[Problem], callback: Callback | None = None) -> list[Fit
     """Fit problems side by side: compiled ones of one shape and dtype, or eager ones that share a stack."""
     with jax.set_mesh(None):  # a caller's ambient mesh would clash with the fit's own placement
         # The members of a batch must share their dtype, so only a lone problem may change it now.
-        batch = [initialise_precisely(*problems)] if len(problems) == 1 else list(map(initialise, problems))
+        is_alone = len(problems) == 1
+        batch = (
+            [initialise_precisely(solved_if_singular(*problems))]
+            if is_alone
+            else list(map(initialise, problems))
+        )
         runs = _loop(batch, callback)
         return [_concluded(fit, own, callback) for fit, own in zip(batch, runs, strict=True)]
 
@@ -178,6 +184,8 @@ def _report_failure(problem: Problem, run: Run, floors: Floors) -> None:
 @np.errstate(all="ignore")
 def _finished(fit: Initialised, run: Run) -> finishing.Estimate:
     problem, trainer = fit.problem, fit.problem.trainer_as_run
+    if isinstance(trainer, Solved):
+        return finishing.without_last_update(trainer, run.status, fit.settings)
     rows = problem.data.summary.rows
     if trainer.undetermined(run.status.kept.model, rows) is not None:
         rows = problem.data.independent_rows(problem.sample_size)
@@ -189,9 +197,12 @@ def _finished(fit: Initialised, run: Run) -> finishing.Estimate:
                 key, state, stats = jax.device_put((key, state, stats))
             return to_host(last_update(trainer, as_key(key), state, stats))
 
-    return finishing.finished(
+    estimate = finishing.finished(
         trainer, run.status, fit.settings, problem.dtype.type(rows), problem.statistics, update
     )
+    if problem.truncates:  # the loop's likelihood was a lower bound
+        return estimate._replace(log_likelihood=problem.statistics(estimate.model).log_likelihood)
+    return estimate
 
 
 def _result(problem: Problem, run: Run, estimate: finishing.Estimate) -> FitResult:

@@ -81,8 +81,7 @@ def finished(
 def _floored_columns(model: GMM, floors: Floors) -> Array:
     """(K, D) where the floor might be lifted. Along shared axes it can add as much again to a column."""
     doubled = floors._replace(columns=2 * floors.columns)
-    rounded = floors.columns > 0
-    return cond(any_in_batch(rounded.any()), lambda: at_column_floor(model, doubled), lambda: rounded)
+    return at_column_floor(model, doubled)
 
 
 def _with_sound_variances(floored: Array, stats: Stats, settings: Settings, e_step: EStep) -> Array:

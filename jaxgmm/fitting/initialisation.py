@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxgmm.core import init
 from jaxgmm.core.init import kmeans
+from jaxgmm.core.init.clusters import Clusters, Rows
 from jaxgmm.core.model import GMM
 from jaxgmm.core.population import evaluate_population
 from jaxgmm.data import imputation
 from jaxgmm.data.padding import pad
-from jaxgmm.data.samples import Sample, interest_beyond
+from jaxgmm.data.samples import SAMPLE_ROWS, Sample, interest_beyond
 from jaxgmm.data.sources import pieces
 from jaxgmm.fitting.convergence import Settings
 from jaxgmm.fitting.options import SAMPLE_ROWS_PER_COMPONENT
@@ -84,7 +85,8 @@ def _arrays(problem: Problem, sample: Sample, length: int) -> tuple[Any, Any, An
 
 def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int, covariance: str) -> GMM:
     options = problem.options
-    key, budget = fold_in(options.key, index), init.budget_for(options.k, index)
+    is_thinned = not problem.is_small and problem.sample_size < SAMPLE_ROWS
+    key, budget = fold_in(options.key, index), init.budget_for(options.k, index, is_thinned)
     static: dict[str, Any] = {"k": options.k, "method": options.method, "covariance": covariance}
     static["rank"] = problem.rank if covariance == options.covariance else 0
     if problem.route.start:
@@ -92,11 +94,37 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
         with problem.data.devices.computing(problem.dtype), jax.enable_x64(problem.dtype == FLOAT64):
             return _compiled_initial_model(key, *arrays, budget, **static)
 
-    def cached(name: Any, compute: Callable[[], Any]) -> Any:
-        return _cached(problem, (name, sample_name, index), compute)
-
-    arrays = _arrays(problem, sample, len(sample[0]))
+    arrays, cached = _arrays(problem, sample, len(sample[0])), _cache_for(problem, sample_name, index)
     return init.initial_model(key, *arrays, budget, **static, cached=cached, seeding=_seeding(problem))
+
+
+def _cache_for(problem: Problem, sample_name: str, index: int) -> init.Cache:
+    return lambda name, compute: _cached(problem, (name, sample_name, index), compute)
+
+
+def first_clusters(problem: Problem) -> Clusters:
+    """Those of the first initial model, for a problem whose subsample is all its rows with weight."""
+    options, sample = problem.options, problem.subsample.complete
+    arrays = _arrays(problem, sample, len(sample[0]))
+    if options.labels is not None:
+        _, weights = problem.data.source.whole()
+        labels: Any = options.labels if weights is None else options.labels[weights > 0]
+        return Rows.of(*arrays, options.k).clusters(labels)
+    key, budget = fold_in(options.key, 0), init.budget_for(options.k)
+    x, weights, resolutions = arrays
+    cached = _cache_for(problem, "complete", 0)
+    return init.initial_clusters(
+        key,
+        x,
+        weights,
+        resolutions,
+        budget,
+        options.k,
+        options.method,
+        options.covariance,
+        cached,
+        _seeding(problem),
+    )[1]
 
 
 def _seeding(problem: Problem) -> kmeans.Seeding:
@@ -118,7 +146,7 @@ def _importance_sample(problem: Problem) -> tuple[Sample, Sample]:
     key = fold_in(problem.options.key, 0)
     arrays = _arrays(problem, uniform, len(uniform[0]))
     pilot = init.pilot_model(key, *arrays, problem.options.k, _seeding(problem))
-    interest = interest_beyond(pilot, uniform, problem.route.sampling)
+    interest = interest_beyond(pilot, uniform, problem.route.sampling, problem.options.missing)
     with problem.data.devices.computing(problem.dtype):
         observed = problem.data.draw(problem.sample_size, interest)
     return observed, problem.data.completed(observed)

@@ -43,6 +43,7 @@ class Loop:
         axis: the mesh axis along which devices share the rows, if any.
         devices: how many do.
         missing: whether NaN cells are unobserved.
+        truncated: whether the E-step drops small responsibilities.
     """
 
     trainer: Trainer
@@ -50,6 +51,7 @@ class Loop:
     axis: str | None = None
     devices: int = 1
     missing: bool = False
+    truncated: bool = False
 
     def init(self, key: Array, starts: GMM, settings: Settings) -> LoopState:
         trainer_state = self.trainer.init(random.fold_in(key, 0), starts)
@@ -129,7 +131,7 @@ class Loop:
             trainer_state = self._step(_step_key(fit), trainer_state, stats, measured)
 
         if objectives is None:
-            progress = convergence.progress_in_parameters(fit.status, info, fit.settings)
+            progress = convergence.progress_in_parameters(fit.status, info, fit.settings, trainer.accelerate)
         else:
             progress = convergence.progress_in_objective(fit.status, info, len(models.weights) > 1)
         status = convergence.updated(
@@ -145,7 +147,7 @@ class Loop:
 
     def _totals(self, models: GMM, trainer_state: Any, x: Array, weights: Array, for_step: bool) -> Totals:
         moments = resolve_moments(models, self.trainer.moments)
-        sums = accumulate(models, x, weights, moments, self.copies, self.missing)
+        sums = accumulate(models, x, weights, moments, self.copies, self.missing, self.truncated)
         measured = None
         if for_step and self.trainer.has_measure:
             measure, width = partial(self.trainer.measure, trainer_state), self.copies * models.means.size

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxgmm.core.families import FAMILIES, family_named
 from jaxgmm.core.init import check_method
 from jaxgmm.core.model import GMM, assemble
 from jaxgmm.data.padding import padded_length
+from jaxgmm.data.samples import SAMPLE_ROWS, fewest_sample_rows
 from jaxgmm.data.validation import (
     as_count,
     as_flag,
@@ -27,7 +29,6 @@ from jaxgmm.protocols import Trainer, name_of, runs_eagerly
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import as_key
 
-SAMPLE_ROWS = 4096
 SAMPLE_ROWS_PER_COMPONENT = 16
 
 
@@ -54,9 +55,14 @@ class Options:
     def num_starts(self) -> int:
         return self.restarts * self.trainer.num_starts
 
-    def sample_rows(self, columns: int) -> int:
-        each = max(SAMPLE_ROWS_PER_COMPONENT, 3 * columns * FAMILIES[self.covariance].own_axes)
-        return padded_length(max(SAMPLE_ROWS, each * self.k), 2)
+    def sample_rows(self, columns: int, rows: int = sys.maxsize) -> int:
+        """For the initialisation. A fit of many ``rows`` can afford a whole sample even of wide ones."""
+        family, affordable = FAMILIES[self.covariance], min(rows // 16, SAMPLE_ROWS)
+        for_matrices = (
+            3 * columns * self.k if family.own_axes else min(3 * columns * family.fits_axes, SAMPLE_ROWS)
+        )
+        wanted = fewest_sample_rows(columns), affordable, for_matrices, SAMPLE_ROWS_PER_COMPONENT * self.k
+        return padded_length(max(wanted), 2)
 
     def check_data(self, name: str, rows: int, columns: int, names: Names) -> None:
         if rows < self.k:

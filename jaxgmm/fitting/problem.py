@@ -29,6 +29,8 @@ from jaxgmm.runtime.random import fold_in
 from jaxgmm.runtime.routes import Route, Workload
 
 SCREENING_PATIENCE = 3
+# With so many components, most pairs of one and a row matter far less than such a tolerance.
+FEWEST_TRUNCATED, FINEST_TRUNCATED_TOLERANCE = 128, 1e-5
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,11 @@ class Problem:
 
     @property
     def sample_size(self) -> int:
-        return self.options.sample_rows(self.data.dims)
+        """A stream's subsample is drawn before its length is known."""
+        data = self.data
+        if data.source.streamed:
+            return self.options.sample_rows(data.dims)
+        return self.options.sample_rows(data.dims, data.summary.counted)
 
     @property
     def subsample(self) -> Subsample:
@@ -72,6 +78,15 @@ class Problem:
     def is_small(self) -> bool:
         """Whether the subsample is all the rows."""
         return self.data.summary.counted <= self.sample_size
+
+    @property
+    def truncates(self) -> bool:
+        """Whether the loop's E-step drops small responsibilities. Only the CPU kernel gains by that."""
+        options = self.options
+        is_loose = options.tolerance is None or options.tolerance >= FINEST_TRUNCATED_TOLERANCE
+        if options.k < FEWEST_TRUNCATED or not is_loose or options.missing:
+            return False
+        return not self.route.loop or self.data.devices.platform == "cpu"
 
     @property
     def workload(self) -> Workload:
@@ -90,7 +105,7 @@ class Problem:
             new_starts=options.num_starts - len(options.given),
             steps=options.max_steps if runs_to_the_end else min(options.max_steps, 3 * trainer.patience),
             updates=options.restarts * minibatches,
-            seeding_rows=init.trials_a_seed(options.k) * self.sample_size,
+            seeding_rows=init.trials_per_seed(options.k) * self.sample_size,
             may_move=not source.streamed and not self.data.devices.is_shared,
             on_device=source.on_device,
         )

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxgmm.summary as summaries
-from jaxgmm.core.columns import listed
+from jaxgmm.core.columns import listed, shown_columns
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.inference import penalised
@@ -76,8 +76,12 @@ class FitResult:
         """The Bayesian information criterion on the fitted rows; lower is better."""
         return penalised("bic", self.model.num_parameters, self.log_likelihood, self.total_weight)
 
-    def summary(self) -> summaries.Report:
+    def summary(self, columns: Any = None) -> summaries.Report:
         """The family, likelihood and BIC, and each component's size, means and standard deviations.
+
+        Args:
+            columns: the names or positions of those to show. By default all, up to 24; of more, the eight
+                that separate the components most.
 
         Returns:
             A string, which shows as tables in a notebook. The repr is the same, up to 12 components and
@@ -87,7 +91,7 @@ class FitResult:
             >>> print(jaxgmm.fit(np.array([[-1.0], [1.0]]), 1).summary().splitlines()[0])
             Gaussian mixture of 1 component in 1 column
         """
-        return self._report(brief=False)
+        return self._report(False, shown_columns(self.model, columns))
 
     def __repr__(self) -> str:
         return str(self._report(brief=True))
@@ -95,7 +99,7 @@ class FitResult:
     def _repr_html_(self) -> str:
         return self._report(brief=True)._repr_html_()
 
-    def _report(self, brief: bool) -> summaries.Report:
+    def _report(self, brief: bool, shown: Any = None) -> summaries.Report:
         if not summaries.is_describable(self.model) or self.total_weight is None or is_traced(self):
             fields = f"log_likelihood={self.log_likelihood}, steps={self.steps}, converged={self.converged}"
             return summaries.Report.of(f"{type(self).__name__}({fields})")
@@ -117,7 +121,7 @@ class FitResult:
             lines.append(f"Regularised covariance: component {', '.join(map(str, regularised))}")
         if len(floored := np.flatnonzero(self.floored)):
             lines.append(f"Held up by the variance floor: component {', '.join(map(str, floored))}")
-        table = summaries.components(model, rows, summaries.BRIEF if brief else None)
+        table = summaries.components(model, rows, summaries.BRIEF if brief else None, shown)
         return summaries.Report.of("\n".join(lines), *table, *self._further(brief))
 
     def _further(self, brief: bool) -> list[str | summaries.Grid]:

@@ -10,6 +10,7 @@ import jax
 
 from jaxgmm import inference, registry
 from jaxgmm.core.families import CODES, Family, family_named
+from jaxgmm.core.families.low_rank import default_rank
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
@@ -23,6 +24,8 @@ from jaxgmm.protocols import runs_eagerly
 from jaxgmm.runtime.devices import Devices
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.summary import Grid, counted
+
+Pair = tuple[Any, int]  # a family and a number of components
 
 CRITERIA = ("bic", "aic", "icl", "held-out")
 # By default all fourteen families are tried up to this many columns, and this many rows x columns squared.
@@ -44,7 +47,8 @@ class Selection(FitResult):
         covariance: the family chosen, as it was named.
         criterion: "bic", "aic" or "icl", where lower wins, or "held-out", a mean log-likelihood.
         scores: the criterion, with any penalty for degenerate components. NaN for a candidate that failed.
-        candidates: the fit that each finite score came from.
+        candidates: the fit that each finite score came from. A low-rank one has the best of the ranks tried.
+        rank_scores: every low-rank candidate's score, by ``(components, rank)``.
 
     Example:
         >>> x = np.random.default_rng(0).normal(size=(200, 2)) + np.repeat([[0, 0], [8, 8]], 100, axis=0)
@@ -57,6 +61,7 @@ class Selection(FitResult):
     scores: dict[Any, float]
     candidates: dict[Any, FitResult]
     covariance: str = field(default="", kw_only=True, metadata={"static": True})
+    rank_scores: dict[tuple[int, int], float] = field(default_factory=dict, kw_only=True)
     reasons: tuple[tuple[Any, str], ...] = field(default=(), kw_only=True, metadata={"static": True})
 
     @property
@@ -85,7 +90,15 @@ class Selection(FitResult):
             family, k = key if several else (self.candidates[key].model.covariance, key)
             plain = self.scores[key] + (penalties[key] if held_out else -penalties[key])
             plain = self.candidates[key].bic if self.criterion == "bic" else plain
-            grid.append([family, str(k), f"{plain:.{digits}f}", f"{penalties[key]:.{digits}f}"])
+            rank = self.candidates[key].model.rank
+            grid.append(
+                [
+                    f"{family} {rank}" if rank else family,
+                    str(k),
+                    f"{plain:.{digits}f}",
+                    f"{penalties[key]:.{digits}f}",
+                ]
+            )
         if any(float(row[-1]) for row in grid[1:]):
             lines.append("The penalty is what components gain by being narrower than the data resolves.")
         else:
@@ -102,6 +115,7 @@ def select(
     criterion: str = "bic",
     *,
     covariance: str | Iterable[str] | None = None,
+    rank: int | Iterable[int] | None = None,
     weights: Any = None,
     progress: Progress = False,
     mesh: Any = None,
@@ -119,7 +133,10 @@ def select(
             highest responsibility. The last scores on a random fifth of the rows, and fits the winner again
             on all.
         covariance: one family, a list of them, or "all" for the fourteen codes. By default it is those
-            fourteen on a small table, and spherical, diagonal, tied and full on a larger one.
+            fourteen on a small table, and spherical, diagonal, tied and full on a larger one. Beyond 20
+            columns, low-rank joins them.
+        rank: the number of factors in a "low-rank" component, or a list to try. By default 2, 4, 8 and so on,
+            up to the rank that ``fit`` would take.
         weights: (N,) how many rows each counts as.
         progress: True for a bar, or a function that receives each candidate's result.
         mesh: devices to share the candidates among.
@@ -148,14 +165,19 @@ def select(
     search = Search(Devices.of(mesh), progress, as_key_words(options.get("key", 0)))
     if criterion != "held-out" and search.summary(whole).counted > 1:
         inference.check_counts_rows(criterion, search.summary(whole).weight)
+    summary = search.summary(whole)
     if covariance is None:
-        keys = _default_candidates(search.summary(whole), sizes, options)
+        pairs = _default_candidates(summary, sizes, options, wants_ranks=rank is not None)
     else:
-        families = _families(covariance) if lists_families else [covariance]
-        keys = [(family, k) for family in families for k in sizes]
-    for family, k in keys:
-        learnt = family is not None and family_named(family).learnt_axes
-        search.offer((family, k), ({"trainer": family} if learnt else {}) | options)
+        pairs = [
+            (family, k)
+            for family in (_families(covariance) if lists_families else [covariance])
+            for k in sizes
+        ]
+    keys = _with_ranks(pairs, rank, summary, options)
+    for key in keys:
+        learnt = key.family is not None and family_named(key.family).learnt_axes
+        search.offer(key, ({"trainer": key.family} if learnt else {}) | options)
 
     roughly = lists_families or len(keys) > len(sizes)
     fits, scores = compare(search, whole, keys, criterion, roughly, by_size=not lists_families)
@@ -167,17 +189,23 @@ def select(
         if _has_point_mass(winner):  # a fifth of the rows cannot tell a real one from chance, but BIC can
             best = min(fits, key=lambda key: fits[key].bic + scaled_penalty("bic", fits[key]))
             winner = search.fit(whole, [best], {})[best]
-    if not lists_families:  # each size is represented by its best family
-        rivals = [[key for key in keys if key[1] == k] for k in sizes]
-        keys = [best_of(done) if (done := [key for key in own if key in fits]) else own[0] for own in rivals]
+
+    def label(key: Key) -> Any:
+        return (key.family, key.k) if lists_families else key.k
+
+    # Each label is represented by its best family and rank.
+    rivals = [[key for key in keys if label(key) == own] for own in dict.fromkeys(map(label, keys))]
+    shown = [best_of(done) if (done := [key for key in own if key in fits]) else own[0] for own in rivals]
+    shown = shown if lists_families else sorted(shown, key=label)
 
     def keyed(values: dict[Key, Any]) -> dict[Any, Any]:
-        return {key if lists_families else key[1]: values[key] for key in keys if key in values}
+        return {label(key): values[key] for key in shown if key in values}
 
     return Selection(
         **vars(winner),
-        components=best[1],
-        covariance=best[0] if lists_families else winner.model.covariance,
+        components=best.k,
+        rank_scores={(key.k, key.rank): score for key, score in scores.items() if key.rank},
+        covariance=best.family if lists_families else winner.model.covariance,
         criterion=criterion,
         scores=keyed(dict.fromkeys(keys, math.nan) | scores),
         candidates=keyed(fits),
@@ -185,7 +213,9 @@ def select(
     )
 
 
-def _default_candidates(summary: Summary, sizes: list[int], options: dict[str, Any]) -> list[Key]:
+def _default_candidates(
+    summary: Summary, sizes: list[int], options: dict[str, Any], wants_ranks: bool
+) -> list[Pair]:
     """The families that the trainer can fit and that are worth their time, in each size."""
     trainer, rows, dims = registry.trainer(options.get("trainer", "auto")), summary.counted, summary.varying
     start = options.get("start")
@@ -195,15 +225,38 @@ def _default_candidates(summary: Summary, sizes: list[int], options: dict[str, A
     small = dims <= SMALL_COLUMNS and rows * dims**2 <= SMALL_WORK and runs_eagerly(trainer)
 
     def is_worth_trying(family: Family, k: int) -> bool:
+        if family.has_loadings:
+            return wants_ranks or dims > SMALL_COLUMNS
         if family.name == "tied":  # with far more columns than rows, BIC could never repay its matrix
             return small or dims <= min(2 * rows, MOST_TIED_COLUMNS)
         if family.name == "full":
             return small or rows >= ROWS_PER_COLUMN * dims * k
         return small or family.name in ("spherical", "diag")
 
-    families = [family for family in CODES.values() if family.name in trainer.families]
+    families = [
+        family for family in (*CODES.values(), family_named("low-rank")) if family.name in trainer.families
+    ]
     keys = [(family.name, k) for family in families for k in sizes if is_worth_trying(family, k)]
     return keys if {k for _, k in keys} == set(sizes) else [(None, k) for k in sizes]
+
+
+def _with_ranks(pairs: list[Pair], rank: Any, summary: Summary, options: dict[str, Any]) -> list[Key]:
+    """The candidates: a low-rank one for each rank that is to be tried."""
+    given = None if rank is None else list(rank) if isinstance(rank, Iterable) else [rank]
+    if given is not None and not (given and any(family == "low-rank" for family, _ in pairs)):
+        raise ValueError(
+            f'rank must list at least one number, and goes with covariance="low-rank"; got {rank!r}'
+        )
+
+    def ranks(family: Any, k: int) -> list[Any]:
+        if family != "low-rank" or (given is None and isinstance(options.get("start"), GMM)):
+            return [None]
+        if given is not None:
+            return sorted({as_count(own, "each rank") for own in given})
+        most = default_rank(summary.rows, k, summary.varying)
+        return [2**power for power in range(1, most.bit_length())] or [most]
+
+    return [Key(family, k, own) for family, k in pairs for own in ranks(family, k)]
 
 
 def _has_point_mass(fit: FitResult) -> bool:

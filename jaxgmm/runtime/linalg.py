@@ -135,9 +135,11 @@ def orthonormal_columns(matrices: Any) -> Any:
     if isinstance(matrices, np.ndarray) and matrices.dtype == np.float32:
         # Cholesky's method is quicker than LAPACK's. It squares the condition number, so it needs float64.
         wide = matrices.astype(np.float64)
-        basis = wide @ inverse_upper(cholesky(wide.mT @ wide).mT)
-        if (abs(np.einsum("...dr,...dr->...r", basis, basis) - 1) < 1e-7).all():
-            return basis.astype(np.float32)
+        gram = wide.mT @ wide
+        inverse_root = inverse_upper(cholesky(gram).mT)
+        condition = (diagonals(gram)[..., None] * inverse_root**2).sum((-2, -1))
+        if (condition * np.finfo(np.float64).eps < np.finfo(np.float32).eps).all():
+            return (wide @ inverse_root).astype(np.float32)
     return namespace(matrices).linalg.qr(matrices)[0]
 
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from jaxgmm.sklearn import layout
 Weights = np.ndarray | None
 
 STARTS = ("kmeans", "k-means++", "lbg", "random", "random_from_data")
+MATRICES = ("covariances_", "precisions_", "precisions_cholesky_")
 NAMES = ("X", "sample_weight")
 
 
@@ -86,6 +87,16 @@ class Mixture(DensityMixin, BaseEstimator):
     lower_bound_: float
     lower_bounds_: list[float]
 
+    if not TYPE_CHECKING:  # which would otherwise accept any attribute
+
+        def __getattr__(self, name: str) -> np.ndarray:
+            """A low-rank fit's matrices are made when they are read. Changing one in place would be lost."""
+            if name not in MATRICES or "loadings_" not in vars(self):
+                return object.__getattribute__(self, name)
+            matrices = layout.to_arrays(self._from_loadings())[MATRICES.index(name)]
+            matrices.flags.writeable = False
+            return matrices
+
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the mixture.
 
@@ -126,6 +137,10 @@ class Mixture(DensityMixin, BaseEstimator):
         return None
 
     @property
+    def _rank(self) -> int | None:
+        return None
+
+    @property
     def _code(self) -> str:
         return layout.CLASSIC_CODES.get(self.covariance_type) or self.covariance_type
 
@@ -149,11 +164,12 @@ class Mixture(DensityMixin, BaseEstimator):
             "tolerance": self.tol,
             "progress": bool(self.verbose),
             "missing": bool(self._missing),
+            "rank": self._rank,
             "key": int(random.randint(2**31 - 1)),
         }
         if start is not None:
             fitted = self._result.model if hasattr(self, "_result") else start
-            if fitted.family.code not in (self._code, None):  # a trainer's learnt axes have no code
+            if not fitted.family.learnt_axes and (fitted.family.code or fitted.covariance) != self._code:
                 change = f"from {fitted.covariance!r} to {self.covariance_type!r}"
                 raise ValueError(f"a warm start cannot change covariance_type {change}")
             return options | {"start": start}
@@ -192,21 +208,28 @@ class Mixture(DensityMixin, BaseEstimator):
             raise ValueError("means_init must be finite")
         if mixing_weights is not None:
             mixing_weights = checked_probabilities(mixing_weights, "weights_init", k, tolerance=2e-3)
-        if precisions is None or means is None:
-            key = int(random.randint(2**31 - 1))
-            found = jaxgmm.start(key, X, k, self._method, family, weights, missing=bool(self._missing))
-            found = layout.in_numpy(found)
+        is_low_rank, rank = self._code == "low-rank", None
+        if precisions is None or means is None or is_low_rank:
+            key, own = int(random.randint(2**31 - 1)), "low-rank" if is_low_rank else family
+            found = jaxgmm.start(
+                key, X, k, self._method, own, weights, missing=bool(self._missing), rank=self._rank
+            )
+            found, rank = layout.in_numpy(found), found.rank or None
+        if mixing_weights is None:
+            mixing_weights = found.weights if means is None else np.full(k, 1 / k)
+        if is_low_rank and precisions is None:
+            noise = found.variances if means is None else np.tile(found.weights @ found.variances, (k, 1))
+            means = found.means if means is None else means
+            return layout.from_loadings(mixing_weights, means, noise, found.loadings, X.dtype)
         if precisions is not None:
             factors = layout.factors_of(precisions, family, k, dims)
         elif means is None:
             factors = layout.precision_factors(found)
         else:  # the clusters that were found are not those of these means
             factors = layout.pooled_factors(found, family)
-        if mixing_weights is None:
-            mixing_weights = found.weights if means is None else np.full(k, 1 / k)
         means = found.means if means is None else means
         model = layout.from_arrays(family, mixing_weights, means, factors, X.dtype)
-        return jaxgmm.project(model, covariance=self._code)
+        return jaxgmm.project(model, covariance=self._code, rank=rank)
 
     def _given_parts(self) -> tuple[Any, Any, Any]:
         """The start's weights, means and precisions, where the caller chose them."""
@@ -216,8 +239,22 @@ class Mixture(DensityMixin, BaseEstimator):
         model = layout.in_numpy(result.model)
         self._result = replace(result, model=model)
         self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
-        self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
+        for name in (*MATRICES, "loadings_", "noise_variances_"):
+            vars(self).pop(name, None)
+        if model.loadings is None:
+            self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
+        else:
+            self.loadings_, self.noise_variances_ = np.array(model.loadings), np.array(model.variances)
         self.floored_, self.regularised_ = self._result.floored, np.array(result.regularised)
+
+    @property
+    def _has_only_loadings(self) -> bool:
+        """Whether it is low-rank, and no matrix has been assigned in their place."""
+        return "loadings_" in vars(self) and not vars(self).keys() & MATRICES
+
+    def _from_loadings(self, dtype: Any = None) -> GMM:
+        dtype = dtype or np.result_type(np.asarray(self.means_), np.float32)
+        return layout.from_loadings(self.weights_, self.means_, self.noise_variances_, self.loadings_, dtype)
 
     def _factors(self, to_sample: bool = False) -> np.ndarray:
         """scikit-learn scores with ``precisions_cholesky_``, samples with ``covariances_``. Either serves."""
@@ -231,6 +268,8 @@ class Mixture(DensityMixin, BaseEstimator):
         Assigned covariances may break a code's constraints. A model to go on fitting must be ``constrained``.
         """
         check_is_fitted(self)
+        if self._has_only_loadings:
+            return self._from_loadings(dtype)
         dtype = dtype or np.result_type(np.asarray(self.means_), np.float32)
         factors = self._factors(to_sample)
         if not to_sample and self._is_as_fitted(factors):  # which knows its constraints and redundant columns
@@ -238,8 +277,12 @@ class Mixture(DensityMixin, BaseEstimator):
             model = self._result.model.replace(weights=weights, means=means).astype(dtype)
         else:
             model = layout.from_arrays(self._layout, self.weights_, self.means_, factors, dtype)
-        has_learnt_axes = model.family.code is None
-        return jaxgmm.project(model, covariance=self._code) if constrained and not has_learnt_axes else model
+        if not constrained or model.family.learnt_axes:
+            return model
+        rank = (
+            self.loadings_.shape[-1] if self._code == "low-rank" and "loadings_" in vars(self) else self._rank
+        )
+        return jaxgmm.project(model, covariance=self._code, rank=rank)
 
     def _is_as_fitted(self, factors: np.ndarray) -> bool:
         """Whether the attributes still have the shapes and the covariances that the last fit gave them."""
@@ -263,7 +306,8 @@ class Mixture(DensityMixin, BaseEstimator):
 
     def _mixture_attributes(self) -> list[Any]:
         """Everything that ``_mixture`` depends on."""
-        return [self.covariance_type, self.weights_, self.means_, self._factors()]
+        widths = [self.noise_variances_, self.loadings_] if self._has_only_loadings else [self._factors()]
+        return [self.covariance_type, self.weights_, self.means_, *widths]
 
     def _cached_mixture(self, dtype: np.dtype) -> tuple[GMM, float]:
         attributes, last = self._mixture_attributes(), _scorings.get(id(self))

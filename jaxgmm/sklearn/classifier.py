@@ -31,6 +31,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
             fewer rows than columns is still scored well. "em" gives maximum likelihood.
         n_init, max_iter, tol: each fit's restarts, most steps and tolerance.
         missing: whether NaN cells are unobserved, in fitting and in predicting.
+        rank: the number of factors in a "low-rank" component. Given several, BIC chooses for each class.
 
     Attributes:
         classes_: the labels, sorted.
@@ -61,6 +62,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         tol: float | None = None,
         missing: bool = False,
         random_state: Any = None,
+        rank: int | Iterable[int] | None = None,
     ) -> None:
         self.n_components = n_components
         self.covariance_type = covariance_type
@@ -71,6 +73,7 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         self.tol = tol
         self.missing = missing
         self.random_state = random_state
+        self.rank = rank
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -164,9 +167,11 @@ class GaussianMixtureClassifier(ClassifierMixin, BaseEstimator):
         if weights.sum() < 2 and _is_search(sizes, family):  # BIC needs more, and the simplest would win
             sizes, family = 1, "spherical"
         options = options | {"weights": weights, "covariance": family}
+        if "low-rank" in np.atleast_1d(family):
+            options["rank"] = self.rank
         try:
             with jax.enable_x64(x.dtype == np.float64):
-                if not _is_search(sizes, family):
+                if not _is_search(sizes, family) and not isinstance(options.get("rank"), Iterable):
                     return jaxgmm.fit(x, sizes, **options)
                 return jaxgmm.select(x, sizes if isinstance(sizes, Iterable) else [sizes], **options)
         except ValueError as error:
@@ -270,7 +275,11 @@ def _with_constants(model: jaxgmm.GMM, whole: jaxgmm.GMM, constant: np.ndarray) 
         axes = np.tile(np.eye(len(constant), dtype=model.dtype), (*model.axes.shape[:-2], 1, 1))
         axes[..., kept[:, None], kept] = model.axes
         unconstrained = "full" if axes.ndim == 3 else "semi-tied"
-    model = model.replace(means=means, variances=variances, axes=axes)
+    loadings = None
+    if model.loadings is not None:
+        loadings = np.zeros((*means.shape, model.rank), model.dtype)
+        loadings[:, kept] = model.loadings
+    model = model.replace(means=means, variances=variances, axes=axes, loadings=loadings)
     # A dead column's noise may be too wide for the family's constraints.
     return model.replace(covariance=unconstrained) if model.family.broken_rule(model) else model
 

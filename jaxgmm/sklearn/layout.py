@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm import GMM, backend, covariances
+from jaxgmm import GMM, backend, covariances, project
 
 CLASSIC_CODES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
-# For each of the fourteen codes, which of scikit-learn's four types has arrays that can hold it.
+# For each of the fourteen codes and low-rank, which of scikit-learn's four types has arrays that can hold it.
 LAYOUTS = {
     **dict.fromkeys(["EII", "VII"], "spherical"),
     **dict.fromkeys(["EEI", "VEI", "EVI", "VVI"], "diag"),
     "EEE": "tied",
-    **dict.fromkeys(["VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV"], "full"),
+    **dict.fromkeys(["VEE", "EVE", "VVE", "EEV", "VEV", "EVV", "VVV", "low-rank"], "full"),
 }
 
 
@@ -28,6 +28,8 @@ def in_numpy(model: GMM) -> GMM:
 
 def precision_factors(model: GMM) -> np.ndarray:
     """``precisions_cholesky_``, in float64: upper-triangular where there are axes."""
+    if model.loadings is not None:
+        model = project(in_numpy(model).astype(np.float64), covariance="full")
     variances, layout = np.asarray(model.variances, np.float64), LAYOUTS.get(model.family.code or "", "full")
     if model.axes is None:
         return (variances[:, 0] if layout == "spherical" else variances) ** -0.5
@@ -43,7 +45,7 @@ def precision_factors(model: GMM) -> np.ndarray:
 def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Covariances, precisions, and the precisions' factors."""
     factor, dtype = precision_factors(model), model.dtype
-    if model.axes is None:
+    if model.is_diagonal:
         variances = np.array(model.variances[:, 0] if factor.ndim == 1 else model.variances)
         return variances, 1 / variances, factor.astype(dtype)
     return _gram(backend.inverse(factor), dtype), _gram(factor.mT, dtype), factor.astype(dtype)
@@ -51,9 +53,11 @@ def to_arrays(model: GMM) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _gram(roots: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """``R.T @ R``, with the diagonals raised by what rounding may take from an eigenvalue."""
-    products, dims = backend.matmul(roots.mT, roots).astype(dtype), roots.shape[-1]
-    margins = 2 * dims * np.finfo(dtype).eps * np.eye(dims, dtype=dtype)
-    return (products + products.mT) / 2 + margins * products
+    dims = roots.shape[-1]
+    # One at a time, NumPy sees that the product is symmetric, and computes half of it.
+    products = np.array([root.T @ root for root in roots.reshape(-1, dims, dims)], dtype)
+    products[:, np.arange(dims), np.arange(dims)] *= 1 + 2 * dims * np.finfo(dtype).eps
+    return products.reshape(roots.shape)
 
 
 def from_arrays(family: str, weights: Any, means: Any, factors: Any, dtype: np.dtype) -> GMM:
@@ -68,9 +72,15 @@ def from_arrays(family: str, weights: Any, means: Any, factors: Any, dtype: np.d
         return in_numpy(GMM(weights, means, np.ones_like(means) / scales**2, axes, family))
 
 
+def from_loadings(weights: Any, means: Any, noise: Any, loadings: Any, dtype: np.dtype) -> GMM:
+    weights, means, noise, loadings = (np.array(array, dtype) for array in (weights, means, noise, loadings))
+    with jax.enable_x64(dtype == np.float64):
+        return in_numpy(GMM(weights, means, noise, loadings=loadings))
+
+
 def pooled_factors(model: GMM, family: str) -> np.ndarray:
     """Those of components that all have this model's mean variance in each column."""
-    variances = model.variances if model.axes is None else covariances(model).diagonal(0, -2, -1)
+    variances = model.variances if model.is_diagonal else covariances(model).diagonal(0, -2, -1)
     factors = np.asarray(model.weights @ variances, np.float64) ** -0.5
     if family != "diag":
         factors = factors[0] if family == "spherical" else np.diag(factors)

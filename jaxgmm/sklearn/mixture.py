@@ -32,7 +32,8 @@ class GaussianMixture(Mixture):
 
     Args:
         n_components: K.
-        covariance_type: "full", "tied", "diag", "spherical", or any of the fourteen codes, such as "VEV".
+        covariance_type: "full", "tied", "diag", "spherical", or any of the fourteen codes, such as "VEV"; or
+            "low-rank", for wide data.
         reg_covar: a number to add to every variance. "auto" adds nothing, and holds variances above a floor
             that follows the data's resolution.
         tol: the least gain a step. None leaves it to the trainer, which does not take a slow stretch for the
@@ -50,6 +51,7 @@ class GaussianMixture(Mixture):
         trainer: any jaxgmm trainer, by name or as an instance. "auto" is EM, and unless ``reg_covar`` is a
             number it shrinks a covariance matrix that has too few rows.
         missing: whether NaN cells are unobserved, in fitting and in predicting.
+        rank: the number of factors in a "low-rank" component. None lets the data set it.
 
     Attributes:
         weights_: (K,) the mixing weights.
@@ -57,6 +59,9 @@ class GaussianMixture(Mixture):
         covariances_: (K, D, D); or (D, D), (K, D) or (K,) for a tied, diagonal or spherical family.
         precisions_: their inverses.
         precisions_cholesky_: the Cholesky factors of those.
+        loadings_: (K, D, R) of a low-rank fit. Its three (K, D, D) attributes are made each time they are
+            read.
+        noise_variances_: (K, D) what its covariances have on their diagonals beyond ``loadings_``.
         converged_: whether the fit converged.
         n_iter_: its steps.
         lower_bound_: the mean log-likelihood before the last step.
@@ -91,6 +96,7 @@ class GaussianMixture(Mixture):
         verbose_interval: int = 10,
         trainer: str | jaxgmm.Trainer = "auto",
         missing: bool = False,
+        rank: int | None = None,
     ) -> None:
         self.n_components = n_components
         self.covariance_type = covariance_type
@@ -108,6 +114,7 @@ class GaussianMixture(Mixture):
         self.verbose_interval = verbose_interval
         self.trainer = trainer
         self.missing = missing
+        self.rank = rank
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -117,6 +124,11 @@ class GaussianMixture(Mixture):
     @property
     def _missing(self) -> bool:
         return self.missing
+
+    @property
+    def _rank(self) -> int | None:
+        """Other families ignore it, so that one grid search can cover them all."""
+        return self.rank if self.covariance_type == "low-rank" else None
 
     @property
     def _trainer(self) -> jaxgmm.Trainer:

@@ -146,7 +146,7 @@ class Gradient(jaxgmm.Trainer):
     def step(self, key: Array, state: GradientState, stats: jaxgmm.Stats, measured: None) -> GradientState:
         unstacked = jax.tree.map(lambda leaf: leaf[0], stats)
         floor = unstacked.floor
-        if unstacked.model.axes is not None:
+        if not unstacked.model.is_diagonal:
             unstacked = unstacked.above_floor()
         elif unstacked.column_floor is not None:
             floor = jnp.maximum(unstacked.floor[None], unstacked.column_floor)
@@ -176,11 +176,13 @@ def _zero_displacements(model: GMM) -> dict[str, Array]:
     shapes = {"weights": (k,), "means": (k, dims), "variances": variance_shapes[model.family.equal_over]}
     if model.axes is not None and model.family.fits_axes:
         shapes["axes"] = model.axes.shape
+    if model.loadings is not None:
+        shapes["loadings"] = model.loadings.shape
     return {name: jnp.zeros(shape, model.dtype) for name, shape in shapes.items()}
 
 
 def _displaced(model: GMM, displacements: dict[str, Array]) -> GMM:
-    """The model with its log-weights, standardised means, log-variances and axes displaced."""
+    """The model with its log-weights, standardised means, log-variances, and axes or loadings displaced."""
     stds = jnp.sqrt(model.variances)
     mean_offsets = displacements["means"] * stds
     axes = model.axes
@@ -190,7 +192,11 @@ def _displaced(model: GMM, displacements: dict[str, Array]) -> GMM:
         if "axes" in displacements:
             transform = _rotated_axes if model.family.orthogonal else _sheared_axes
             axes = transform(axes, displacements["axes"], stds, model.family.own_axes)
+    loadings = model.loadings
+    if loadings is not None:
+        loadings = loadings + displacements["loadings"] * stds[..., None]
     return model.replace(
+        loadings=loadings,
         weights=jax.nn.softmax(jnp.log(model.weights) + displacements["weights"]),
         means=model.means + mean_offsets,
         variances=model.variances * jnp.exp(displacements["variances"]),

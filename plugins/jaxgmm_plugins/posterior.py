@@ -81,7 +81,10 @@ class MAP(jaxgmm.Trainer):
 
     def init(self, key: Array, starts: GMM) -> MAPState:
         start = starts[0]
-        variances = jaxgmm.covariances(start).diagonal(0, -2, -1)
+        if start.loadings is None:
+            variances = jaxgmm.covariances(start).diagonal(0, -2, -1)
+        else:
+            variances = start.variances + (start.loadings**2).sum(-1)
         median_variances = jaxgmm.weighted_median(start.weights, variances)[0]
         overall_mean = backend.matmul(start.weights, start.means)
         return MAPState(
@@ -126,7 +129,10 @@ class MAP(jaxgmm.Trainer):
         model = stats.model[0]
         covariance_penalty = self._prior_count(stats) * _stein_loss(model, state.prior_variances)
         offsets = along_axes(model, state.prior_mean[None] - model.means)
-        mean_penalty = self.mean_rows * (offsets**2 / model.variances).sum()
+        distances = (offsets**2 / model.variances).sum()
+        if model.loadings is not None:
+            distances -= (backend.matmul(offsets[:, None], _woodbury(model)[0]) ** 2).sum()
+        mean_penalty = self.mean_rows * distances
         return stats.log_likelihood - (covariance_penalty + mean_penalty) / (2 * stats.total_weight)
 
 
@@ -142,7 +148,21 @@ def _stein_loss(model: GMM, prior_variances: Array) -> Array:
         log_det_ratio = -2 * xp.linalg.slogdet(axes)[1].sum() * components_per_matrix
     log_det_ratio += xp.log(model.variances / prior_variances[None]).sum()
     trace = (prior_along_axes / model.variances).sum()
+    if model.loadings is not None:
+        correction, log_determinants = _woodbury(model)
+        log_det_ratio += log_determinants.sum()
+        trace -= (prior_variances[None, :, None] * correction**2).sum()
     return log_det_ratio + trace - math.prod(model.means.shape)
+
+
+def _woodbury(model: GMM) -> tuple[Array, Array]:
+    """U, with each precision ``diag(1 / variances) - U @ U.T``; and the loadings' log-determinant."""
+    assert model.loadings is not None
+    xp, scaled = model.xp, model.loadings / model.variances[..., None]
+    root = backend.cholesky(
+        xp.eye(model.rank, dtype=model.dtype)[None] + backend.matmul(model.loadings.mT, scaled)
+    )
+    return backend.solve_lower(root, scaled.mT).mT, 2 * xp.log(root.diagonal(0, -2, -1)).sum(-1)
 
 
 @jaxgmm.hookimpl

@@ -53,7 +53,7 @@ class Ratio(jaxgmm.Scorer):
                 f"{background.num_components}: adapt them from it, or set top to the larger number"
             )
         top_components = _top_components(background, x, self.top)
-        if self.top == 1 and models.axes is None and background.axes is None:
+        if self.top == 1 and models.is_diagonal and background.is_diagonal:
             return _ratios_from_statistics(models, x, proportions, background, top_components[:, 0])
         under_models = backend.vmap(lambda model: _log_prob_among(model, x, top_components), models)
         under_background = _log_prob_among(background, x, top_components)
@@ -106,6 +106,8 @@ def _top_components(background: GMM, x: Array, top: int) -> Array:
 def _log_prob_among(model: GMM, x: Array, components: Array) -> Array:
     """(N,) each frame's log-density, summed over only its own (N, top) ``components``."""
     xp = model.xp
+    if model.loadings is not None:  # gathering each frame's loadings would cost more than evaluating them all
+        return _log_sum_exp(xp.take_along_axis(jaxgmm.component_log_probs(model, x), components, 1))
     residuals = x[:, None] - model.means[components]
     log_normalisers = xp.log(model.weights) - 0.5 * xp.log(2 * np.pi * model.variances).sum(-1)
     if model.axes is not None:
@@ -116,7 +118,11 @@ def _log_prob_among(model: GMM, x: Array, components: Array) -> Array:
             residuals = backend.matmul(residuals, model.axes[None])
     precisions = 1 / model.variances
     squared_distances = (residuals**2 * precisions[components]).sum(-1)
-    log_joint = log_normalisers[components] - 0.5 * squared_distances
+    return _log_sum_exp(log_normalisers[components] - 0.5 * squared_distances)
+
+
+def _log_sum_exp(log_joint: Array) -> Array:
+    xp = backend.namespace(log_joint)
     largest = log_joint.max(1)
     return largest + xp.log(xp.exp(log_joint - largest[:, None]).sum(1))
 

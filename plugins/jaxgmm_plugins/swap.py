@@ -106,7 +106,9 @@ def _offspring(key: Array, parent: GMM, count: int) -> GMM:
     xp = parent.xp
     k, dims = parent.means.shape
     marginal_variances = parent.variances
-    if parent.axes is not None:
+    if parent.loadings is not None:
+        marginal_variances = parent.variances + (parent.loadings**2).sum(-1)
+    elif parent.axes is not None:
         marginal_variances = xp.diagonal(jaxgmm.covariances(parent), axis1=1, axis2=2)
     costs = merge_costs(parent.weights, parent.means, marginal_variances)
     pooled_variances = (parent.weights[:, None] * parent.variances).sum(0, keepdims=True)

@@ -32,16 +32,18 @@ class Budget(NamedTuple):
     lloyd_steps: Any
 
 
-def budget_for(k: int, index: int = 0) -> Budget:
+def budget_for(k: int, index: int = 0, is_thinned: bool = False) -> Budget:
     """For a fit's initial model of that index. Later ones stop at the seeds, so that they differ.
 
-    Over many clusters, a run's luck averages out.
+    One run a scaling will do over many clusters, where its luck averages out; and on a sample that
+    ``is_thinned`` for its width, where more runs gave no better fits of image patches or embeddings.
     """
-    runs, lloyd_steps = (1, 0) if index else (1, 6) if k > MANY_CLUSTERS else (RUNS, 30)
+    runs = 1 if index or k > MANY_CLUSTERS or is_thinned else RUNS
+    lloyd_steps = 0 if index else 6 if k > MANY_CLUSTERS else 30
     return Budget(np.full(len(RUNS), runs, np.int32), np.int32(lloyd_steps))
 
 
-def trials_a_seed(k: int) -> int:
+def trials_per_seed(k: int) -> int:
     """How many rows k-means++ tries for each seed of a fit's first model, over all its runs."""
     return int(budget_for(k).runs.sum()) * kmeans.seeding_trials(k)
 
@@ -83,6 +85,25 @@ def initial_model(
         cached: may keep intermediate results, which serve other families too.
         seeding: k-means++, wherever it is to run.
     """
+    rows, clusters = initial_clusters(
+        key, x, weights, resolutions, budget, k, method, covariance, cached, seeding
+    )
+    return rows.mixture(clusters, covariance, rank)
+
+
+def initial_clusters(
+    key: Any,
+    x: Array,
+    weights: Array,
+    resolutions: Array,
+    budget: Budget,
+    k: int,
+    method: str,
+    covariance: str,
+    cached: Cache,
+    seeding: kmeans.Seeding,
+) -> tuple[Rows, Clusters]:
+    """The partition that ``initial_model`` is made from."""
     rows = cached("rows", lambda: Rows.of(x, weights, resolutions, k))
     family = _comparison_family(covariance)
 
@@ -94,7 +115,7 @@ def initial_model(
         partitions = cached("partitions", lambda: _kmeans_partitions(key, rows, resolutions, budget, seeding))
         return refinement.best_clusters(rows, partitions, family)
 
-    return rows.mixture(cached(family.name, clusters), covariance, rank)
+    return rows, cached(family.name, clusters)
 
 
 def from_labels(
@@ -108,10 +129,11 @@ def from_labels(
 def pilot_model(
     key: Any, x: Array, weights: Array, resolutions: Array, k: int, seeding: kmeans.Seeding
 ) -> GMM:
-    """A rough diagonal model, from k-means++ seeds alone."""
+    """A rough diagonal model, from k-means++ seeds alone. Where they are many, each gets two trials."""
     rows = Rows.of(x, weights, resolutions, k)
     z = scalings.by_range(rows.x - rows.means[None], resolutions)
-    seeds = seeding(kmeans.seeding_draws(key, (), k), z, rows.weights)
+    draws = kmeans.seeding_draws(key, (), k)
+    seeds = seeding(draws[:, :2] if k > MANY_CLUSTERS else draws, z, rows.weights)
     return rows.mixture(rows.clusters(kmeans.nearest(z[seeds], z)), "diag")
 
 
@@ -134,4 +156,6 @@ def _kmeans_partitions(
     """(3, N) for each scaling, the labels from its run of k-means with the least distortion."""
     scaled = scalings.all_three(rows.x, rows.weights, rows.means, rows.variances, resolutions)
     draws = kmeans.seeding_draws(key, (len(scaled), 1 if rows.k > MANY_CLUSTERS else max(RUNS)), rows.k)
+    if isinstance(budget.runs, np.ndarray):  # compiled code keeps one shape for all budgets
+        draws = draws[:, : budget.runs.max()]
     return arrays.map(kmeans.nearest, kmeans.kmeans(draws, scaled, rows.weights, *budget, seeding), scaled)

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "vectors.h"
+#include "products.h"
 
 namespace jaxgmm {
 
@@ -70,27 +70,36 @@ class Seeding {
   int64_t TryEach(const int64_t* picks, int64_t count, const T* nearest, T* tried) const {
     std::vector<double> potentials(count);
     for (int64_t row = 0; row < padded_; row += kStrip)
-      for (int64_t i = 0; i < count; ++i) {
-        Vec distance[4] = {}, potential = L::Splat(0);
-        for (int64_t d = 0; d < dims_; ++d)
-          for (int v = 0; v < 4; ++v) {
-            const Vec residual =
-                L::Load(&strips_[row * dims_ + d * kStrip + v * kLanes]) - L::Splat(z_[picks[i] * dims_ + d]);
-            distance[v] = Fma(residual, residual, distance[v]);
-          }
-        for (int v = 0; v < 4; ++v) {
-          const int64_t at = row + v * kLanes;
-          distance[v] = distance[v] < L::Load(nearest + at) ? distance[v] : L::Load(nearest + at);
-          L::Store(tried + i * padded_ + at, distance[v]);
-          potential = Fma(distance[v], L::Load(&weights_[at]), potential);
-        }
-        potentials[i] += L::SumOfLanes(potential);
-      }
+      InGroups<kRegisters / 8>(count, [&](auto picked, int64_t i) {
+        TryOnStrip<picked()>(picks + i, row, nearest, tried + i * padded_, &potentials[i]);
+      });
     // The first of those that tie, so that rounding does not choose among them.
     const double tie = *std::min_element(potentials.begin(), potentials.end()) * (1 + 1e-5);
     int64_t winner = 0;
     while (potentials[winner] > tie) ++winner;
     return winner;
+  }
+
+  template <int kPicks>
+  void TryOnStrip(const int64_t* picks, int64_t row, const T* nearest, T* tried, double* potentials) const {
+    Vec distances[kPicks][4] = {};
+    for (int64_t d = 0; d < dims_; ++d)
+      UNROLLED for (int i = 0; i < kPicks; ++i)
+        UNROLLED for (int v = 0; v < 4; ++v) {
+          const Vec residual =
+              L::Load(&strips_[row * dims_ + d * kStrip + v * kLanes]) - L::Splat(z_[picks[i] * dims_ + d]);
+          distances[i][v] = Fma(residual, residual, distances[i][v]);
+        }
+    UNROLLED for (int i = 0; i < kPicks; ++i) {
+      Vec potential{};
+      UNROLLED for (int v = 0; v < 4; ++v) {
+        const int64_t at = row + v * kLanes;
+        const Vec distance = distances[i][v] < L::Load(nearest + at) ? distances[i][v] : L::Load(nearest + at);
+        L::Store(tried + i * padded_ + at, distance);
+        potential = Fma(distance, L::Load(&weights_[at]), potential);
+      }
+      potentials[i] += L::SumOfLanes(potential);
+    }
   }
 
   const T* const z_;

@@ -25,7 +25,7 @@ class Compiled:
         self.problem = first = batch[0].problem
         self.devices, options = first.data.devices, first.options
         self.layout = programs.Layout(
-            first.trainer_as_run, len(batch), options.restarts, self.devices, options.missing
+            first.trainer_as_run, len(batch), options.restarts, self.devices, options.missing, first.truncates
         )
         each = [(fit.keys, fit.starts, fit.settings) for fit in batch]
         self.fits = programs.begin(*jax.tree.map(lambda *leaves: np.array(leaves), *each), layout=self.layout)

@@ -26,7 +26,7 @@ class Eager:
 
     def __init__(self, fit: Initialised) -> None:
         self.problem = problem = fit.problem
-        self.loop = Loop(problem.trainer_as_run, missing=problem.options.missing)
+        self.loop = Loop(problem.trainer_as_run, missing=problem.options.missing, truncated=problem.truncates)
         with np.errstate(all="ignore"):
             self.fits = [self.loop.init(key, fit.starts[at], fit.settings) for at, key in enumerate(fit.keys)]
         self.held = None if problem.data.source.streamed else rows_in_memory(problem)

@@ -32,12 +32,13 @@ class Layout:
     restarts: int
     devices: Devices
     missing: bool
+    truncated: bool = False
 
     @property
     def loop(self) -> Loop:
         mesh = self.devices.mesh
         axis, devices = (None, 1) if mesh is None else (AXIS, mesh.size)
-        return Loop(self.trainer, self.members * self.restarts, axis, devices, self.missing)
+        return Loop(self.trainer, self.members * self.restarts, axis, devices, self.missing, self.truncated)
 
     def map_fits(
         self, function: Callable[[Any, Any, Any], Any], own: Any, rows: Any = (), shared: Any = ()
