@@ -20,7 +20,7 @@ from jaxgmm.core.model import FIELDS, GMM
 from jaxgmm.data.validation import check_model
 from jaxgmm.runtime.dispatch import to_device
 
-MODEL_FORMAT = 2  # which adds loadings. A model without them is saved in format 1, which every release reads.
+MODEL_FORMAT = 1
 PathLike = str | os.PathLike[str]
 
 
@@ -49,8 +49,7 @@ def save(path: PathLike, model: GMM, *, overwrite: bool = False) -> None:
     if not overwrite:
         check_replaceable(path, "model", MODEL_FORMAT)
     names = {"columns": model.columns} if model.columns else {}
-    version = 1 if model.loadings is None else MODEL_FORMAT
-    write_file(path, "model", version, model_to_arrays(model), {"covariance": model.covariance, **names})
+    write_file(path, "model", MODEL_FORMAT, model_to_arrays(model), {"covariance": model.covariance, **names})
 
 
 def load(path: PathLike) -> GMM:

@@ -18,7 +18,7 @@ from jaxgmm.core.geometry import (
     times_each,
 )
 from jaxgmm.core.model import GMM, as_full
-from jaxgmm.core.statistics import Stats, expected_statistics, factor_moments, safe_counts
+from jaxgmm.core.statistics import Stats, expected_statistics, factor_moments, safe_counts, same_model
 from jaxgmm.runtime.arrays import any_in_batch, cond, is_traced, matmul, vmap
 from jaxgmm.runtime.dispatch import jitted
 from jaxgmm.runtime.linalg import diagonals, outer
@@ -154,8 +154,9 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
 
     At ``model = stats.model`` its gradient is the log-likelihood's, so a gradient costs one E-step.
 
-    A ``low-rank`` model's factors are latent too, unless the statistics have ``moments="full"``. The result
-    is then a lower bound on that sum, which at ``stats.model`` has the same value and gradient.
+    A ``low-rank`` model other than ``stats.model`` needs ``moments="full"`` too. While tracing it gets
+    instead the auxiliary function with the factors latent: a lower bound, with the same value and gradient at
+    ``stats.model``.
 
     Args:
         stats: the sufficient statistics that the responsibilities :math:`r_{nk}` gave.
@@ -192,9 +193,10 @@ def expected_log_likelihood(stats: Stats, model: GMM) -> Array:
 
 def _with_latent_factors(stats: Stats, model: GMM) -> Array:
     """The noise's expected log-density, less the divergence of the factors' posteriors from their prior."""
-    if stats.model.rank != model.rank:
+    if stats.model.rank != model.rank or not same_model(stats.model, model):
         raise ValueError(
-            f'a model of rank {model.rank} needs statistics from one of that rank, or with moments="full"'
+            "these statistics lack the products of columns that another low-rank model needs: "
+            'compute them with e_step(..., moments="full")'
         )
     xp, moments, counts = model.xp, factor_moments(stats), safe_counts(stats)
     shift = stats.first / counts

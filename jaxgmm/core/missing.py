@@ -22,7 +22,7 @@ from jax import Array
 from jaxgmm.core.factors import factor_basis, with_basis
 from jaxgmm.core.geometry import for_each_component, inverse_axes, log_normalisers, log_volumes
 from jaxgmm.core.missing_factors import factor_posterior, uncertainty_sums
-from jaxgmm.core.model import GMM
+from jaxgmm.core.model import GMM, as_full
 from jaxgmm.core.parameterisations import normalise
 from jaxgmm.core.statistics import Accumulator
 from jaxgmm.runtime.arrays import any_in_batch, cond, fori_loop, matmul, namespace, segment_sum
@@ -255,10 +255,11 @@ def _block_sums(model: GMM, group: Group, moments: str | None, rows: Array, weig
 def accumulate(model: GMM, x: Array, weights: Array, moments: str | None, blocks: Blocks) -> Accumulator:
     """The statistics that the whole rows are expected to have, and the likelihood of the observed cells."""
     if model.loadings is not None and moments in ("scatter", "full"):
-        raise ValueError(
-            f"with missing=True, a low-rank model has no {moments!r} moments; "
-            'use jaxgmm.project(model, covariance="full")'
-        )
+        whole = as_full(model)  # the caller has asked for (D, D) matrices
+        to_columns = inverse_axes(whole)
+        full = matmul(to_columns.mT, matmul(accumulate(whole, x, weights, "full", blocks).full, to_columns))
+        products: Any = {"full": full} if moments == "full" else {"scatter": full.sum(0)}
+        return accumulate(model, x, weights, "diagonal", blocks)._replace(**products)
     parts = [
         blocks.sum(
             partial(_block_sums, model, group, moments), x[group.rows], weights[group.rows], group.width

@@ -126,7 +126,7 @@ class Stats:
     def __add__(self, other: Stats) -> Stats:
         if not isinstance(other, Stats):
             return NotImplemented
-        if not _same_model(self.model, other.model):
+        if not same_model(self.model, other.model):
             raise ValueError("only statistics measured with one model can be added")
         if (self.scatter is None, self.full is None) != (other.scatter is None, other.full is None):
             raise ValueError("only statistics measured with the same `moments` can be added")
@@ -250,7 +250,7 @@ def _ratio(total: Array, weight: Array) -> Array:
     return total / weight
 
 
-def _same_model(a: GMM, b: GMM) -> bool:
+def same_model(a: GMM, b: GMM) -> bool:
     if a.covariance != b.covariance or a.means.shape != b.means.shape:
         return False
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)

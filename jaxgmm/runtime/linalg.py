@@ -12,7 +12,7 @@ from jaxgmm.runtime import native
 from jaxgmm.runtime.arrays import ON_HOST, matmul, namespace
 
 SMALL = 32  # columns
-FUSED_COLUMNS = range(8, 1025)  # beyond these, a matrix is worth BLAS's threads by itself
+FUSED_COLUMNS = range(8, 2049)  # beyond these, a matrix is worth BLAS's threads by itself
 
 
 def _is_fused(*stacks: Any) -> bool:

@@ -240,7 +240,7 @@ class Mixture(DensityMixin, BaseEstimator):
         self._result = replace(result, model=model)
         self.weights_, self.means_ = np.array(model.weights), np.array(model.means)
         for name in (*MATRICES, "loadings_", "noise_variances_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if model.loadings is None:
             self.covariances_, self.precisions_, self.precisions_cholesky_ = layout.to_arrays(model)
         else:

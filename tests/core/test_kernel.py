@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import reference
 
 import jaxgmm
 from jaxgmm.core import densities, e_step
@@ -256,3 +257,31 @@ def test_seeds(dtype):
     np.testing.assert_array_equal(
         native.seed_rows(draws, z, weights), kmeans._portable_kmeans_pp(draws, z, weights)
     )
+
+
+@both_dtypes
+@pytest.mark.parametrize(
+    ("rows", "columns", "k", "rank", "length"),
+    [(9, 1, 1, 1, 1), (700, 5, 3, 7, 1), (300, 33, 4, 6, 30), (1100, 130, 5, 21, 0.2), (130, 17, 40, 2, 30)],
+)
+def test_low_rank(rows, columns, k, rank, length, dtype):
+    """Long loadings make Woodbury's identity cancel, so that logits must be taken again."""
+    random = np.random.default_rng(0)
+    loadings = length * random.normal(size=(k, columns, rank))
+    model = mixture(random, "diag", k, columns, spread=0.5).replace(loadings=loadings, covariance="low-rank")
+    model = model.replace(weights=model.weights * (np.arange(k) != 2)).astype(dtype)
+    x = np.asarray(jaxgmm.sample(0, model.replace(weights=model.weights / model.weights.sum()), rows))
+    weights, tolerance = (np.arange(rows) % 3).astype(dtype), TOLERANCES[dtype] * max(1, length)
+    with np.errstate(divide="ignore"):
+        log_joint = reference.log_joint(model, x)
+    log_prob = np.logaddexp.reduce(log_joint, 1)
+    np.testing.assert_allclose(densities.component_log_probs(model, x), log_joint, 30 * tolerance)
+    assert_close(densities.log_prob(model, x), log_prob, abs(log_prob) + columns, 30 * tolerance, "log_prob")
+
+    stats = e_step.e_step(model, np.where(weights[:, None] > 0, x, np.nan), weights)
+    weighted = (np.exp(log_joint - log_prob[:, None]) * weights[:, None]).T[..., None] * residuals_of(
+        model, x
+    )
+    factors = residuals_of(model, x) @ np.linalg.solve(reference.covariances(model), model.loadings)
+    scale = abs(weighted).mT @ (abs(factors) + 1) + length
+    assert_close(stats.cross, weighted.mT @ factors, scale, 30 * tolerance, "cross")

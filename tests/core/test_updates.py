@@ -20,6 +20,14 @@ def test_m_step(family):
     if family in ("tied", "full"):
         expected = full if family == "full" else [np.tensordot(weights, full, 1)] * 3
         np.testing.assert_allclose(reference.covariances(updated), expected, **CLOSE)
+    elif family == "low-rank":  # Ghahramani and Hinton's moments of the factors, and then their expansion
+        loadings = np.asarray(model.loadings, float)
+        slopes = np.linalg.solve(reference.covariances(model), loadings)
+        cross = full @ slopes
+        factors = np.eye(model.rank) - slopes.mT @ loadings + slopes.mT @ cross
+        explained = cross @ np.linalg.solve(factors, cross.mT)
+        expected = explained + np.eye(3) * (full - explained)
+        np.testing.assert_allclose(reference.covariances(updated), expected, **CLOSE)
     else:
         axes = reference.parts(model)[2]
         along = np.einsum("kdd->kd", axes.mT @ full @ axes)

@@ -333,7 +333,7 @@ def test_the_auxiliary_function_of_another_family_is_true_or_refused(measured):
         for moments in ("diagonal", "scatter", "full"):
             stats = jaxgmm.e_step(old, x, moments=moments)
             pooled = stats.scatter is not None and model.family.one_covariance
-            if stats.full is not None or pooled or (old.axes is None and model.axes is None):
+            if stats.full is not None or pooled or (old.axes is None and model.is_diagonal):
                 assert jaxgmm.expected_log_likelihood(stats, model) == pytest.approx(expected, rel=1e-4)
                 continue
             with pytest.raises(ValueError, match='moments="full"'):
