@@ -85,8 +85,7 @@ def _arrays(problem: Problem, sample: Sample, length: int) -> tuple[Any, Any, An
 
 def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int, covariance: str) -> GMM:
     options = problem.options
-    is_thinned = not problem.is_small and problem.sample_size < SAMPLE_ROWS
-    key, budget = fold_in(options.key, index), init.budget_for(options.k, index, is_thinned)
+    key, budget = fold_in(options.key, index), init.budget_for(options.k, index, _is_thinned(problem))
     static: dict[str, Any] = {"k": options.k, "method": options.method, "covariance": covariance}
     static["rank"] = problem.rank if covariance == options.covariance else 0
     if problem.route.start:
@@ -98,8 +97,13 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
     return init.initial_model(key, *arrays, budget, **static, cached=cached, seeding=_seeding(problem))
 
 
+def _is_thinned(problem: Problem) -> bool:
+    """Whether wide rows have cut the sample short. A low-rank fit's steps can afford the whole search."""
+    return not problem.is_small and problem.sample_size < SAMPLE_ROWS and not problem.rank
+
+
 def _cache_for(problem: Problem, sample_name: str, index: int) -> init.Cache:
-    return lambda name, compute: _cached(problem, (name, sample_name, index), compute)
+    return lambda name, compute: _cached(problem, (name, sample_name, index, _is_thinned(problem)), compute)
 
 
 def first_clusters(problem: Problem) -> Clusters:

@@ -57,11 +57,12 @@ class Options:
 
     def sample_rows(self, columns: int, rows: int = sys.maxsize) -> int:
         """For the initialisation. A fit of many ``rows`` can afford a whole sample even of wide ones."""
-        family, affordable = FAMILIES[self.covariance], min(rows // 16, SAMPLE_ROWS)
-        for_matrices = (
-            3 * columns * self.k if family.own_axes else min(3 * columns * family.fits_axes, SAMPLE_ROWS)
+        family, wanted = FAMILIES[self.covariance], [SAMPLE_ROWS_PER_COMPONENT * self.k]
+        wanted.append(
+            min(SAMPLE_ROWS, max(rows // 16, fewest_sample_rows(columns) * (1 + family.has_loadings)))
         )
-        wanted = fewest_sample_rows(columns), affordable, for_matrices, SAMPLE_ROWS_PER_COMPONENT * self.k
+        if family.fits_axes:  # three rows a column for each matrix
+            wanted.append(3 * columns * self.k if family.own_axes else min(3 * columns, SAMPLE_ROWS))
         return padded_length(max(wanted), 2)
 
     def check_data(self, name: str, rows: int, columns: int, names: Names) -> None:

@@ -35,10 +35,10 @@ class Budget(NamedTuple):
 def budget_for(k: int, index: int = 0, is_thinned: bool = False) -> Budget:
     """For a fit's initial model of that index. Later ones stop at the seeds, so that they differ.
 
-    One run a scaling will do over many clusters, where its luck averages out; and on a sample that
-    ``is_thinned`` for its width, where more runs gave no better fits of image patches or embeddings.
+    Over many clusters a run's luck averages out, so one a scaling will do. A sample that ``is_thinned`` for
+    its width gets half the runs: all of them gave no better fits of image patches.
     """
-    runs = 1 if index or k > MANY_CLUSTERS or is_thinned else RUNS
+    runs = 1 if index or k > MANY_CLUSTERS else np.array(RUNS) // (2 if is_thinned else 1)
     lloyd_steps = 0 if index else 6 if k > MANY_CLUSTERS else 30
     return Budget(np.full(len(RUNS), runs, np.int32), np.int32(lloyd_steps))
 
