@@ -11,7 +11,16 @@ from jax import Array
 
 from jaxgmm import boundary
 from jaxgmm.boundary import Models, as_models
-from jaxgmm.core import conditioning, densities, distribution, population, projection, sampling, univariate
+from jaxgmm.core import (
+    conditioning,
+    densities,
+    distribution,
+    geometry,
+    population,
+    projection,
+    sampling,
+    univariate,
+)
 from jaxgmm.core.columns import in_order, unnamed
 from jaxgmm.core.e_step import e_step as unchecked_e_step
 from jaxgmm.core.families import family_named
@@ -24,7 +33,7 @@ from jaxgmm.data.redundancy import Redundancy
 from jaxgmm.data.rows import flattened, like, rows_for
 from jaxgmm.data.tables import frame_columns, read_table
 from jaxgmm.runtime.arrays import is_traced, namespace
-from jaxgmm.runtime.dispatch import call, keeps_float64, to_host
+from jaxgmm.runtime.dispatch import call, jitted, keeps_float64, to_host
 from jaxgmm.runtime.routes import compiles_scoring
 
 
@@ -41,6 +50,7 @@ evaluate_population = boundary.over_rows(population.evaluate_population, may_be_
 sample = boundary.sampling(sampling.sample)
 marginal = boundary.of_columns(conditioning.marginal)
 condition = boundary.of_columns(conditioning.condition)
+column_variances = jitted()(geometry.column_variances)
 _conditional_means = boundary.per_row(densities.conditional_means, _is_finite)
 
 

@@ -131,7 +131,7 @@ def components(
 
 
 def _most_telling(model: GMM) -> list[int]:
-    """The columns with the most variance between the components, for that within them."""
+    """The columns with the highest ratio of the variance between components to that within them."""
     offsets = model.means - model.weights @ model.means
     ratios = (model.weights @ offsets**2) / (model.weights @ column_variances(model))
     return np.argsort(-ratios, stable=True)[:TELLING].tolist()

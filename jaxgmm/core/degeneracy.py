@@ -10,7 +10,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxgmm.core.factors import factor_basis
+from jaxgmm.core.factors import column_precisions
 from jaxgmm.core.families import Family
 from jaxgmm.core.geometry import column_variances, diagonal_along_axes, weighted_mean
 from jaxgmm.core.m_step import expected_log_likelihood
@@ -18,7 +18,6 @@ from jaxgmm.core.model import GMM, in_family
 from jaxgmm.core.statistics import Stats
 from jaxgmm.runtime.arrays import any_in_batch, cond
 from jaxgmm.runtime.dispatch import jitted
-from jaxgmm.runtime.linalg import squared_norms
 
 
 def rows_needed(family: Family, dims: int, rank: int = 0) -> float:
@@ -101,8 +100,7 @@ def degeneracy_penalty(model: GMM, resolvable: Array, statistics: Callable[[], S
 
 def _low_rank_penalty(model: GMM, resolvable: Array) -> Array:
     """Each column is widened by itself, from its variance given all the others."""
-    precisions = (1 - squared_norms(factor_basis(model).top)) / model.variances
-    ratios = model.xp.maximum(resolvable * precisions, 1)
+    ratios = model.xp.maximum(resolvable * column_precisions(model), 1)
     return (model.weights * (model.xp.log(ratios) + 1 / ratios - 1).sum(-1)).sum(-1) / 2
 
 

@@ -99,7 +99,9 @@ def responsibilities(model: GMM, x: Any, temperature: Any = 1.0, *, missing: boo
     shifted = log_joint - stop_gradient(log_joint.max(-1, keepdims=True))
     # The inner `where` keeps the derivative by the temperature finite beside a component without weight.
     is_possible = shifted != -math.inf
-    tempered = xp.where(is_possible, shifted, 0) / xp.asarray(temperature, model.dtype)
+    tempered = xp.where(is_possible, shifted, 0) / xp.maximum(
+        xp.asarray(temperature, model.dtype), np.finfo(model.dtype).tiny
+    )
     exponentials = xp.where(is_possible, xp.exp(tempered), 0)
     return exponentials / exponentials.sum(-1, keepdims=True)
 
@@ -148,6 +150,7 @@ def conditional_means(model: GMM, x: Array, *, missing: bool) -> Array:
 
 def _for_each_row(job: Job, reduce: Reduction, model: GMM, x: Array, missing: bool) -> Array:
     """``reduce`` of every row's log joint densities. ``job`` is the kernel's name for the same."""
+    missing = missing and not (isinstance(x, np.ndarray) and not np.isnan(x).any())
     in_kernel = None if missing or len(x) < FEWEST_KERNEL_ROWS else partial(kernel.for_each_row, job)
     if missing:
         portable = partial(missing_values.for_each_row, lambda posterior: reduce(posterior.log_joint))

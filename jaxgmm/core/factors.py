@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jax import Array
 
 from jaxgmm.runtime.arrays import matmul
-from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, orthonormal_columns
+from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, orthonormal_columns, squared_norms
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -84,3 +84,8 @@ def factors_and_distances(model: GMM, residuals: Array) -> tuple[Array, Array]:
     coordinates = matmul(basis.top.mT, standardised)
     factors, noise = matmul(basis.bottom, coordinates), standardised - matmul(basis.top, coordinates)
     return factors, (noise * noise).sum(-2) + (factors * factors).sum(-2)
+
+
+def column_precisions(model: GMM) -> Array:
+    """(K, D) the diagonals of the precision matrices."""
+    return (1 - squared_norms(factor_basis(model).top)) / model.variances

@@ -97,7 +97,19 @@ def log_determinants(model: GMM) -> Any:
 
 
 def column_variances(model: GMM) -> Array:
-    """(K, D) the diagonals of the covariances."""
+    """The diagonals of the components' covariance matrices, without making the matrices.
+
+    Args:
+        model: one model, or a stack.
+
+    Returns:
+        (K, D) each component's variance in each column.
+
+    Example:
+        >>> model = jaxgmm.GMM([1.0], [[0.0, 0.0]], [[1.0, 1.0]], loadings=[[[2.0], [0.0]]])
+        >>> jaxgmm.column_variances(model).tolist()
+        [[5.0, 1.0]]
+    """
     if model.loadings is not None:
         return model.variances + squared_norms(model.loadings)
     return model.variances if model.axes is None else times_each(model.variances, inverse_axes(model) ** 2)

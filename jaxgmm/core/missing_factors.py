@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxgmm.core.factors import FactorBasis
+from jaxgmm.runtime import arrays
 from jaxgmm.runtime.arrays import matmul, namespace
 from jaxgmm.runtime.linalg import cholesky, diagonals, inverse_upper, outer
 
@@ -33,9 +34,12 @@ class FactorPosterior(NamedTuple):
 def factor_posterior(basis: FactorBasis, residuals: Array, missing: Array) -> FactorPosterior:
     """For (K, D, B) standardised residuals, which are zero where the (D, B) ``missing`` is 1."""
     xp, top, bottom = namespace(residuals), basis.top, basis.bottom
-    k, dims, rank = top.shape
-    of_observed = matmul((1 - missing).T[None], outer(top, top).reshape(k, dims, -1))
-    root = cholesky(of_observed.reshape(k, -1, rank, rank) + matmul(bottom.mT, bottom)[:, None])
+    _, dims, rank = top.shape
+
+    def gram_of_observed(top: Array) -> Array:  # a component at a time, since it takes (D, R, R) numbers
+        return matmul(1 - missing.T, outer(top, top).reshape(dims, -1)).reshape(-1, rank, rank)
+
+    root = cholesky(arrays.map(gram_of_observed, top) + matmul(bottom.mT, bottom)[:, None])
     inverse_root = inverse_upper(root.mT)
     covariances = matmul(inverse_root, inverse_root.mT)
 
@@ -57,6 +61,9 @@ def uncertainty_sums(
     """
     k, dims, rank = basis.top.shape
     weighted = weights[:, :, None] * posterior.covariances.reshape(k, -1, rank * rank)
-    by_column = matmul(missing[None], weighted).reshape(k, dims, rank, rank)
-    with_coordinates = (by_column * basis.top[..., None, :]).sum(-1)
+
+    def of_component(top: Array, weighted: Array) -> Array:
+        return matmul(matmul(missing, weighted).reshape(dims, rank, rank), top[..., None])[..., 0]
+
+    with_coordinates = arrays.map(of_component, basis.top, weighted)
     return (with_coordinates * basis.top).sum(-1), matmul(with_coordinates, basis.bottom.mT)

@@ -256,9 +256,8 @@ class GMM:
         """What BIC counts. Components without weight, and columns without information, have none."""
         model = self if is_traced(self) else to_host(self)
         dims = model.xp.maximum((~redundant_axes(model)).sum(-1), 1)
-        used = (
-            0 if model.loadings is None else (model.loadings != 0).any((-3, -2)).sum(-1)
-        )  # a stack pads them
+        # A stack pads its models' ranks with factors that have no loadings.
+        used = 0 if model.loadings is None else (model.loadings != 0).any((-3, -2)).sum(-1)
         return self.family.free_parameters((model.weights > 0).sum(-1), dims, model.xp.minimum(used, dims))
 
     def replace(self, **changes: Any) -> GMM:

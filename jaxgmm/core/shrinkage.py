@@ -186,7 +186,10 @@ def shrink(stats: Stats) -> Stats:
     def with_more_noise() -> Stats:
         fitted = m_step(stats)
         widened = _noise_of_new_rows(fitted, _rows_per_matrix(model, weights, total_rows))
-        return stats.with_noise(xp.where(flags[..., None], widened - fitted.variances, 0))
+        added = xp.where(flags[..., None], widened - fitted.variances, 0)
+        return stats.replace(
+            second=stats.second + stats.counts[..., None] * added
+        )  # the factors stay as they are
 
     return cond(
         any_in_batch(flags.any()), shrunk if model.loadings is None else with_more_noise, lambda: stats

@@ -12,7 +12,8 @@ WINDOW = 8  # spacings between sorted values
 SAME_VALUE, SAME_FLOAT32 = 1e-10, 2.0**-7
 COMMON_FRACTION = 0.8  # of the rows: if the common values hold this many, the others are strays
 PILE_UP_ROWS = 5  # beside a value that has fewer, a wide spacing may be chance
-CHANCE_REPEATS = 128  # in float32, continuous values may repeat once in so many rows
+# In float32, continuous values may repeat by chance once in so many rows; but a window must keep its width.
+CHANCE_REPEATS = 128
 TRACED_ROWS = 4096
 # A column is dead if its standard deviation is this fraction of those of at least so many like columns.
 DEAD_RATIO, LIKE_COLUMNS = 1e-6, 16

@@ -160,6 +160,7 @@ class Stats:
             second=self.second + diagonal_along_axes(self.model, added),
             scatter=None if self.scatter is None else self.scatter + matrix_along_axes(axes, added.sum(-2)),
             full=None if self.full is None else self.full + matrix_along_axes(axes, added),
+            cross=None if self.cross is None else self.cross + added[..., None] * regressions(self.model),
         )
 
     def above_floor(self) -> Stats:

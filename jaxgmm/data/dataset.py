@@ -89,7 +89,7 @@ class Dataset:
         """Of about ``size`` rows, or all that have weight if they are no more."""
 
         def drawn() -> Subsample:
-            observed = self.drawn or self.draw(size)
+            observed = self.drawn if self.drawn and len(self.drawn[1]) <= size else self.draw(size)
             complete = self.completed(observed)
             return Subsample(observed, complete, self._spacing(complete[0], size))
 

@@ -1,5 +1,6 @@
 """A weighted sample of the rows, to make starts from and to measure the columns' spacing on."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -27,9 +28,8 @@ LIGHT = 0.1  # of an even weight
 
 def fewest_sample_rows(columns: int) -> int:
     """Wide rows get a smaller sample, or searching it for clusters would cost far more than the fit."""
-    return int(
-        np.clip(1 << (SAMPLE_NUMBERS // max(columns, 1)).bit_length() >> 1, SAMPLE_ROWS // 8, SAMPLE_ROWS)
-    )
+    power_of_two = 2 ** math.floor(math.log2(SAMPLE_NUMBERS / max(columns, 1)))
+    return int(np.clip(power_of_two, SAMPLE_ROWS // 8, SAMPLE_ROWS))
 
 
 class Sampler:

@@ -13,6 +13,7 @@ from jaxgmm.core.floors import Floors, floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.core.spacing import resolutions_near
 from jaxgmm.core.statistics import Stats
+from jaxgmm.data.samples import SAMPLE_ROWS
 from jaxgmm.fitting import finishing
 from jaxgmm.fitting.convergence import Termination
 from jaxgmm.fitting.execution.compiled import Resident, Streamed
@@ -157,7 +158,8 @@ def _may_avoid_collapse(problem: Problem, run: Run, floors: Floors) -> bool:
     was_given = bool(options.given) or options.labels is not None
     if was_given or options.trainer.regularised or not run.status.converged:
         return False
-    if not problem.is_small or options.k == 1 or not degeneracy.has_room(model, rows):
+    is_small = problem.is_small or problem.data.summary.counted <= SAMPLE_ROWS
+    if not is_small or options.k == 1 or not degeneracy.has_room(model, rows):
         return False
     on_one_point = floored_directions(model, floors) == model.num_dimensions
     return bool((degeneracy.low_occupancy(model, rows) | on_one_point).any())

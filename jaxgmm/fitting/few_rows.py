@@ -11,11 +11,14 @@ import numpy as np
 from jax import Array
 
 from jaxgmm import registry
+from jaxgmm.core.floors import at_column_floor
 from jaxgmm.core.init.clusters import Clusters
 from jaxgmm.core.model import GMM, assemble, from_root
-from jaxgmm.core.shrinkage import shrinkage
+from jaxgmm.core.shrinkage import ROWS_PER_COLUMN, SINGULAR, shrinkage
 from jaxgmm.core.statistics import Stats
+from jaxgmm.fitting.finishing import rows_differ
 from jaxgmm.fitting.initialisation import first_clusters
+from jaxgmm.fitting.precision import FLOAT64, needs_float64
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.protocols import Trainer
 from jaxgmm.runtime.linalg import SMALL, cholesky
@@ -41,12 +44,21 @@ def solved_if_singular(problem: Problem) -> Problem:
     """The problem, starting from its solution if that has a closed form."""
     if not _may_be_singular(problem):
         return problem
-    clusters = first_clusters(replace(problem, route=Route()))
+    clusters = first_clusters(problem)[1]
     sizes = np.bincount(clusters.labels, minlength=problem.options.k)
     if sizes.min() == 0 or sizes.max() > problem.data.dims:
         return problem
-    options = replace(problem.options, trainer=Solved(), given=(_shrunk(problem, clusters),), labels=None)
-    return replace(problem, options=replace(options, max_steps=1, tolerance=None), route=Route())
+    diagonal = assemble(clusters.counts / clusters.counts.sum(), clusters.means, clusters.variances)
+    settings = problem.settings()
+    if needs_float64(problem, diagonal, settings.floors):
+        return solved_if_singular(replace(problem, dtype=FLOAT64))
+
+    lifted = at_column_floor(diagonal, settings.floors) & rows_differ(diagonal, settings)
+    solved = replace(problem, lifted=np.asarray(lifted), route=Route())
+    if (model := _shrunk(solved, clusters, diagonal.astype(np.float64))) is None:
+        return problem
+    changes: dict[str, Any] = {"trainer": Solved(), "given": (model,), "labels": None}
+    return replace(solved, options=replace(problem.options, **changes, max_steps=1, tolerance=None))
 
 
 def _may_be_singular(problem: Problem) -> bool:
@@ -61,24 +73,28 @@ def _may_be_singular(problem: Problem) -> bool:
     return is_plain and converges and is_on_host and is_default
 
 
-def _shrunk(problem: Problem, clusters: Clusters) -> GMM:
-    """What ``jaxgmm.shrink`` and an M-step would make of these clusters."""
+def _shrunk(problem: Problem, clusters: Clusters, model: GMM) -> GMM | None:
+    """What ``jaxgmm.shrink`` and an M-step would make of these clusters; None if EM might yet move a row."""
     floors, weights, dims = problem.settings().floors, problem.subsample.complete[1], problem.data.dims
     members = [clusters.labels == label for label in range(problem.options.k)]
     roots = [np.sqrt(weights[own] / weights[own].sum())[:, None] * clusters.residuals[own] for own in members]
 
-    def eigenvalues(scales: Any) -> Any:
-        values = np.zeros(scales.shape)
-        for own, root, scale in zip(values, roots, scales, strict=True):
-            scaled, left_out = root * scale, np.count_nonzero(scale == 0)
-            own[: len(root)] = np.linalg.eigvalsh(scaled @ scaled.T)[::-1]
-            own[dims - left_out :] = 1
-        return values
+    values = np.zeros(model.means.shape)
 
-    model = assemble(clusters.counts / clusters.counts.sum(), clusters.means, clusters.variances)
-    model = model.astype(np.float64)
+    def eigenvalues(scales: Any) -> Any:
+        for own, root, scale in zip(values, roots, scales, strict=True):
+            scaled = root * scale
+            own[: len(root)] = np.linalg.eigvalsh(scaled @ scaled.T)[::-1]
+        return np.where(np.arange(dims) < np.count_nonzero(scales, axis=1)[:, None], values, 1)
+
     rows = model.weights * problem.data.independent_rows(problem.sample_size)
     intensities, targets = shrinkage(model, rows, rows, floors.columns, eigenvalues)
+    # A cluster whose rows are linearly dependent, as in a subspace, may explain another's rows as well.
+    are_independent = all(
+        np.all(own[: len(root) - 1] > SINGULAR) for own, root in zip(values, roots, strict=True)
+    )
+    if not are_independent or rows.max() >= ROWS_PER_COLUMN * dims:
+        return None
 
     kept = 1 - intensities[:, None]
     least = np.maximum(floors.directions, floors.columns - kept * model.variances)

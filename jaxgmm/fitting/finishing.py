@@ -89,19 +89,19 @@ def _with_sound_variances(floored: Array, stats: Stats, settings: Settings, e_st
 
     def confirmed() -> Array:
         plain = m_step(stats)
-        sound = floored & at_column_floor(plain, settings.floors) & _rows_differ(plain, settings)
+        sound = floored & at_column_floor(plain, settings.floors) & rows_differ(plain, settings)
 
         def without_floor() -> Array:
             # The floor itself lets a component take a little of its neighbours' values.
             again = m_step(e_step(plain, None), settings.floors.directions)
-            return sound & _rows_differ(again, settings)
+            return sound & rows_differ(again, settings)
 
         return cond(any_in_batch(sound.any()), without_floor, lambda: sound)
 
     return cond(any_in_batch(floored.any()), confirmed, lambda: floored)
 
 
-def _rows_differ(model: GMM, settings: Settings) -> Array:
+def rows_differ(model: GMM, settings: Settings) -> Array:
     """(K, D) whether at least half a row of each component lies a step away from the others."""
     fractions = model.xp.ones_like(model.weights) if model.family.one_covariance else model.weights
     squares = settings.rows * fractions[:, None] * column_variances(model)

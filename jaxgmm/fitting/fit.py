@@ -72,8 +72,8 @@ def fit(
         compiled: True for compiled JAX, False for the same code on NumPy arrays. By default the size decides.
         missing: whether NaN cells are unobserved. The fit is then exact EM on the cells that were observed.
         rank: the number of factors in each "low-rank" component, whose covariance is
-            ``loadings @ loadings.T + diag(variances)``. By default it is the root of the rows a component,
-            and at most 64 or a third of the columns.
+            ``loadings @ loadings.T + diag(variances)``. By default it is the square root of the number
+            of rows per component, and at most 64 or a third of the columns.
 
     Returns:
         A ``FitResult``, whose ``model`` is the mixture.

@@ -1,6 +1,7 @@
 """A problem's initial models: the caller's, and then as many more as it needs from a subsample."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from jaxgmm.runtime.compilation import compiled
 from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import fold_in, split
 
+MOST_OVERFITTED = 0.1  # of the rows: on image patches and embeddings it is under 0.06
 PILOT_ROWS = 1024  # enough to place the heavy components, which are all that a pilot is for
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
 
@@ -34,6 +36,8 @@ _compiled_seeds = compiled()(kmeans.greedy_kmeans_pp)
 @np.errstate(all="ignore")
 def initialise(problem: Problem) -> Initialised:
     """The first initial model gets the most effort, and is the one that plain EM would begin with."""
+    if _needs_whole_sample(problem):
+        problem = replace(problem, may_thin=False)
     options, settings = problem.options, problem.settings()
     models = list(options.given)
     if options.labels is not None:
@@ -52,6 +56,16 @@ def initialise(problem: Problem) -> Initialised:
     return Initialised(problem, settings, keys, jax.tree.map(stacked, *models))
 
 
+def _needs_whole_sample(problem: Problem) -> bool:
+    """Whether a thinned sample's clusters fit its noise, so that only more rows can show the real ones."""
+    options = problem.options
+    is_searched = options.k > 1 and len(options.given) + (options.labels is not None) < options.num_starts
+    if not is_searched or problem.sample_size >= min(problem.data.summary.counted, SAMPLE_ROWS):
+        return False
+    rows, clusters = first_clusters(replace(problem, options=replace(options, labels=None)))
+    return bool(rows.overfitted_share(clusters) > MOST_OVERFITTED)
+
+
 def _cached(problem: Problem, name: Any, compute: Callable[[], Any]) -> Any:
     """For what does not depend on the family, except by the size of its subsample."""
     size = min(problem.sample_size, problem.data.summary.counted)
@@ -68,12 +82,17 @@ def _from_labels(problem: Problem, labels: np.ndarray) -> GMM:
 
 def _from_data(problem: Problem, settings: Settings, index: int) -> GMM:
     options = problem.options
-    observed, complete, _ = problem.subsample
-    if not problem.is_small:
-        observed, complete = _cached(problem, "importance sample", partial(_importance_sample, problem))
+    observed, complete = _search_sample(problem)
     if index == 0 and options.k > 1 and options.missing and np.isnan(observed[0]).any():
         return _with_missing_values(problem, settings, observed, complete)
     return _from_sample(problem, complete, "complete", index, options.covariance)
+
+
+def _search_sample(problem: Problem) -> tuple[Sample, Sample]:
+    """The rows in which to look for clusters, as observed and completed."""
+    if problem.is_small:
+        return problem.subsample[:2]
+    return _cached(problem, "importance sample", partial(_importance_sample, problem))
 
 
 def _arrays(problem: Problem, sample: Sample, length: int) -> tuple[Any, Any, Any]:
@@ -85,7 +104,7 @@ def _arrays(problem: Problem, sample: Sample, length: int) -> tuple[Any, Any, An
 
 def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int, covariance: str) -> GMM:
     options = problem.options
-    key, budget = fold_in(options.key, index), init.budget_for(options.k, index, _is_thinned(problem))
+    key, budget = fold_in(options.key, index), init.budget_for(options.k, index)
     static: dict[str, Any] = {"k": options.k, "method": options.method, "covariance": covariance}
     static["rank"] = problem.rank if covariance == options.covariance else 0
     if problem.route.start:
@@ -97,23 +116,19 @@ def _from_sample(problem: Problem, sample: Sample, sample_name: str, index: int,
     return init.initial_model(key, *arrays, budget, **static, cached=cached, seeding=_seeding(problem))
 
 
-def _is_thinned(problem: Problem) -> bool:
-    """Whether wide rows have cut the sample short. A low-rank fit's steps can afford the whole search."""
-    return not problem.is_small and problem.sample_size < SAMPLE_ROWS and not problem.rank
-
-
 def _cache_for(problem: Problem, sample_name: str, index: int) -> init.Cache:
-    return lambda name, compute: _cached(problem, (name, sample_name, index, _is_thinned(problem)), compute)
+    return lambda name, compute: _cached(problem, (name, sample_name, index), compute)
 
 
-def first_clusters(problem: Problem) -> Clusters:
-    """Those of the first initial model, for a problem whose subsample is all its rows with weight."""
-    options, sample = problem.options, problem.subsample.complete
+def first_clusters(problem: Problem) -> tuple[Rows, Clusters]:
+    """Those that the first initial model is made from. Labels need a sample of all the rows."""
+    options, sample = problem.options, _search_sample(problem)[1]
     arrays = _arrays(problem, sample, len(sample[0]))
     if options.labels is not None:
         _, weights = problem.data.source.whole()
         labels: Any = options.labels if weights is None else options.labels[weights > 0]
-        return Rows.of(*arrays, options.k).clusters(labels)
+        rows = Rows.of(*arrays, options.k)
+        return rows, rows.clusters(labels)
     key, budget = fold_in(options.key, 0), init.budget_for(options.k)
     x, weights, resolutions = arrays
     cached = _cache_for(problem, "complete", 0)
@@ -128,7 +143,7 @@ def first_clusters(problem: Problem) -> Clusters:
         options.covariance,
         cached,
         _seeding(problem),
-    )[1]
+    )
 
 
 def _seeding(problem: Problem) -> kmeans.Seeding:

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,14 +54,14 @@ class Options:
     def num_starts(self) -> int:
         return self.restarts * self.trainer.num_starts
 
-    def sample_rows(self, columns: int, rows: int = sys.maxsize) -> int:
-        """For the initialisation. A fit of many ``rows`` can afford a whole sample even of wide ones."""
-        family, wanted = FAMILIES[self.covariance], [SAMPLE_ROWS_PER_COMPONENT * self.k]
-        wanted.append(
-            min(SAMPLE_ROWS, max(rows // 16, fewest_sample_rows(columns) * (1 + family.has_loadings)))
-        )
-        if family.fits_axes:  # three rows a column for each matrix
-            wanted.append(3 * columns * self.k if family.own_axes else min(3 * columns, SAMPLE_ROWS))
+    def sample_rows(self, columns: int, rows: int | None = None) -> int:
+        """For the initialisation. Given the table's ``rows``, a sample of wide ones is thinned."""
+        family, usual = FAMILIES[self.covariance], SAMPLE_ROWS
+        if rows is not None:  # longer tables, and low-rank steps, can afford more
+            thinned = fewest_sample_rows(columns)
+            usual = min(SAMPLE_ROWS, max(rows // 16, 2 * thinned if family.has_loadings else thinned))
+        for_matrices = 3 * columns * self.k if family.own_axes else min(3 * columns, SAMPLE_ROWS)
+        wanted = usual, SAMPLE_ROWS_PER_COMPONENT * self.k, for_matrices if family.fits_axes else 0
         return padded_length(max(wanted), 2)
 
     def check_data(self, name: str, rows: int, columns: int, names: Names) -> None:

@@ -45,6 +45,8 @@ class Problem:
         left_out: the redundant columns, in the order in which they were removed.
         relations: among the remaining columns, where the family must keep them.
         route: which stages are compiled.
+        may_thin: whether wide rows may get a smaller subsample.
+        lifted: (K, D) where a floor on the columns is known to be needless.
         reruns: why the fit has been run again so far.
     """
 
@@ -56,6 +58,8 @@ class Problem:
     left_out: tuple[Redundancy, ...] = ()
     relations: Redundancy | None = None
     route: Route = field(default_factory=Route)
+    may_thin: bool = True
+    lifted: np.ndarray | None = None
     reruns: tuple[str, ...] = ()
 
     @property
@@ -64,11 +68,7 @@ class Problem:
 
     @property
     def sample_size(self) -> int:
-        """A stream's subsample is drawn before its length is known."""
-        data = self.data
-        if data.source.streamed:
-            return self.options.sample_rows(data.dims)
-        return self.options.sample_rows(data.dims, data.summary.counted)
+        return self.options.sample_rows(self.data.dims, self.data.summary.counted if self.may_thin else None)
 
     @property
     def subsample(self) -> Subsample:
@@ -153,7 +153,7 @@ class Problem:
         )
         if self.relations is not None:  # as wide as in a model that left them out, so that the two compare
             floors.directions[self.relations.columns] = self.relations.in_dtype(self.dtype).variances
-        return floors
+        return floors if self.lifted is None else floors._replace(columns=floors.columns * ~self.lifted)
 
     @np.errstate(all="ignore")
     def statistics(self, model: GMM, moments: str | None = None) -> Stats:

@@ -14,9 +14,11 @@ from jaxgmm.core.families.low_rank import default_rank
 from jaxgmm.core.floors import floored_directions
 from jaxgmm.core.model import GMM
 from jaxgmm.core.shrinkage import ROWS_PER_COLUMN
+from jaxgmm.data.dataset import Dataset
+from jaxgmm.data.samples import SAMPLE_ROWS
 from jaxgmm.data.sources import ArraySource
 from jaxgmm.data.summary import Summary
-from jaxgmm.data.validation import as_count, as_flag, as_key_words
+from jaxgmm.data.validation import as_count, as_flag, as_key_words, as_rank
 from jaxgmm.fitting.candidates import Key, Search, compare, scaled_penalty
 from jaxgmm.fitting.progress import Progress
 from jaxgmm.fitting.results import FitResult
@@ -174,7 +176,7 @@ def select(
             for family in (_families(covariance) if lists_families else [covariance])
             for k in sizes
         ]
-    keys = _with_ranks(pairs, rank, summary, options)
+    keys = _with_ranks(pairs, rank, search.data(whole), isinstance(options.get("start"), GMM))
     for key in keys:
         learnt = key.family is not None and family_named(key.family).learnt_axes
         search.offer(key, ({"trainer": key.family} if learnt else {}) | options)
@@ -240,23 +242,22 @@ def _default_candidates(
     return keys if {k for _, k in keys} == set(sizes) else [(None, k) for k in sizes]
 
 
-def _with_ranks(pairs: list[Pair], rank: Any, summary: Summary, options: dict[str, Any]) -> list[Key]:
-    """The candidates: a low-rank one for each rank that is to be tried."""
-    given = None if rank is None else list(rank) if isinstance(rank, Iterable) else [rank]
-    if given is not None and not (given and any(family == "low-rank" for family, _ in pairs)):
-        raise ValueError(
-            f'rank must list at least one number, and goes with covariance="low-rank"; got {rank!r}'
-        )
+def _with_ranks(pairs: list[Pair], rank: Any, data: Dataset, has_model: bool) -> list[Key]:
+    """The candidates: a low-rank one for each rank that is to be tried. A given model has its own."""
+    given = [] if rank is None else list(rank) if isinstance(rank, Iterable) else [rank]
+    ranks = sorted({as_rank(as_count(own, "each rank"), data.dims) or 0 for own in given})
+    if rank is not None and not ranks:
+        raise ValueError("rank must list at least one number")
+    if ranks and not has_model and all(family != "low-rank" for family, _ in pairs):
+        raise ValueError('rank goes with covariance="low-rank", which is not among the families')
 
-    def ranks(family: Any, k: int) -> list[Any]:
-        if family != "low-rank" or (given is None and isinstance(options.get("start"), GMM)):
-            return [None]
-        if given is not None:
-            return sorted({as_count(own, "each rank") for own in given})
-        most = default_rank(summary.rows, k, summary.varying)
-        return [2**power for power in range(1, most.bit_length())] or [most]
+    def ranks_of(family: Any, k: int) -> list[Any]:
+        if has_model or family != "low-rank":
+            return (ranks if has_model else []) or [None]
+        most = default_rank(data.independent_rows(SAMPLE_ROWS), k, data.summary.varying)
+        return ranks or [2**power for power in range(1, most.bit_length())] or [most]
 
-    return [Key(family, k, own) for family, k in pairs for own in ranks(family, k)]
+    return [Key(family, k, own) for family, k in pairs for own in ranks_of(family, k)]
 
 
 def _has_point_mass(fit: FitResult) -> bool:

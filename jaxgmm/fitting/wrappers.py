@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxgmm.core.factors import column_precisions
 from jaxgmm.core.geometry import diagonal_along_axes
 from jaxgmm.core.model import GMM
 from jaxgmm.core.statistics import Stats
@@ -64,6 +65,8 @@ class Ridge(Wrapper):
         if stated is None or self.settles:
             return None
         widths = diagonal_along_axes(model, self._amounts(model)) / model.variances
+        if model.loadings is not None:
+            widths = self.amount * column_precisions(model)
         return stated - (model.weights * widths.sum(-1)).sum(-1) / 2
 
     def finish(self, key: Array, state: Any, stats: Stats) -> GMM | None:

@@ -93,7 +93,11 @@ class Mixture(DensityMixin, BaseEstimator):
             """A low-rank fit's matrices are made when they are read. Changing one in place would be lost."""
             if name not in MATRICES or "loadings_" not in vars(self):
                 return object.__getattribute__(self, name)
-            matrices = layout.to_arrays(self._from_loadings())[MATRICES.index(name)]
+            model = self._from_loadings()
+            if name == "covariances_":
+                matrices = jaxgmm.covariances(model)
+            else:
+                matrices = layout.to_arrays(model)[MATRICES.index(name)]
             matrices.flags.writeable = False
             return matrices
 
@@ -172,6 +176,8 @@ class Mixture(DensityMixin, BaseEstimator):
             if not fitted.family.learnt_axes and (fitted.family.code or fitted.covariance) != self._code:
                 change = f"from {fitted.covariance!r} to {self.covariance_type!r}"
                 raise ValueError(f"a warm start cannot change covariance_type {change}")
+            if self._rank not in (None, start.rank):
+                raise ValueError(f"a warm start cannot change rank from {start.rank} to {self._rank}")
             return options | {"start": start}
         given = any(part is not None for part in self._given_parts())
         if given or self.init_params.startswith("random"):

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgmm import GMM, backend, covariances, project
+from jaxgmm import GMM, backend, column_variances, project
 
 CLASSIC_CODES = {"full": "VVV", "tied": "EEE", "diag": "VVI", "spherical": "VII"}
 # For each of the fourteen codes and low-rank, which of scikit-learn's four types has arrays that can hold it.
@@ -80,8 +80,7 @@ def from_loadings(weights: Any, means: Any, noise: Any, loadings: Any, dtype: np
 
 def pooled_factors(model: GMM, family: str) -> np.ndarray:
     """Those of components that all have this model's mean variance in each column."""
-    variances = model.variances if model.is_diagonal else covariances(model).diagonal(0, -2, -1)
-    factors = np.asarray(model.weights @ variances, np.float64) ** -0.5
+    factors = np.asarray(model.weights @ column_variances(model), np.float64) ** -0.5
     if family != "diag":
         factors = factors[0] if family == "spherical" else np.diag(factors)
     return np.broadcast_to(factors, shape_for(family, *model.means.shape))

@@ -61,7 +61,7 @@ class GaussianMixture(Mixture):
         precisions_cholesky_: the Cholesky factors of those.
         loadings_: (K, D, R) of a low-rank fit. Its three (K, D, D) attributes are made each time they are
             read.
-        noise_variances_: (K, D) what its covariances have on their diagonals beyond ``loadings_``.
+        noise_variances_: (K, D) the variances of its noise, or uniquenesses.
         converged_: whether the fit converged.
         n_iter_: its steps.
         lower_bound_: the mean log-likelihood before the last step.

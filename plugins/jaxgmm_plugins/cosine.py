@@ -41,6 +41,8 @@ class Cosine(jaxgmm.LinearScorer):
     eager = True
 
     def model_vectors(self, models: GMM, background: GMM) -> Array:
+        if background.loadings is not None:
+            raise ValueError("the cosine scorer cannot take a low-rank background; use ratio")
         offsets = models.means - background.means[None]
         if background.axes is not None:
             axes = as_stack(background.axes)[None]

@@ -81,10 +81,7 @@ class MAP(jaxgmm.Trainer):
 
     def init(self, key: Array, starts: GMM) -> MAPState:
         start = starts[0]
-        if start.loadings is None:
-            variances = jaxgmm.covariances(start).diagonal(0, -2, -1)
-        else:
-            variances = start.variances + (start.loadings**2).sum(-1)
+        variances = jaxgmm.column_variances(start)
         median_variances = jaxgmm.weighted_median(start.weights, variances)[0]
         overall_mean = backend.matmul(start.weights, start.means)
         return MAPState(

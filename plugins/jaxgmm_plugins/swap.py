@@ -105,12 +105,8 @@ def _offspring(key: Array, parent: GMM, count: int) -> GMM:
     """A stack of ``count`` copies of the parent, each after one random merge and one random split."""
     xp = parent.xp
     k, dims = parent.means.shape
-    marginal_variances = parent.variances
-    if parent.loadings is not None:
-        marginal_variances = parent.variances + (parent.loadings**2).sum(-1)
-    elif parent.axes is not None:
-        marginal_variances = xp.diagonal(jaxgmm.covariances(parent), axis1=1, axis2=2)
-    costs = merge_costs(parent.weights, parent.means, marginal_variances)
+    costs = merge_costs(parent.weights, parent.means, jaxgmm.column_variances(parent))
+
     pooled_variances = (parent.weights[:, None] * parent.variances).sum(0, keepdims=True)
     relative_variances = parent.variances / pooled_variances
     merge_ranks = _ranks(costs.min(1))

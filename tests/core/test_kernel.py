@@ -270,7 +270,9 @@ def test_low_rank(rows, columns, k, rank, length, dtype):
     loadings = length * random.normal(size=(k, columns, rank))
     model = mixture(random, "diag", k, columns, spread=0.5).replace(loadings=loadings, covariance="low-rank")
     model = model.replace(weights=model.weights * (np.arange(k) != 2)).astype(dtype)
-    x = np.asarray(jaxgmm.sample(0, model.replace(weights=model.weights / model.weights.sum()), rows))
+    labels = random.choice(np.flatnonzero(model.weights), rows)
+    x = model.means[labels] + (loadings[labels] @ random.normal(size=(rows, rank, 1)))[..., 0]
+    x = (x + random.normal(size=x.shape)).astype(dtype)
     weights, tolerance = (np.arange(rows) % 3).astype(dtype), TOLERANCES[dtype] * max(1, length)
     with np.errstate(divide="ignore"):
         log_joint = reference.log_joint(model, x)

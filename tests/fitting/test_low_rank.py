@@ -285,3 +285,27 @@ def test_the_classifier_tells_classes_apart_by_their_factors():
     assert classifier.score(x[400:], labels[400:]) > 0.9 and {model.rank for model in classifier.models_} == {
         2
     }
+
+
+def test_the_default_rank_finds_clusters_that_differ_mostly_in_their_factors():
+    for seed in range(3):
+        x, labels = factor_clusters(rows=1500, columns=100, rank=4, seed=seed, noise=2)
+        x -= 0.8 * np.array([x[labels == label].mean(0) for label in range(3)])[labels]
+        assert (
+            adjusted_rand_score(labels, jaxgmm.predict(jaxgmm.fit(x, 3, covariance="low-rank").model, x))
+            > 0.9
+        )
+
+
+def test_a_ridge_is_the_fit_of_noisy_rows():
+    x = factor_clusters(k=1, columns=6)[0]
+    model = jaxgmm.fit(x, 1, jaxgmm.Ridge(jaxgmm.trainer("em"), 1.0), "low-rank", rank=5).model
+    assert_allclose(jaxgmm.covariances(model)[0], np.cov(x.T, bias=True) + np.eye(6), atol=0.02)
+
+
+def test_a_diagonal_model_projects_to_a_start_that_can_move():
+    start = jaxgmm.project(jaxgmm.fit(X, 3).model, covariance="low-rank", rank=2)
+    expected = jaxgmm.fit(X, 3, **LOW_RANK).log_likelihood
+    assert jaxgmm.fit(X, 3, start=start).log_likelihood == pytest.approx(expected, abs=2e-3)
+    with pytest.raises(ValueError, match="at most the 24 columns"):
+        jaxgmm.select(X, [3], covariance="low-rank", rank=[2, 50])

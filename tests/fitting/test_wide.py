@@ -94,3 +94,35 @@ def test_a_summary_is_a_screenful_at_any_width():
         assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 100
         assert "column 321" in text and "Of 500 columns" in text
     assert "column 7" in result.summary([7]) and "column 321" not in result.model.summary([7])
+
+
+@pytest.mark.parametrize("options", [{}, {"covariance": "low-rank", "rank": 2}])
+def test_faint_clusters_get_the_whole_sample_in_a_stream_too(options):
+    random = np.random.default_rng(0)
+    labels = random.integers(16, size=3000)
+    x = np.float32(0.24 * random.normal(size=(16, 600))[labels] + random.normal(size=(3000, 600)))
+    found = jaxgmm.predict(jaxgmm.fit(x, 16, **options).model, x)
+    streamed = jaxgmm.predict(jaxgmm.fit_stream(lambda: np.split(x, 3), 16, **options).model, x)
+    assert adjusted_rand_score(labels, found) > 0.9 and adjusted_rand_score(found, streamed) > 0.999
+
+
+def test_clusters_in_subspaces_are_left_to_the_loop():
+    random, labels = np.random.default_rng(0), np.arange(100) % 2
+    directions = random.normal(size=(2, 3, 64))
+    x = np.einsum("nr,nrd->nd", random.normal(size=(100, 3)), directions[labels])
+    assert jaxgmm.fit(x, 2, covariance="full").steps > 1
+
+
+def test_the_closed_form_keeps_float64_weights_and_lifted_floors():
+    x = np.float64(wide_clusters(90, 48, 3)[0])
+    offsets = 1.7e9 * np.eye(48)[0]
+    plain, shifted = (jaxgmm.fit(rows, 3, covariance="full") for rows in (x, x + offsets))
+    assert shifted.steps == 1 and shifted.log_likelihood == pytest.approx(plain.log_likelihood, abs=1e-2)
+
+    flags = np.float32(x > 0)
+    closed, looped = (
+        jaxgmm.fit(flags, 3, covariance="full", restarts=r, start=jaxgmm.predict(plain.model, x))
+        for r in (1, 2)
+    )
+    assert closed.steps == 1 and closed.log_likelihood == pytest.approx(looped.log_likelihood, abs=0.02)
+    assert not jaxgmm.fit(flags, 3, covariance="full", weights=np.full(90, 100)).regularised.any()

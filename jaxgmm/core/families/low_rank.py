@@ -32,7 +32,7 @@ MOST_DEFAULT_RANK = 64
 
 
 def default_rank(rows: float, k: int, dims: int) -> int:
-    """The root of a component's rows, so that each factor has more of them as the model grows.
+    """The square root of a component's rows, so that each factor has more of them as the model grows.
 
     It is at most a third of the columns, which leaves far fewer parameters than a full matrix has.
     """

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.core.families import Family, family_named
-from jaxgmm.core.init import kmeans, refinement, scalings
+from jaxgmm.core.init import factors, kmeans, refinement, scalings
 from jaxgmm.core.init.clusters import MANY_CLUSTERS, Clusters, Rows
 from jaxgmm.core.model import GMM
 from jaxgmm.runtime import arrays
@@ -21,6 +21,7 @@ METHODS = ("k-means++", "lbg")
 # Of k-means, for each scaling. On twelve labelled tables, one run each lowers the mean adjusted Rand index by
 # 0.007, and by 0.045 on the worst.
 RUNS = (4, 2, 2)
+SPARE_DIRECTIONS = 32  # principal components beyond one for each cluster
 
 Cache = Callable[[Any, Callable[[], Any]], Any]  # from a name and the way to compute a value, that value
 
@@ -32,13 +33,12 @@ class Budget(NamedTuple):
     lloyd_steps: Any
 
 
-def budget_for(k: int, index: int = 0, is_thinned: bool = False) -> Budget:
+def budget_for(k: int, index: int = 0) -> Budget:
     """For a fit's initial model of that index. Later ones stop at the seeds, so that they differ.
 
-    Over many clusters a run's luck averages out, so one a scaling will do. A sample that ``is_thinned`` for
-    its width gets half the runs: all of them gave no better fits of image patches.
+    Over many clusters a run's luck averages out, so one a scaling will do.
     """
-    runs = 1 if index or k > MANY_CLUSTERS else np.array(RUNS) // (2 if is_thinned else 1)
+    runs = 1 if index or k > MANY_CLUSTERS else RUNS
     lloyd_steps = 0 if index else 6 if k > MANY_CLUSTERS else 30
     return Budget(np.full(len(RUNS), runs, np.int32), np.int32(lloyd_steps))
 
@@ -88,7 +88,7 @@ def initial_model(
     rows, clusters = initial_clusters(
         key, x, weights, resolutions, budget, k, method, covariance, cached, seeding
     )
-    return rows.mixture(clusters, covariance, rank)
+    return factors.grown(rows, clusters, rank) if rank else rows.mixture(clusters, covariance)
 
 
 def initial_clusters(
@@ -123,7 +123,8 @@ def from_labels(
 ) -> GMM:
     """The mixture of the groups that (N,) labels give."""
     rows = Rows.of(x, weights, resolutions, k)
-    return rows.mixture(rows.clusters(labels), covariance, rank)
+    clusters = rows.clusters(labels)
+    return factors.sketched(rows, clusters, rank) if rank else rows.mixture(clusters, covariance)
 
 
 def pilot_model(
@@ -158,4 +159,16 @@ def _kmeans_partitions(
     draws = kmeans.seeding_draws(key, (len(scaled), 1 if rows.k > MANY_CLUSTERS else max(RUNS)), rows.k)
     if isinstance(budget.runs, np.ndarray):  # compiled code keeps one shape for all budgets
         draws = draws[:, : budget.runs.max()]
-    return arrays.map(kmeans.nearest, kmeans.kmeans(draws, scaled, rows.weights, *budget, seeding), scaled)
+
+    def partitions(z: Array) -> Array:
+        return arrays.map(kmeans.nearest, kmeans.kmeans(draws, z, rows.weights, *budget, seeding), z)
+
+    count = rows.k + SPARE_DIRECTIONS
+    if scalings.has_few_columns(rows.x) or 2 * count >= rows.x.shape[1]:
+        return partitions(scaled)
+    # Wide rows are searched in their principal components. Each best run then goes on in all the columns.
+    projected = arrays.map(lambda z: scalings.principal_components(key, z, rows.weights, count), scaled)
+    centres = arrays.map(rows.means_by, partitions(projected), scaled)
+    every = namespace(scaled).ones((len(scaled), 1), bool)
+    centres = kmeans.best_of_lloyd(centres[:, None], scaled, rows.weights, every, budget.lloyd_steps)
+    return arrays.map(kmeans.nearest, centres, scaled)

@@ -1,6 +1,5 @@
 """A hard partition of the rows: its clusters' moments, and the mixtures that they give."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +18,7 @@ from jaxgmm.core.spacing import column_moments, rounding_variances, weighted_row
 from jaxgmm.core.statistics import Stats
 from jaxgmm.runtime import arrays
 from jaxgmm.runtime.arrays import matmul, namespace, segment_max, segment_sum
-from jaxgmm.runtime.linalg import outer
-from jaxgmm.runtime.random import uniform
+from jaxgmm.runtime.linalg import outer, squared_norms
 
 # A column that varies within no cluster, and is not rounded, starts with this fraction of its variance.
 POINT_MASS_FRACTION = 0.01
@@ -90,6 +88,12 @@ class Rows:
         variances = weighted_sums(residuals * residuals) / divisors
         return Clusters(labels, counts[:, 0], anchors + shifts, variances, residuals)
 
+    def means_by(self, labels: Array, values: Array) -> Array:
+        """(K, D) each cluster's mean of the (N, D) values."""
+        xp, weighted_sums = namespace(self.x), self._sums_by(labels)
+        counts = weighted_sums(xp.ones_like(values[:, :1]))
+        return weighted_sums(values) / xp.where(counts > 0, counts, 1)
+
     def _sums_by(self, labels: Array) -> Callable[[Array], Array]:
         """From (N, D) values to each cluster's weighted sum. For a few clusters, a product is quickest."""
         if self.k > MANY_CLUSTERS:
@@ -98,31 +102,12 @@ class Rows:
         is_member = labels[None] == xp.arange(self.k, dtype=labels.dtype)[:, None]
         return partial(matmul, is_member.astype(self.x.dtype) * self.weights[None])
 
-    def mixture(self, clusters: Clusters, covariance: str, rank: int = 0) -> GMM:
+    def mixture(self, clusters: Clusters, covariance: str) -> GMM:
         """The clusters as components. Each gains a row of typical variance, so that none is degenerate."""
         family = family_named(covariance)
-        stats = self._statistics(clusters, family_named("diag") if family.learnt_axes or rank else family)
+        stats = self._statistics(clusters, family_named("diag") if family.learnt_axes else family)
         prior = stats.model.variances / (stats.counts[:, None] + 1)
-        model = m_step(stats.with_noise(prior), self.rounding)
-        if rank:  # the factors and the noise begin with half of the variance each
-            loadings = self._sketches(clusters, rank) / math.sqrt(2)
-            model = model.replace(variances=model.variances / 2, loadings=loadings, covariance=covariance)
-        return in_family(reseed(model), covariance)
-
-    def _sketches(self, clusters: Clusters, rank: int) -> Array:
-        """(K, D, R) matrices W whose ``W @ W.T`` is on average each cluster's covariance.
-
-        Each residual goes to one of its cluster's factors, with a random sign. EM then refines them as the
-        power method would. It cannot revive a factor that is all zeros, so each also gains a row from the
-        whole table.
-        """
-        xp, (count, dims) = namespace(self.x), self.x.shape
-        signs = np.where(uniform(np.zeros(2, np.uint32), (count,)) < 0.5, -1, 1).astype(self.x.dtype)
-        places = clusters.labels * rank + xp.arange(count, dtype=clusters.labels.dtype) % rank
-        signed = (signs * xp.sqrt(self.weights))[:, None] * clusters.residuals
-        sums = segment_sum(signed, places, self.k * rank).reshape(self.k, rank, dims)
-        pooled = sums.sum(0, keepdims=True) / xp.sqrt(self.weights.sum())
-        return ((sums + pooled) / xp.sqrt(clusters.counts + 1)[:, None, None]).mT
+        return in_family(reseed(m_step(stats.with_noise(prior), self.rounding)), covariance)
 
     def regularised_log_likelihood(self, clusters: Clusters, family: Family) -> Array:
         """That of the clusters' mixture, too wide to gain by a few rows or by one rounded value."""
@@ -148,6 +133,21 @@ class Rows:
             whitening, rounding_loss = scales, matmul(self.rounding, scales**2) / 2
             model = assemble(mixing_weights, clusters.means, xp.broadcast_to(variances, clusters.means.shape))
         return TiedFit(evaluate_population(model, self.x, self.weights) - rounding_loss, whitening)
+
+    def overfitted_share(self, clusters: Clusters) -> Array:
+        """The share of the weight that is nearest its cluster only because it helped to place the centre."""
+        xp, labels = namespace(self.x), clusters.labels
+        scales = self._positive(matmul(clusters.counts / clusters.counts.sum(), clusters.variances)) ** -0.5
+        means = (clusters.means - self.means[None]) * scales[None]
+        residuals = clusters.residuals * scales[None]
+        own, z = squared_norms(residuals), residuals + means.take(labels, 0)
+        distances = squared_norms(z)[:, None] + squared_norms(means)[None] - 2 * matmul(z, means.T)
+        is_other = (labels[:, None] != xp.arange(self.k)[None]) & (clusters.counts > 0)[None]
+        nearest_other = xp.where(is_other, distances, np.inf).min(1)
+        # Without the row, its centre would lie farther from it by one over this.
+        others_share = 1 - self.weights / clusters.counts[labels]
+        would_leave = (own <= nearest_other) & (own >= others_share**2 * nearest_other)
+        return matmul(would_leave.astype(self.x.dtype), self.weights) / self.weights.sum()
 
     def _statistics(self, clusters: Clusters, family: Family) -> Stats:
         """The sufficient statistics of the hard assignments. Their model has the typical variances."""

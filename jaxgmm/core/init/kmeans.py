@@ -156,6 +156,14 @@ def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any, s
         (S, K, D) for each scaling, the centres of its run with the least distortion.
     """
     xp = namespace(z)
+    wanted = xp.arange(draws.shape[1])[None] < runs[:, None]
+    chosen = seeding(draws, z[:, None], xp.where(wanted[..., None], weights[None, None], 0))
+    return best_of_lloyd(z[xp.arange(len(z))[:, None, None], chosen], z, weights, wanted, most_steps)
+
+
+def best_of_lloyd(seeds: Array, z: Array, weights: Array, wanted: Array, most_steps: Any) -> Array:
+    """``kmeans`` from (S, R, K, D) centres, for the (S, R) runs that are ``wanted``."""
+    xp = namespace(z)
 
     def step(state: _LloydState) -> _LloydState:
         running = state.running[..., None]  # the kernel skips a model without weights
@@ -177,17 +185,13 @@ def kmeans(draws: Array, z: Array, weights: Array, runs: Any, most_steps: Any, s
             steps=state.steps + 1,
         )
 
-    scalings = xp.arange(len(z))
-    wanted = xp.arange(draws.shape[1])[None] < runs[:, None]
-    chosen = seeding(draws, z[:, None], xp.where(wanted[..., None], weights[None, None], 0))
-    seeds = z[scalings[:, None, None], chosen]
-    zeros = xp.zeros_like(z, shape=draws.shape[:2])
+    zeros = xp.zeros_like(z, shape=seeds.shape[:2])
     running = wanted & (zeros == 0)  # so that under a caller's shard_map it varies as z does
     first = _LloydState(seeds, zeros + HARD, zeros + np.inf, running, steps=xp.zeros((), np.int32))
     last = while_loop(lambda state: state.running.any(), step, first)
     # The first of those that tie, so that rounding does not choose among them.
     best = (last.distortion <= (1 + TIE) * last.distortion.min(-1, keepdims=True)).argmax(-1)
-    return last.centres[scalings, best]
+    return last.centres[xp.arange(len(z)), best]
 
 
 def nearest(centres: Array, z: Array) -> Array:

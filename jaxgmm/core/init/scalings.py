@@ -4,7 +4,8 @@ import numpy as np
 from jax import Array
 
 from jaxgmm.runtime.arrays import matmul, namespace
-from jaxgmm.runtime.linalg import cholesky, eigh, solve_lower, squared_norms
+from jaxgmm.runtime.linalg import cholesky, eigh, orthonormal_columns, solve_lower, squared_norms
+from jaxgmm.runtime.random import normal
 
 # Counted in a column's range, so that a 0/1 flag weighs no more than a column with one cluster.
 RANGE_STEPS = 3
@@ -14,6 +15,7 @@ WINDOW = QUANTILES // 20
 GAUSSIAN_SPACING, GAUSSIAN_EXTENT = 0.16, 3.3
 MOST_EMPHASIS = 100
 MOST_CORRELATED_COLUMNS = 128
+POWER_STEPS = 4
 
 
 def all_three(x: Array, weights: Array, means: Array, variances: Array, resolutions: Array) -> Array:
@@ -90,3 +92,18 @@ def invariant_coordinates(z: Array, weights: Array) -> Array:
     white = matmul(z, whitener(matmul(proportions * z.T, z)))
     kurtosis = matmul(proportions * squared_norms(white)[None] * white.T, white)
     return matmul(white, eigh(kurtosis)[1]).astype(dtype)
+
+
+def principal_components(key: Array, z: Array, weights: Array, count: int) -> Array:
+    """(N, count) the rows in about their leading principal subspace, by the randomised power method.
+
+    The clusters' means lie in it, and most of the noise does not. Among wide rows, that noise would make all
+    distances alike, so that k-means++ seeds would be no better than random ones.
+    """
+    proportions = weights / weights.sum()
+    centred = z - matmul(proportions, z)[None]
+    scores = normal(key, (len(z), count)).astype(z.dtype)
+    for _ in range(POWER_STEPS):
+        directions = matmul(centred.T, proportions[:, None] * scores)
+        scores = matmul(centred, orthonormal_columns(directions))
+    return scores

@@ -20,15 +20,8 @@ LN2 = math.log(2)
 NEGLIGIBLE = {np.dtype(np.float32): 2.0**-19, np.dtype(np.float64): 2.0**-48}
 # The same for a truncated E-step. On speech with 1,024 components it lowers the mean log-likelihood by 4e-6.
 TRUNCATED = 2.0**-10
-MATRICES = {
-    None: 0,
-    "diagonal": 0,
-    "shared": 1,
-    "scatter": 1,
-    "own": 2,
-    "full": 2,
-    "low-rank": 3,
-}  # as in request.h
+# As in request.h.
+MATRICES = {None: 0, "diagonal": 0, "shared": 1, "scatter": 1, "own": 2, "full": 2, "low-rank": 3}
 
 
 def _on_model(
@@ -72,7 +65,7 @@ def for_each_row(job: Job, model: GMM, x: Array) -> Array:
 
 
 def serves(model: GMM, moments: str | None) -> bool:
-    """It has a low-rank model's products with its factors, or those among the columns, but not both."""
+    """Whether the kernel can accumulate these moments. For a low-rank model it has no (D, D) ones."""
     return model.loadings is None or moments in (None, "diagonal")
 
 
