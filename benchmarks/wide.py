@@ -79,7 +79,7 @@ def _sklearn(x: np.ndarray, k: int, rank: int | None, seed: int) -> jaxgmm.GMM |
 
 
 @app.command()
-def fits(frames: Path | None = None, peer: list[Path] | None = None, seeds: int = 5) -> None:
+def fits(frames: Path | None = None, peer: list[Path] | None = None, seeds: int = 20) -> None:
     """Each library stops by its own rule. Over the seeds, times are medians and likelihoods means."""
     libraries: dict[str, Callable[..., Any]] = {OURS: partial(_ours, tolerance=TOLERANCE), SKLEARN: _sklearn}
     libraries[f"{OURS}, default tolerance"] = partial(_ours, tolerance=None)
@@ -95,7 +95,7 @@ def fits(frames: Path | None = None, peer: list[Path] | None = None, seeds: int 
     for name, x, held_out, k, rank in cases:
         libraries[OURS](x, k, rank, seeds)  # to compile
         runs: dict[str, list[tuple[float, float]]] = {library: [] for library in libraries}
-        for seed in range(seeds):
+        for seed in range(seeds if k < 100 else min(seeds, 3)):
             for library, fit in libraries.items():
                 time.sleep(SETTLING_SECONDS)
                 began, model = time.perf_counter(), fit(x, k, rank, seed)

@@ -151,6 +151,8 @@ def _seeding(problem: Problem) -> kmeans.Seeding:
         return kmeans.greedy_kmeans_pp
 
     def on_device(draws: Any, z: Any, weights: Any) -> Any:
+        # A repeated trial changes nothing, and lets the pilot share the program.
+        draws = draws[:, np.arange(kmeans.seeding_trials(len(draws))) % draws.shape[1]]
         with problem.data.devices.computing(problem.dtype):
             return np.asarray(_compiled_seeds(draws, z, weights))
 
