@@ -79,14 +79,16 @@ def _sklearn(x: np.ndarray, k: int, rank: int | None, seed: int) -> jaxgmm.GMM |
 
 
 @app.command()
-def fits(frames: Path | None = None, peer: list[Path] | None = None, seeds: int = 20) -> None:
+def fits(
+    frames: Path | None = None, peer: list[Path] | None = None, seeds: int = 20, patch_seed: int = 50
+) -> None:
     """Each library stops by its own rule. Over the seeds, times are medians and likelihoods means."""
     libraries: dict[str, Callable[..., Any]] = {OURS: partial(_ours, tolerance=TOLERANCE), SKLEARN: _sklearn}
     libraries[f"{OURS}, default tolerance"] = partial(_ours, tolerance=None)
     libraries |= {"vamm": _vamm} if find_spec("vamm") else {}
     libraries |= {path.stem: runpy.run_path(str(path))["fit"] for path in peer or ()}
-    images = patches(5000, seed=20), patches(4000, seed=21)
-    cases = [("patches, 20 of rank 20", *images, 20, 20), ("patches, 20 diagonal", *images, 20, None)]
+    cut = patches(5000, seed=patch_seed), patches(4000, seed=patch_seed + 1)
+    cases = [("patches, 20 of rank 20", *cut, 20, 20), ("patches, 20 diagonal", *cut, 20, None)]
     if frames:
         speech = np.float32(np.load(frames, mmap_mode="r")[-181_072:])
         cases.append(("speech, 1,024 diagonal", speech[:131_072], speech[131_072:], 1024, None))

@@ -1,6 +1,5 @@
 """A weighted sample of the rows, to make starts from and to measure the columns' spacing on."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,14 +21,13 @@ from jaxgmm.runtime.random import host_generator
 Sample = tuple[np.ndarray, np.ndarray]  # rows in float64, and weights that make them stand for all
 Interest = Callable[[Any], np.ndarray]  # of rows: how much likelier each is to be drawn
 
-SAMPLE_ROWS, SAMPLE_NUMBERS = 4096, 2**19
+SAMPLE_ROWS, SAMPLE_NUMBERS = 4096, 600_000
 LIGHT = 0.1  # of an even weight
 
 
 def fewest_sample_rows(columns: int) -> int:
     """Wide rows get a smaller sample, or searching it for clusters would cost far more than the fit."""
-    power_of_two = 2 ** math.floor(math.log2(SAMPLE_NUMBERS / max(columns, 1)))
-    return int(np.clip(power_of_two, SAMPLE_ROWS // 8, SAMPLE_ROWS))
+    return int(np.clip(SAMPLE_NUMBERS // max(columns, 1), SAMPLE_ROWS // 8, SAMPLE_ROWS))
 
 
 class Sampler:

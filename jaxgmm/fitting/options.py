@@ -59,10 +59,13 @@ class Options:
         family, usual = FAMILIES[self.covariance], SAMPLE_ROWS
         if rows is not None:  # longer tables, and low-rank steps, can afford more
             thinned = fewest_sample_rows(columns)
-            usual = min(SAMPLE_ROWS, max(rows // 16, 4 * thinned if family.has_loadings else thinned))
+            usual = min(
+                SAMPLE_ROWS,
+                max(padded_length(rows // 32, 2), 4 * thinned if family.has_loadings else thinned),
+            )
         for_matrices = 3 * columns * self.k if family.own_axes else min(3 * columns, SAMPLE_ROWS)
-        wanted = usual, SAMPLE_ROWS_PER_COMPONENT * self.k, for_matrices if family.fits_axes else 0
-        return padded_length(max(wanted), 2)
+        least = max(SAMPLE_ROWS_PER_COMPONENT * self.k, for_matrices if family.fits_axes else 0)
+        return max(usual, padded_length(least, 2))
 
     def check_data(self, name: str, rows: int, columns: int, names: Names) -> None:
         if rows < self.k:

@@ -156,19 +156,21 @@ def _kmeans_partitions(
 ) -> Array:
     """(3, N) for each scaling, the labels from its run of k-means with the least distortion."""
     scaled = scalings.all_three(rows.x, rows.weights, rows.means, rows.variances, resolutions)
-    draws = kmeans.seeding_draws(key, (len(scaled), 1 if rows.k > MANY_CLUSTERS else max(RUNS)), rows.k)
-    if isinstance(budget.runs, np.ndarray):  # compiled code keeps one shape for all budgets
-        draws = draws[:, : budget.runs.max()]
 
-    def partitions(z: Array) -> Array:
-        return arrays.map(kmeans.nearest, kmeans.kmeans(draws, z, rows.weights, *budget, seeding), z)
+    def partitions(z: Array, runs: Any, most_runs: int) -> Array:
+        draws = kmeans.seeding_draws(key, (len(z), 1 if rows.k > MANY_CLUSTERS else most_runs), rows.k)
+        if isinstance(runs, np.ndarray):  # compiled code keeps one shape for all budgets
+            draws = draws[:, : runs.max()]
+        centres = kmeans.kmeans(draws, z, rows.weights, runs, budget.lloyd_steps, seeding)
+        return arrays.map(kmeans.nearest, centres, z)
 
     count = rows.k + SPARE_DIRECTIONS
     if scalings.has_few_columns(rows.x) or 2 * count >= rows.x.shape[1]:
-        return partitions(scaled)
+        return partitions(scaled, budget.runs, max(RUNS))
     # Wide rows are searched in their principal components. Each best run then goes on in all the columns.
     projected = arrays.map(lambda z: scalings.principal_components(key, z, rows.weights, count), scaled)
-    centres = arrays.map(rows.means_by, partitions(projected), scaled)
+    labels = partitions(projected, 2 * budget.runs - 1, 2 * max(RUNS) - 1)  # more runs are cheap there
+    centres = arrays.map(rows.means_by, labels, scaled)
     every = namespace(scaled).ones((len(scaled), 1), bool)
     centres = kmeans.best_of_lloyd(centres[:, None], scaled, rows.weights, every, budget.lloyd_steps)
     return arrays.map(kmeans.nearest, centres, scaled)
