@@ -21,7 +21,7 @@ from jaxgmm.fitting.initialisation import first_clusters
 from jaxgmm.fitting.precision import FLOAT64, needs_float64
 from jaxgmm.fitting.problem import Problem
 from jaxgmm.protocols import Trainer
-from jaxgmm.runtime.linalg import SMALL, cholesky
+from jaxgmm.runtime.linalg import SMALL, cholesky, squared_norms
 from jaxgmm.runtime.routes import Route
 
 
@@ -75,25 +75,24 @@ def _may_be_singular(problem: Problem) -> bool:
 
 def _shrunk(problem: Problem, clusters: Clusters, model: GMM) -> GMM | None:
     """What ``jaxgmm.shrink`` and an M-step would make of these clusters; None if EM might yet move a row."""
-    floors, weights, dims = problem.settings().floors, problem.subsample.complete[1], problem.data.dims
+    (x, weights), floors, dims = problem.subsample.complete, problem.settings().floors, problem.data.dims
     members = [clusters.labels == label for label in range(problem.options.k)]
     roots = [np.sqrt(weights[own] / weights[own].sum())[:, None] * clusters.residuals[own] for own in members]
 
-    values = np.zeros(model.means.shape)
+    leftovers = []
 
     def eigenvalues(scales: Any) -> Any:
-        for own, root, scale in zip(values, roots, scales, strict=True):
-            scaled = root * scale
-            own[: len(root)] = np.linalg.eigvalsh(scaled @ scaled.T)[::-1]
+        values = np.zeros(scales.shape)
+        for label, (own, root, scale) in enumerate(zip(members, roots, scales, strict=True)):
+            others = (x[~own] - model.means[label]) * scale
+            values[label, : len(root)], leftover = _spectrum(root * scale, others)
+            leftovers.append(leftover if scale.any() else np.inf)
         return np.where(np.arange(dims) < np.count_nonzero(scales, axis=1)[:, None], values, 1)
 
     rows = model.weights * problem.data.independent_rows(problem.sample_size)
     intensities, targets = shrinkage(model, rows, rows, floors.columns, eigenvalues)
-    # A cluster whose rows are linearly dependent, as in a subspace, may explain another's rows as well.
-    are_independent = all(
-        np.all(own[: len(root) - 1] > SINGULAR) for own, root in zip(values, roots, strict=True)
-    )
-    if not are_independent or rows.max() >= ROWS_PER_COLUMN * dims:
+    # A cluster that spans another's row, as where all lie in a few dimensions, may explain it as well.
+    if min(leftovers) < SINGULAR or rows.max() >= ROWS_PER_COLUMN * dims:
         return None
 
     kept = 1 - intensities[:, None]
@@ -101,3 +100,12 @@ def _shrunk(problem: Problem, clusters: Clusters, model: GMM) -> GMM | None:
     matrices = kept[..., None] * np.array([root.T @ root for root in roots])
     matrices[:, np.arange(dims), np.arange(dims)] += np.maximum((1 - kept) * targets, least)
     return from_root(model, cholesky(matrices).mT)
+
+
+def _spectrum(root: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, float]:
+    """The leading eigenvalues of ``root.T @ root``; and the least mean square that it leaves of a row."""
+    values, vectors = np.linalg.eigh(root @ root.T)
+    spanned = values > SINGULAR**2
+    coordinates = others @ root.T @ (vectors[:, spanned] / np.sqrt(values[spanned]))
+    leftovers = (squared_norms(others) - squared_norms(coordinates)) / root.shape[1]
+    return values[::-1], leftovers.min(initial=np.inf)
