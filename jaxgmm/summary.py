@@ -23,7 +23,8 @@ Grid = list[list[str]]  # a heading, and then the rows. The first column names e
 
 LINE_WIDTH = 100
 BRIEF = 12  # the most components and columns in a repr
-WIDE, TELLING = 24, 8  # a model of more columns than the first number shows only as many as the second
+WIDE = 24  # a model of more columns shows only the most discriminative ones
+SHOWN_IF_WIDE = 8
 WORDS = {"E": "equal", "V": "variable"}
 
 
@@ -115,13 +116,13 @@ def components(
         columns.append(["size", *(f"{rows * weight:,.1f}" for weight in weights)])
     is_wide = shown is None and dims > WIDE
     if shown is None:
-        shown = _most_telling(model) if is_wide else range(dims)[:most]
+        shown = _most_discriminative(model) if is_wide else range(dims)[:most]
     for index in shown:
         columns.append([names[index], *_with_stds(model.means[:most, index], stds[:, index])])
     parts: list[str | Grid] = [[list(row) for row in zip(*columns, strict=True)]]
     note = "Each column shows the mean ± the standard deviation."
     if is_wide:
-        note += f"\nOf {dims:,} columns, these {TELLING} separate the components most. "
+        note += f"\nOf {dims:,} columns, these {SHOWN_IF_WIDE} separate the components most. "
         note += "summary(columns) shows others."
     if most is not None and is_wide and k > most:
         note += f"\nOnly the first {most} components are shown; summary() has all."
@@ -130,11 +131,11 @@ def components(
     return [*parts, note]
 
 
-def _most_telling(model: GMM) -> list[int]:
+def _most_discriminative(model: GMM) -> list[int]:
     """The columns with the highest ratio of the variance between components to that within them."""
     offsets = model.means - model.weights @ model.means
     ratios = (model.weights @ offsets**2) / (model.weights @ column_variances(model))
-    return np.argsort(-ratios, stable=True)[:TELLING].tolist()
+    return np.argsort(-ratios, stable=True)[:SHOWN_IF_WIDE].tolist()
 
 
 def _with_stds(means: Any, stds: Any) -> list[str]:

@@ -96,9 +96,8 @@ def traced_spacing(x: Array, weights: Array) -> Spacing:
 
 def has_two_points(x: Any) -> Any:
     """Whether there are at most two different rows. They show a distance, and no step."""
-    if (
-        isinstance(x, np.ndarray) and len(x) > 3 and not has_two_points(x[:3])
-    ):  # which spares reading the rest
+    # The first three rows usually settle it, which spares reading the rest.
+    if isinstance(x, np.ndarray) and len(x) > 3 and not has_two_points(x[:3]):
         return np.False_
     other = x[(x != x[:1]).any(1).argmax()][None]
     return ((x == x[:1]).all(1) | (x == other).all(1)).all()

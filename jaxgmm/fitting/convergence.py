@@ -125,9 +125,9 @@ def resolved_tolerance(
 ) -> tuple[Any, np.bool_]:
     """The caller's, or else the trainer's, or else the default; and whether it is the default."""
     given = trainer.tolerance if tolerance is None else tolerance
-    return TOLERANCE_PER_COORDINATE * k * dims * (1 + rank) if given is None else given, np.bool_(
-        given is None
-    )
+    if given is not None:
+        return given, np.False_
+    return TOLERANCE_PER_COORDINATE * k * dims * (1 + rank), np.True_
 
 
 def step_info(stats: Stats, objectives: Array | None, rejected: Any) -> StepInfo:

@@ -93,14 +93,8 @@ class Selection(FitResult):
             plain = self.scores[key] + (penalties[key] if held_out else -penalties[key])
             plain = self.candidates[key].bic if self.criterion == "bic" else plain
             rank = self.candidates[key].model.rank
-            grid.append(
-                [
-                    f"{family} {rank}" if rank else family,
-                    str(k),
-                    f"{plain:.{digits}f}",
-                    f"{penalties[key]:.{digits}f}",
-                ]
-            )
+            name = f"{family} {rank}" if rank else family
+            grid.append([name, str(k), f"{plain:.{digits}f}", f"{penalties[key]:.{digits}f}"])
         if any(float(row[-1]) for row in grid[1:]):
             lines.append("The penalty is what components gain by being narrower than the data resolves.")
         else:
@@ -165,9 +159,9 @@ def select(
     lists_families = covariance == "all" if isinstance(covariance, str) else isinstance(covariance, Iterable)
     whole = ArraySource.of(x, weights, missing=as_flag(options.get("missing", False), "missing"))
     search = Search(Devices.of(mesh), progress, as_key_words(options.get("key", 0)))
-    if criterion != "held-out" and search.summary(whole).counted > 1:
-        inference.check_counts_rows(criterion, search.summary(whole).weight)
     summary = search.summary(whole)
+    if criterion != "held-out" and summary.counted > 1:
+        inference.check_counts_rows(criterion, summary.weight)
     if covariance is None:
         pairs = _default_candidates(summary, sizes, options, wants_ranks=rank is not None)
     else:

@@ -21,7 +21,7 @@ from jaxgmm.core.families.base import Family
 from jaxgmm.core.geometry import column_variances
 from jaxgmm.core.statistics import Stats, factor_moments
 from jaxgmm.runtime.arrays import matmul, stop_gradient
-from jaxgmm.runtime.linalg import cholesky, inverse_upper, squared_norms
+from jaxgmm.runtime.linalg import cholesky, inverse_upper, outer, squared_norms
 
 if TYPE_CHECKING:
     from jaxgmm.core.model import GMM
@@ -54,7 +54,7 @@ class LowRank(Family):
 
     def maximise(self, model: GMM, stats: Stats, shift: Array, mean_squares: Array, floor: Array) -> GMM:
         xp, moments = model.xp, factor_moments(stats)
-        cross = moments.cross - shift[..., :, None] * moments.means[..., None, :]
+        cross = moments.cross - outer(shift, moments.means)
         loadings = matmul(cross, inverse_upper(cholesky(moments.covariances).mT))
         noise = mean_squares - shift**2 - squared_norms(loadings)
         noise = xp.maximum(noise, _resolution(stop_gradient(mean_squares)))

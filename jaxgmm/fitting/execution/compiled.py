@@ -56,9 +56,8 @@ class Resident(Compiled):
     def __init__(self, batch: list[Initialised]) -> None:
         super().__init__(batch)
         problems = [fit.problem for fit in batch]
-        self.rows = self.problem.data.source.resident(self.problem.dtype, self.devices) or self._copied(
-            problems
-        )
+        resident = self.problem.data.source.resident(self.problem.dtype, self.devices)
+        self.rows = resident or self._copied(problems)
         seconds = sum(problem.workload.pass_seconds() for problem in problems)
         # Processes must agree on the number of passes, so this may not depend on what each has installed.
         self.passes = 4 if self.devices.is_shared else CHUNK_SECONDS / seconds
