@@ -150,7 +150,8 @@ def conditional_means(model: GMM, x: Array, *, missing: bool) -> Array:
 
 def _for_each_row(job: Job, reduce: Reduction, model: GMM, x: Array, missing: bool) -> Array:
     """``reduce`` of every row's log joint densities. ``job`` is the kernel's name for the same."""
-    missing = missing and not (isinstance(x, np.ndarray) and not np.isnan(x).any())
+    if missing and isinstance(x, np.ndarray):  # complete rows can take the kernel
+        missing = bool(np.isnan(x).any())
     in_kernel = None if missing or len(x) < FEWEST_KERNEL_ROWS else partial(kernel.for_each_row, job)
     if missing:
         portable = partial(missing_values.for_each_row, lambda posterior: reduce(posterior.log_joint))

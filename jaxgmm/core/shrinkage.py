@@ -17,8 +17,9 @@ from jaxgmm.runtime.linalg import diagonal_matrices, diagonals, eigenvalues, out
 # With this many rows a column, a sample covariance's eigenvalues are within about a factor of 3 of the
 # truth (the Marchenko-Pastur law). With fewer the smallest fall towards 0, and new rows score far too low.
 ROWS_PER_COLUMN = 5
+# Rows of the typical variances that each target gains. Without them, a sparse column that a component has
+# seldom seen costs new rows thousands of nats.
 TYPICAL_ROWS = 10
-NO_VARIANCE = 1e-4  # a variance that is this fraction of its target is only rounding
 SINGULAR = 1e-5  # an eigenvalue of a correlation matrix
 INTENSITIES = np.logspace(0, -6, 61)
 
@@ -112,8 +113,8 @@ def _intensities(values: Array, rows: Array) -> Array:
     leverages = (1 - each) * inflation * distances / (n - 1)
     losses = xp.log(shrunk).sum(-1) + xp.log(1 - leverages) + inflation**2 * distances / (1 - leverages)
     best = candidates[xp.where(leverages < 1, losses, np.inf).argmin(-1)]
-    # Real leverages vary, and held-out rows favour about twice the odds at usual intensities. A tiny
-    # one is left alone, since raising it would hand a small component's rows to a larger one.
+    # Real leverages vary, and held-out rows favour about twice the odds at usual intensities: by 20 nats
+    # on features of digits. Raising a tiny one would hand a small component's rows to a larger one.
     raised = best * (1 + (4 * best) ** 2)
     return raised / (raised + 1 - best)
 
@@ -131,8 +132,8 @@ def shrinkage(
         eigenvalues_of: from (K, D) scales, those of the scaled covariances; 1 for a column whose scale is 0.
     """
     xp, targets = diagonal.xp, _targets(diagonal, diagonal.variances, rows)
-    # A column in which a component's rows hardly differ is left to the floor, and says nothing of rho.
-    varies = diagonal.variances > xp.maximum(floor, NO_VARIANCE * targets)
+    # A column in which a component's variance is at the floor says nothing of rho.
+    varies = diagonal.variances > floor
     scales = xp.where(varies, xp.where(varies, targets, 1) ** -0.5, 0)
     return _intensities(eigenvalues_of(scales), free_rows), targets
 
@@ -187,9 +188,8 @@ def shrink(stats: Stats) -> Stats:
         fitted = m_step(stats)
         widened = _noise_of_new_rows(fitted, _rows_per_matrix(model, weights, total_rows))
         added = xp.where(flags[..., None], widened - fitted.variances, 0)
-        return stats.replace(
-            second=stats.second + stats.counts[..., None] * added
-        )  # the factors stay as they are
+        # Unlike `with_noise`, this leaves the cross moments, and so the factors, as they are.
+        return stats.replace(second=stats.second + stats.counts[..., None] * added)
 
     return cond(
         any_in_batch(flags.any()), shrunk if model.loadings is None else with_more_noise, lambda: stats

@@ -1,4 +1,8 @@
-"""How widely each column's values are spread, and how finely they are spaced."""
+"""How widely each column's values are spread, and how finely they are spaced.
+
+Each special case here keeps ``select`` from putting components on single values of some rounded column: one
+of float32 differences, one with stray values or a filled-in mean, or one of logarithms of counts.
+"""
 
 from typing import Any, NamedTuple
 
@@ -103,7 +107,7 @@ def has_two_points(x: Any) -> Any:
     return ((x == x[:1]).all(1) | (x == other).all(1)).all()
 
 
-def spacing_of(x: np.ndarray, two_points: Any = np.False_) -> Spacing:
+def spacing_of(x: np.ndarray, two_points: Any) -> Spacing:
     """Of the columns of these rows. One in which values repeat only by chance has no step to look for."""
     values = x.T.copy()
     values.sort(axis=1)

@@ -12,7 +12,6 @@ from jaxgmm.runtime import random
 
 MOST_DONORS = 256
 ROWS_AT_ONCE = 4096
-JITTER = 0.05  # a squared standardised distance, so that sparse rows do not all take one donor
 
 
 def hot_deck(x: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -24,10 +23,8 @@ def hot_deck(x: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndar
         donors, recipients = np.flatnonzero(~missing[:, column]), np.flatnonzero(missing[:, column])
         donors = donors[:: -(-len(donors) // MOST_DONORS)]
         squares = z[donors] ** 2 + missing[donors]  # a donor's missing value is expected to be 1 away
-        generator = np.random.default_rng(0)
         for rows in np.split(recipients, range(ROWS_AT_ONCE, len(recipients), ROWS_AT_ONCE)):
             distances = ~missing[rows] @ squares.T - 2 * z[rows] @ z[donors].T
-            distances += JITTER * generator.random(distances.shape)
             result[rows, column] = x[donors[distances.argmin(1)], column]
     return result
 

@@ -22,7 +22,6 @@ Sample = tuple[np.ndarray, np.ndarray]  # rows in float64, and weights that make
 Interest = Callable[[Any], np.ndarray]  # of rows: how much likelier each is to be drawn
 
 SAMPLE_ROWS, SAMPLE_NUMBERS = 4096, 600_000
-LIGHT = 0.1  # of an even weight
 
 
 def fewest_sample_rows(columns: int) -> int:
@@ -83,28 +82,27 @@ def _highest(tables: list[np.ndarray], count: int) -> np.ndarray:
 
 
 def interest_beyond(pilot: GMM, sample: Sample, on_device: bool, missing: bool) -> Interest:
-    """Favours rows that lie far from all of the pilot's heavy components, so that rare clusters are seen.
+    """Favours rows that lie far from all of the pilot's components, so that rare clusters are seen.
 
     A row's interest is 1 plus a term whose mean over ``sample`` is about 1. The function takes NumPy or JAX
     arrays, and with ``on_device`` computes on JAX's default device.
     """
     dtype, pilot = pilot.dtype, to_host(pilot)
     origin, scales = weighted_mean(pilot, pilot.means), weighted_mean(pilot, pilot.variances) ** -0.5
-    is_heavy = pilot.weights > LIGHT / pilot.num_components
-    centres = ((pilot.means - origin) * scales)[is_heavy].astype(np.float32)
-    heavy = assemble(np.ones(len(centres), np.float32), centres, np.ones_like(centres))
+    centres = ((pilot.means - origin) * scales).astype(np.float32)
+    spheres = assemble(np.ones(len(centres), np.float32), centres, np.ones_like(centres))
 
     @np.errstate(all="ignore")
     def on_host(x: Any) -> Any:
         def of_block(rows: Array) -> Array:
-            return _surprise(heavy, origin, scales, rows.astype(dtype, copy=False), missing)
+            return _surprise(spheres, origin, scales, rows.astype(dtype, copy=False), missing)
 
         return ON_CPU.shared_by(8).map(of_block, x, x.shape[1]).astype(np.float64) ** 2
 
     def compiled_surprise(x: Any) -> np.ndarray:
         x = x if isinstance(x, Array) else np.asarray(x, dtype)
         surprises = _compiled_surprise(
-            heavy, origin.astype(x.dtype), scales.astype(x.dtype), x, missing=missing
+            spheres, origin.astype(x.dtype), scales.astype(x.dtype), x, missing=missing
         )
         return np.asarray(surprises, np.float64) ** 2
 
@@ -113,12 +111,12 @@ def interest_beyond(pilot: GMM, sample: Sample, on_device: bool, missing: bool) 
     return lambda x: 1 + surprise(x) / usual
 
 
-def _surprise(heavy: GMM, origin: Array, scales: Array, x: Array, missing: bool) -> Array:
+def _surprise(spheres: GMM, origin: Array, scales: Array, x: Array, missing: bool) -> Array:
     """(N,) how far each scaled row's log-density lies below that at a centre."""
     xp, z = namespace(x), ((x - origin) * scales).astype(np.float32, copy=False)
     z = xp.where(xp.isnan(z), 0, z) if missing else z
-    log_densities = log_prob(heavy, z) if xp is np else direct_log_prob(heavy, z)
-    return xp.clip(xp.nan_to_num(log_normalisers(heavy)[0] - log_densities, nan=np.inf), 0, 1e30)
+    log_densities = log_prob(spheres, z) if xp is np else direct_log_prob(spheres, z)
+    return xp.clip(xp.nan_to_num(log_normalisers(spheres)[0] - log_densities, nan=np.inf), 0, 1e30)
 
 
 _compiled_surprise = compiled("missing")(_surprise)

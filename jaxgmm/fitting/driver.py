@@ -33,7 +33,7 @@ from jaxgmm.runtime.random import as_key
 # Called after each chunk of iterations, with a function that gives the first problem's result so far.
 Callback = Callable[[Callable[[], FitResult]], None]
 
-MOST_ATTEMPTS = 4
+MOST_ATTEMPTS = 4  # with one, `select` and small fits keep components that sit on a few rows
 TIE = 1e-5  # in mean log-likelihood
 
 
@@ -41,12 +41,10 @@ def drive(problems: list[Problem], callback: Callback | None = None) -> list[Fit
     """Fit problems side by side: compiled ones of one shape and dtype, or eager ones that share a stack."""
     with jax.set_mesh(None):  # a caller's ambient mesh would clash with the fit's own placement
         # The members of a batch must share their dtype, so only a lone problem may change it now.
-        is_alone = len(problems) == 1
-        batch = (
-            [initialise_precisely(solved_if_singular(*problems))]
-            if is_alone
-            else list(map(initialise, problems))
-        )
+        if len(problems) == 1:
+            batch = [initialise_precisely(solved_if_singular(problems[0]))]
+        else:
+            batch = [initialise(problem) for problem in problems]
         runs = _loop(batch, callback)
         return [_concluded(fit, own, callback) for fit, own in zip(batch, runs, strict=True)]
 

@@ -11,9 +11,6 @@ from jaxgmm.core.model import GMM
 from jaxgmm.runtime.arrays import any_in_batch, choose, cond, leading, namespace
 from jaxgmm.runtime.linalg import cholesky, diagonal_matrices, diagonals, product, symmetric_product
 
-# The most that one extrapolation may add to the logarithm of a weight or a variance.
-LONGEST_LOG_STEP = 1.0
-
 
 def extrapolated(old: GMM, new: GMM, rate: Array, column_floor: Array | None) -> GMM:
     """``new``, moved on by ``rate`` times its move from ``old``. For stacks, the rate may be (S,)."""
@@ -39,7 +36,7 @@ def extrapolated(old: GMM, new: GMM, rate: Array, column_floor: Array | None) ->
 def _in_logarithms(old: Array, new: Array, rate: Array) -> Array:
     xp = namespace(new)
     move = leading(rate, new.ndim) * xp.log(xp.where((old > 0) & (new > 0), new / old, 1))
-    return new * xp.exp(xp.maximum(xp.minimum(move, LONGEST_LOG_STEP), -LONGEST_LOG_STEP))
+    return new * xp.exp(move)
 
 
 def _with_extrapolated_precisions(old: GMM, new: GMM, rate: Array) -> GMM:

@@ -79,20 +79,20 @@ def _shrunk(problem: Problem, clusters: Clusters, model: GMM) -> GMM | None:
     members = [clusters.labels == label for label in range(problem.options.k)]
     roots = [np.sqrt(weights[own] / weights[own].sum())[:, None] * clusters.residuals[own] for own in members]
 
-    leftovers = []
+    spans_other_rows = np.zeros(problem.options.k, bool)  # found with the eigenvalues, which cost the most
 
     def eigenvalues(scales: Any) -> Any:
         values = np.zeros(scales.shape)
         for label, (own, root, scale) in enumerate(zip(members, roots, scales, strict=True)):
             others = (x[~own] - model.means[label]) * scale
             values[label, : len(root)], leftover = _spectrum(root * scale, others)
-            leftovers.append(leftover if scale.any() else np.inf)
+            spans_other_rows[label] = scale.any() and leftover < SINGULAR
         return np.where(np.arange(dims) < np.count_nonzero(scales, axis=1)[:, None], values, 1)
 
     rows = model.weights * problem.data.independent_rows(problem.sample_size)
     intensities, targets = shrinkage(model, rows, rows, floors.columns, eigenvalues)
     # A cluster that spans another's row, as where all lie in a few dimensions, may explain it as well.
-    if min(leftovers) < SINGULAR or rows.max() >= ROWS_PER_COLUMN * dims:
+    if spans_other_rows.any() or rows.max() >= ROWS_PER_COLUMN * dims:
         return None
 
     kept = 1 - intensities[:, None]

@@ -26,7 +26,7 @@ from jaxgmm.runtime.dispatch import to_host
 from jaxgmm.runtime.random import fold_in, split
 
 MOST_OVERFITTED = 0.1  # of the rows: on image patches and embeddings it is under 0.06
-PILOT_ROWS = 1024  # enough to place the heavy components, which are all that a pilot is for
+PILOT_ROWS = 1024  # enough to place the large components, which are all that a pilot is for
 DIAGONAL_STEPS, TRIAL_STEPS = 8, 3  # of EM, in choosing an initial model where values are missing
 
 _compiled_initial_model = compiled("k", "method", "covariance", "rank", effort="least")(init.initial_model)

@@ -31,6 +31,7 @@ RESERVOIR_ROWS = 4096
 # A component's estimate stands for this fraction of its rows so far: a worse model assigned the older ones.
 MEMORY = 1 / 3
 # The reservoir is fitted again once unlikely batches have cost this much mean log-likelihood over all rows.
+# Without that, a cluster that arrives after the last doubling is missed.
 SURPRISE = 0.05
 
 
@@ -167,6 +168,7 @@ def _refitted(fit: OnlineResult, refit: Refit, dtype: Any, missing: bool) -> Onl
         exact_weight = fit.total_weight if holds_all else 0.0
         return replace(fit, log_likelihood=fresh.log_likelihood, expected=expected, exact_weight=exact_weight)
     # Rows that an early model assigned wrongly stay in the mixing weights, until the reservoir shows it.
+    # On rows sorted by cluster, this and MEMORY together halve the weights' error.
     occupancies = stats.counts / stats.total_weight
     if len(x) * ((occupancies - model.weights) ** 2 / model.weights).sum() > 3 * model.num_components:
         model = reseed(model.replace(weights=occupancies / occupancies.sum()))

@@ -28,7 +28,7 @@ from jaxgmm.runtime.dispatch import call, to_host
 from jaxgmm.runtime.random import fold_in
 from jaxgmm.runtime.routes import Route, Workload
 
-SCREENING_PATIENCE = 3
+SCREENING_PATIENCE = 3  # with a trainer's usual 10, a search among families takes up to a tenth longer
 # With so many components, most pairs of one and a row matter far less than such a tolerance.
 FEWEST_TRUNCATED, FINEST_TRUNCATED_TOLERANCE = 128, 1e-5
 

@@ -182,7 +182,9 @@ def select(
     winner = fits[best]
     if criterion == "held-out":
         winner = search.fit(whole, [best], {})[best]
-        if _has_point_mass(winner):  # a fifth of the rows cannot tell a real one from chance, but BIC can
+        # A fifth of the rows cannot tell a real point mass from chance, but BIC can. On iris's columns, a
+        # quarter of the held-out choices have one.
+        if _has_point_mass(winner):
             best = min(fits, key=lambda key: fits[key].bic + scaled_penalty("bic", fits[key]))
             winner = search.fit(whole, [best], {})[best]
 

@@ -15,6 +15,7 @@ from jaxgmm.sklearn import layout
 from jaxgmm.sklearn.base import NAMES, checked_probabilities, checked_rows, checked_weights
 
 # Of the variance between the classes: what the default prior pulls towards, if no class varies in a column.
+# With all of that variance, small classes would make little use of a column that separates them.
 LEAST_SCALE = 1e-6
 RELATIVE_FLOOR = 1e-9  # of the variance within the classes
 NORMAL_MAD = 0.6745  # the median absolute deviation of a unit Gaussian

@@ -17,7 +17,7 @@ from jaxgmm import GMM, backend
 from jaxgmm_plugins._axes import along_axes, as_stack
 
 NO_ELBO = -1e30  # the ELBO offset of an initial or newly merged model, which comes from no posterior
-MIN_OVERLAP = 1e-4  # two halves of one Gaussian have about 0.03
+MIN_OVERLAP = 1e-4  # two halves of one Gaussian have about 0.03; without it, up to 1.5 times the steps
 LOW_OCCUPANCY = 2  # rows for each of a component's parameters
 SETTLED_GAIN = 0.01  # while a step gains more ELBO than this, any trial would seem to succeed
 

@@ -485,3 +485,26 @@ def test_updates_keep_a_constant_column_out_of_a_spherical_variance(family):
     for updated in (jaxgmm.clamp(model), jaxgmm.adapt(model, x), jaxgmm.m_step(jaxgmm.e_step(model, x))):
         assert jaxgmm.evaluate_population(updated, x) == pytest.approx(chosen.log_likelihood, abs=1e-3)
         assert updated.num_parameters == model.num_parameters
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_clear_clusters_in_a_small_wide_table_get_full_components(seed):
+    labels, x = np.repeat(range(3), 40), np.random.default_rng(seed).normal(size=(120, 15))
+    x[:, 0] += 10 * labels
+    assert adjusted_rand_score(labels, jaxgmm.predict(jaxgmm.fit(x, 3, covariance="full").model, x)) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_few_remote_rows_outweigh_two_close_clusters(seed):
+    centres = np.repeat([[0, 0, 0, 0], [4, 0, 0, 0], [0, 0, 0, 15]], [1000, 1000, 12], axis=0)
+    x = centres + np.random.default_rng(seed).normal(size=centres.shape)
+    assert jaxgmm.fit(x, 2).model.weights.min() < 0.02
+
+
+def test_small_classes_use_a_column_that_separates_them():
+    def table(sizes, seed):
+        labels = np.repeat(range(3), sizes)
+        return np.column_stack([labels, np.random.default_rng(seed).normal(size=(len(labels), 4))]), labels
+
+    fits = [GaussianMixtureClassifier().fit(*table([100, 5, 3], seed)) for seed in range(6)]
+    assert np.mean([fit.score(*table(100, 99)) for fit in fits]) > 0.9

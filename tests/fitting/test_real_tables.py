@@ -100,7 +100,7 @@ def test_the_step_of_a_column_survives_stray_values():
     columns = np.column_stack(
         [rounded, filled, typed, differences, np.float32(rounded), random.normal(size=1000)]
     )
-    np.testing.assert_allclose(spacing_of(columns).resolutions, [0.1] * 5 + [0], atol=1e-4)
+    np.testing.assert_allclose(spacing_of(columns, np.False_).resolutions, [0.1] * 5 + [0], atol=1e-4)
 
 
 def test_one_component_has_the_variance_of_a_rare_flag():

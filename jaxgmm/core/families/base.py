@@ -141,7 +141,8 @@ class Family:
     def pool(self, model: GMM, sample_variances: Array, floor: Array) -> GMM:
         """The model with the likeliest variances that keep both to the constraint and above the floor.
 
-        ``sample_variances`` are (..., K, D) along the axes, and ``floor`` the same in the data's coordinates.
+        ``sample_variances`` are (..., K, D) along the axes. ``floor`` broadcasts to that shape, and is in the
+        data's coordinates.
         """
         floor = diagonal_along_axes(model, floor)
         xp = model.xp

@@ -20,8 +20,6 @@ from jaxgmm.runtime import arrays
 from jaxgmm.runtime.arrays import matmul, namespace, segment_max, segment_sum
 from jaxgmm.runtime.linalg import outer, squared_norms
 
-# A column that varies within no cluster, and is not rounded, starts with this fraction of its variance.
-POINT_MASS_FRACTION = 0.01
 MANY_CLUSTERS = 20
 
 
@@ -177,8 +175,9 @@ class Rows:
         return stats.replace(full=arrays.map(scatter_of, xp.arange(self.k, dtype=np.int32)))
 
     def _positive(self, variances: Array) -> Array:
+        """In place of a variance of zero, the whole column's; or 1, if the column is constant."""
         xp = namespace(self.x)
-        fallback = xp.where(self.variances > 0, POINT_MASS_FRACTION * self.variances, 1)
+        fallback = xp.where(self.variances > 0, self.variances, 1)
         return xp.where(variances > 0, variances, fallback)
 
 

@@ -16,7 +16,7 @@ from jaxgmm.runtime.random import uniform
 
 FIRST_RANK, MOST_STEPS = 4, 30
 SETTLED = 1e-3  # the gain in log-likelihood a step, for each column
-NEW_FACTORS = 0.1  # their length, as a fraction of a sketch's
+NEW_FACTORS = 0.1  # their length, as a fraction of a sketch's; at full length, fits take a fifth more steps
 
 
 def sketched(rows: Rows, clusters: Clusters, rank: int) -> GMM:

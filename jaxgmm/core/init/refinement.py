@@ -18,8 +18,12 @@ from jaxgmm.core.init.clusters import Clusters, Rows, TiedFit
 from jaxgmm.runtime.arrays import any_in_batch, choose, cond, fori_loop, matmul, namespace, top_k, while_loop
 from jaxgmm.runtime.linalg import squared_norms
 
-DECISIVE_GAIN = 0.5  # in tied log-likelihood a row: this much needs no second test
-REMOTE_GAIN = 10  # the same for each row that moves, where they lie five standard deviations from the rest
+# A gain in tied log-likelihood a row that needs no second test. On small tables that test would refuse even
+# clusters ten standard deviations apart, since a full component has so many parameters.
+DECISIVE_GAIN = 0.5
+# The same for each row that moves, where they lie five standard deviations from the rest. Without it, a dozen
+# remote rows among 2,000 get their component for only two keys of five.
+REMOTE_GAIN = 10
 MOST_EXCHANGES = 8
 SEED_CANDIDATES = 32
 

@@ -8,12 +8,13 @@ from jaxgmm.runtime.linalg import cholesky, eigh, orthonormal_columns, solve_low
 from jaxgmm.runtime.random import normal
 
 # Counted in a column's range, so that a 0/1 flag weighs no more than a column with one cluster.
+# Without them, the adjusted Rand index on image segments falls by 0.04.
 RANGE_STEPS = 3
 QUANTILES = 240
 WINDOW = QUANTILES // 20
 # For a unit Gaussian: the median distance between quantiles a window apart, and the central 90%'s extent.
 GAUSSIAN_SPACING, GAUSSIAN_EXTENT = 0.16, 3.3
-MOST_EMPHASIS = 100
+MOST_EMPHASIS = 100  # keeps squared distances within float32's range
 MOST_CORRELATED_COLUMNS = 128
 POWER_STEPS = 4
 
