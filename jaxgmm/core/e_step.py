@@ -69,7 +69,7 @@ def e_step(
     return Stats(model, *add_shards(on_shard, model, x, weights))
 
 
-def paired_e_step(models: GMM, x: Array) -> Stats:
+def paired_e_step(models: GMM, x: Array | np.ndarray) -> Stats:
     """The E-step of each model of a stack on rows of its own, in one call and with no checks of the values.
 
     It is ``vmap`` of ``e_step``, for NumPy arrays too. On a few hundred rows, checks would take most of the
