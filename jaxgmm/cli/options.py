@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxgmm import storage
 from jaxgmm.cli.output import UsageError
-from jaxgmm.speakers.backend.calibration import check_rate
+from jaxgmm.speakers.model.calibration import check_rate
 
 SPEC = "NAME[:option=value,...]"
 WORDS = {"true": True, "false": False, "none": None}
@@ -56,15 +55,6 @@ def check_output(path: Path, option: str, opening: str) -> None:
                 raise UsageError(
                     f"{option} would replace {path}, which is another kind of file; choose a new name"
                 )
-
-
-def write_output(path: Path, text: str) -> None:
-    """A full disk leaves an old file whole. A pipe or a terminal is simply written to."""
-    content = text.encode("utf-8", "backslashreplace")
-    if path.exists() and not path.is_file():
-        path.write_bytes(content)
-    else:
-        storage.write_atomically(path, content)
 
 
 def _value(text: str) -> Any:

@@ -1,1 +1,0 @@
-"""Who spoke when: segmentation, clustering, turns, and their RTTM."""

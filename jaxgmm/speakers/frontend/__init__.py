@@ -1,0 +1,1 @@
+"""From samples to frames: spectra, speech detection, bandwidth and features."""
