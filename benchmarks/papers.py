@@ -132,7 +132,8 @@ def main():
     if vowels:  # about 3 s of each speaker
         parser.set_defaults(components=[2, 4, 8], test_seconds=[0.05, 0.2], train_seconds=[1, 2])
     options = parser.parse_args()
-    frames = load_frames(japanese_vowels() if vowels else find_corpus(options.corpus), quiet)
+    (train, test, _), rate = load_frames(japanese_vowels() if vowels else find_corpus(options.corpus), quiet)
+    frames = train, test, rate
     panels = {}
     if options.only != "search":
         panels[f"Common axes, {max(options.components)} components"] = compare_axes(*frames, options)

@@ -124,12 +124,17 @@ def write_file(
         header: anything that JSON can hold.
         private: whether only the owner may read the file. Otherwise a replaced file keeps its permissions.
     """
-    check_writable(path)
     # safetensors stores a strided array's memory as it lies, which would scramble the values.
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     description = json.loads(json.dumps({"kind": kind, "format": version, "header": header}))
     description["sha256"] = _checksum(tensors, description)
     content = safetensors.numpy.save(tensors, metadata={"jaxgmm": json.dumps(description, sort_keys=True)})
+    write_atomically(path, content, private)
+
+
+def write_atomically(path: PathLike, content: bytes, private: bool = False) -> None:
+    """Whatever happens, ``path`` then holds either the old file or the new one."""
+    check_writable(path)
     with errors_naming(path):
         _replace_atomically(Path(path).resolve(), content, private)
 

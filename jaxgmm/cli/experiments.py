@@ -1,6 +1,7 @@
 """The commands that train and compare models."""
 
 import inspect
+import io
 import warnings
 from collections.abc import Callable
 from enum import StrEnum
@@ -107,8 +108,9 @@ def evaluate(
     else:
         _print_results(str(corpus or "Japanese Vowels (Kudo, Toyama and Shimbo, 1999)"), results)
     if scores:
-        with scores.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            speakers.write_trials(results, file)
+        text = io.StringIO(newline="")
+        speakers.write_trials(results, text)
+        options.write_output(scores, text.getvalue())
     if plot:
         from jaxgmm.speakers.evaluation.charts import plot_evaluations
 

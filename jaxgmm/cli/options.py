@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxgmm import storage
 from jaxgmm.cli.output import UsageError
 from jaxgmm.speakers.model.calibration import check_rate
 
@@ -55,6 +56,15 @@ def check_output(path: Path, option: str, opening: str) -> None:
                 raise UsageError(
                     f"{option} would replace {path}, which is another kind of file; choose a new name"
                 )
+
+
+def write_output(path: Path, text: str) -> None:
+    """A full disk leaves an old file whole. A pipe or a terminal is simply written to."""
+    content = text.encode("utf-8", "backslashreplace")
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)
+    else:
+        storage.write_atomically(path, content)
 
 
 def _value(text: str) -> Any:

@@ -58,7 +58,7 @@ def diarize(
     if not as_json:
         _print_turns(found)
     if rttm and found:
-        rttm.write_text(to_rttm(found), encoding="utf-8")
+        options.write_output(rttm, to_rttm(found))
     if plot and found:
         from jaxgmm.speakers.timeline import plot_turns
 

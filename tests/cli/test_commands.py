@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 
 import numpy as np
@@ -187,3 +189,13 @@ def test_plugins_are_listed_with_their_options():
     listed = {(row["kind"], row["name"]): row for row in records("plugins")}
     assert "top=5" in listed["scorer", "cohort"]["options"]
     assert "trainer genetic" in run("plugins").stdout
+
+
+def test_a_full_disk_leaves_an_old_rttm_file_whole(corpus, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (out := tmp_path / "out.rttm").write_text("SPEAKER old\n")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space" in run("diarize", corpus / "test/bob/0.wav", "--rttm", out, status=1).stderr
+    assert out.read_text() == "SPEAKER old\n"

@@ -217,7 +217,7 @@ def test_the_trials_give_the_figures_and_names_stay_text(options):
     write_trials([result], file := io.StringIO(newline=""))
     rows = list(csv.DictReader(io.StringIO(file.getvalue(), newline="")))
     assert {row["model"] for row in rows} == {"'=ann,1", 'b"ob'}
-    assert len({row["clip"] for row in rows}) == len(rows) / 2 == (4 if options else 5)
+    assert len({row["clip"] for row in rows}) == len(rows) / 2 == 5
     scores = [
         np.array([float(r["score"]) for r in rows if (r["target"], r["stranger"]) == (t, "0")]) for t in "10"
     ]

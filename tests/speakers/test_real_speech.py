@@ -62,7 +62,7 @@ def test_lossy_formats_keep_the_name(speech, tmp_path, suffix, codec, rate):
 
 
 def test_the_papers_claims_on_an4(speech):
-    train, test, _ = load_frames(find_corpus(speech / "an4"), quiet)
+    (train, test, _), _ = load_frames(find_corpus(speech / "an4"), quiet)
     runs = [
         evaluate(train, test, trainers=["em", "common-axes"], components=8, seed=seed) for seed in range(5)
     ]

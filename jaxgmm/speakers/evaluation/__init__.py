@@ -56,12 +56,24 @@ def evaluate(
         trainers, components, train_seconds, test_seconds: one or a list of each; trainers may also be
             ``{label: trainer}``. Under the adapted recipe, trainers and components make a background from the
             training speech.
+        scorer: a name or an instance; by default ``likelihood`` for classic, and ``cosine`` for adapted.
         start: for the classic recipe; "lbg" by default.
         background, false_accept: for the adapted recipe, as in ``Roster``.
         rate: the sample rate of arrays of audio. Without it, a 2-D array is features.
         frame_rate: frames of features a second, for the lengths; 100 by default.
         speaker_depth: how many folders down the speakers are, such as 2 for ``train/region/speaker``. By
             default 1, and a layout that suggests otherwise is refused.
+        seed: the same seed gives the same result.
+        progress: called with the task, how much of it is done, and how much there is.
+
+    Returns:
+        The evaluations, in order. Impostors' clips are scored by both recipes, but only the adapted one has a
+        threshold to accept or reject them by.
+
+    Example:
+        >>> (result,) = jaxgmm.speakers.evaluate(trainers="common-axes")
+        >>> result.error_percent < 5
+        True
     """
     check_rate(false_accept)
     corpus = _corpus(train, test, strangers, rate, frame_rate, speaker_depth)

@@ -9,7 +9,7 @@ import numpy as np
 import jaxgmm
 from jaxgmm.display import Progress
 from jaxgmm.speakers.audio import BadRecording, Samples
-from jaxgmm.speakers.audio.corpus import Corpus, Item, is_features
+from jaxgmm.speakers.audio.corpus import Corpus, Item, Speakers, is_features
 from jaxgmm.speakers.evaluation.experiments import (
     Clips,
     Grid,
@@ -32,12 +32,8 @@ LEAST_FRAMES = 1 + (round(LEAST_SECONDS * cepstra.RATE) - cepstra.WINDOW) // cep
 
 def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator[Evaluation]:
     skipped: list[BadRecording] = []
-    train, test, rate = load_frames(corpus, progress, skipped.append)
-    names, left_out = list(train), {error.name for error in skipped}
-    whole = {
-        name: [item for index, item in enumerate(own) if _name("test", name, index, item) not in left_out]
-        for name, own in corpus.test.items()
-    }
+    (train, test, strangers), rate = load_frames(corpus, progress, skipped.append)
+    names = list(train)
     tests = {seconds: pieces(test, seconds, rate) for seconds in grid.test_seconds}
     truths = {seconds: truth_of(clips, names, seconds) for seconds, clips in tests.items()}
     amounts = {
@@ -48,15 +44,29 @@ def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator
         fits = _fit_all(amounts[amount], k, trainer, grid, progress)
         models = jaxgmm.stack([fit.model for fit in fits])
         for seconds, clips in tests.items():
-            frames = [clip for own in clips.values() for clip in own]
-            scores = np.asarray(jaxgmm.score_many(models, frames, grid.scorer or "likelihood"))
+            others = pieces(strangers, seconds, rate)
+            frames = [clip for part in (clips, others) for own in part.values() for clip in own]
+            every_score = np.asarray(jaxgmm.score_many(models, frames, grid.scorer or "likelihood"))
+            scores, stranger_scores = np.split(every_score, [len(truths[seconds])])
             yield Evaluation(
                 *("classic", trainer, k, amount, seconds, names, truths[seconds], scores),
                 train_log_likelihood=float(np.mean([float(fit.log_likelihood) for fit in fits])),
                 histories=[np.asarray(fit.history) for fit in fits],
                 skipped=skipped,
-                clips=clip_names(clips if seconds else whole),
+                clips=clip_names(clips if seconds else _kept("test", corpus.test, skipped)),
+                stranger_clips=clip_names(
+                    others if seconds else _kept("strangers", corpus.strangers, skipped)
+                ),
+                stranger_scores=stranger_scores,
             )
+
+
+def _kept(part: str, speakers: Speakers, skipped: list[BadRecording]) -> Speakers:
+    left_out = {error.name for error in skipped}
+    return {
+        name: [item for index, item in enumerate(own) if _name(part, name, index, item) not in left_out]
+        for name, own in speakers.items()
+    }
 
 
 def _joined(speakers: Clips, components: int) -> list[np.ndarray]:
@@ -91,11 +101,12 @@ def _fit_all(
 
 def load_frames(
     corpus: Corpus, progress: Progress, skip: Callable[[BadRecording], None] = lambda error: None
-) -> tuple[Clips, Clips, float]:
-    """The training and test frames, and how many make a second. ``skip`` is told of each clip left out."""
+) -> tuple[list[Clips], float]:
+    """The frames of each part of the corpus, and how many make a second. ``skip`` hears of each left out."""
+    parts = {"train": corpus.train, "test": corpus.test, "strangers": corpus.strangers}
     items = [
         (_name(part, name, index, item), item)
-        for part, speakers in (("train", corpus.train), ("test", corpus.test))
+        for part, speakers in parts.items()
         for name, own in speakers.items()
         for index, item in enumerate(own)
     ]
@@ -114,11 +125,11 @@ def load_frames(
         if len(frames) < least:
             skip(too_short(name, cepstra.seconds_in(len(frames))))
     remaining = iter(arrays)
-    train, test = (
+    clips: list[Clips] = [
         {name: [x for x in islice(remaining, len(own)) if len(x) >= least] for name, own in speakers.items()}
-        for speakers in (corpus.train, corpus.test)
-    )
-    return train, test, (corpus.frame_rate or USUAL_FRAME_RATE) if True in kinds else cepstra.FRAME_RATE
+        for speakers in parts.values()
+    ]
+    return clips, (corpus.frame_rate or USUAL_FRAME_RATE) if True in kinds else cepstra.FRAME_RATE
 
 
 def _name(part: str, speaker: str, index: int, item: Item) -> str:

@@ -31,22 +31,32 @@ def least_detection_cost(targets: np.ndarray, impostors: np.ndarray) -> float:
     return float((rejected + accepted * (1 - TARGET_PRIOR) / TARGET_PRIOR).min())
 
 
+def comparable(recipe: str, scores: np.ndarray) -> np.ndarray:
+    """Likelihoods of different clips share no scale until they are standardised."""
+    if recipe != "classic":
+        return scores
+    return (scores - scores.mean(1, keepdims=True)) / (scores.std(1, keepdims=True) + 1e-12)
+
+
 def _percent(flags: Any) -> float | None:
     return None if flags is None or not len(flags) else 100 * float(np.mean(flags))
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Attributes:
-    names: the S enrolled speakers.
-    truth: (C,) the speaker of each test clip, as an index into ``names``.
-    scores: (C, S); a clip that could not be scored has a row of -inf, and counts as an error.
-    train_log_likelihood: the mean over speakers of the mean over their training frames; classic only.
-    named, strangers_named: whether each clip, and each stranger's, got a name; adapted only.
-    histories: each speaker's likelihood by step; classic only.
-    skipped: recordings that held too little to use, and are in no figure.
-    clips, stranger_clips: the speaker and the name of each test clip, and of each stranger's.
-    stranger_scores: as ``scores``; adapted only.
+    """One configuration's results on a corpus, of S enrolled speakers and C test clips.
+
+    Attributes:
+        recipe, trainer, components, train_seconds, test_seconds: the configuration.
+        names: the enrolled speakers.
+        truth: (C,) the speaker of each test clip, as an index into ``names``.
+        scores: (C, S); a clip that could not be scored has a row of -inf, and counts as an error.
+        train_log_likelihood: the mean over speakers of the mean over their training frames; classic only.
+        named, strangers_named: whether each clip, and each impostor's, got a name; adapted only.
+        histories: each speaker's likelihood by step; classic only.
+        skipped: recordings that held too little to use, and are in no figure.
+        clips, stranger_clips: the speaker and the name of each test clip, and of each impostor's.
+        stranger_scores: as ``scores``, for the impostors' clips.
     """
 
     recipe: str
@@ -73,16 +83,13 @@ class Evaluation:
 
     @property
     def error_percent(self) -> float:
+        """The closed-set error: clips whose closest speaker is wrong, or that could not be scored."""
         return 100 * float(np.mean(self.guesses != self.truth))
 
     @property
     def comparable_scores(self) -> np.ndarray:
-        """Likelihoods of different clips share no scale until they are standardised."""
-        if self.recipe != "classic":
-            return self.scores
-        return (self.scores - self.scores.mean(1, keepdims=True)) / (
-            self.scores.std(1, keepdims=True) + 1e-12
-        )
+        """(C, S) scores that one threshold can serve."""
+        return comparable(self.recipe, self.scores)
 
     @property
     def trials(self) -> tuple[np.ndarray, np.ndarray]:
@@ -92,22 +99,33 @@ class Evaluation:
 
     @property
     def eer_percent(self) -> float | None:
+        """The equal error rate (EER) over every pair of clip and speaker."""
         return 100 * equal_error_rate(*self.trials) if len(self.names) > 1 else None
 
     @property
     def min_dcf(self) -> float | None:
+        """The minimum detection cost over those pairs, with equal costs and 1% of targets."""
         return least_detection_cost(*self.trials) if len(self.names) > 1 else None
 
     @property
     def enrolled_named_percent(self) -> float | None:
+        """Target clips that get the right name at the threshold; adapted only."""
         return None if self.named is None else _percent(self.named & (self.guesses == self.truth))
 
     @property
     def strangers_accepted_percent(self) -> float | None:
+        """Impostors' clips that get a name; adapted only."""
         return _percent(self.strangers_named)
 
     def most_confused(self, count: int = 3) -> list[tuple[str, str, int]]:
-        """The speaker, who they were taken for, and how many times."""
+        """The commonest errors.
+
+        Args:
+            count: how many to give.
+
+        Returns:
+            For each: the speaker, who they were taken for, and how many times.
+        """
         pairs = zip(self.truth, self.guesses, strict=True)
         mistakes = Counter((own, guess) for own, guess in pairs if guess not in (own, -1))
         return [
@@ -115,7 +133,11 @@ class Evaluation:
         ]
 
     def summary(self) -> dict[str, Any]:
-        """The figures, ready for JSON."""
+        """The figures, ready for JSON.
+
+        Returns:
+            The keys that ``jaxgmm evaluate --json`` prints.
+        """
         keys = [
             "recipe",
             "trainer",

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jaxgmm.speakers.evaluation.metrics import Evaluation
+from jaxgmm.speakers.evaluation.metrics import Evaluation, comparable
 
 SETTINGS = ("recipe", "trainer", "components", "train_seconds", "test_seconds")
 COLUMNS = (*SETTINGS, "clip", "speaker", "model", "target", "score", "stranger")
@@ -14,7 +14,17 @@ FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
 def write_trials(evaluations: Sequence[Evaluation], file: TextIO) -> None:
-    """A row for each clip against each enrolled speaker. Open ``file`` with ``newline=""``."""
+    """Write a CSV row for each clip against each enrolled speaker.
+
+    Args:
+        evaluations: from ``evaluate``.
+        file: a text file, opened with ``newline=""``.
+
+    Example:
+        >>> results = jaxgmm.speakers.evaluate(trainers="em")
+        >>> with open("trials.csv", "w", newline="") as file:
+        ...     jaxgmm.speakers.write_trials(results, file)
+    """
     writer = csv.writer(file)
     writer.writerow(COLUMNS)
     for evaluation in evaluations:
@@ -26,13 +36,12 @@ def write_trials(evaluations: Sequence[Evaluation], file: TextIO) -> None:
 def _rows(evaluation: Evaluation) -> Iterator[tuple[Any, ...]]:
     settings = [getattr(evaluation, name) for name in SETTINGS]
     parts = [
-        (evaluation.clips, evaluation.comparable_scores),
+        (evaluation.clips, evaluation.scores),
         (evaluation.stranger_clips, evaluation.stranger_scores),
     ]
     for stranger, (clips, scores) in enumerate(parts):
-        for (speaker, clip), row in zip(
-            clips, [] if scores is None else np.asarray(scores).tolist(), strict=True
-        ):
+        rows = [] if scores is None else comparable(evaluation.recipe, np.asarray(scores)).tolist()
+        for (speaker, clip), row in zip(clips, rows, strict=True):
             for model, score in zip(evaluation.names, row, strict=True):
                 yield *settings, clip, speaker, model, int(model == speaker), score, stranger
 
