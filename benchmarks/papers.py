@@ -132,13 +132,15 @@ def main():
     if vowels:  # about 3 s of each speaker
         parser.set_defaults(components=[2, 4, 8], test_seconds=[0.05, 0.2], train_seconds=[1, 2])
     options = parser.parse_args()
-    (train, test, _), rate = load_frames(japanese_vowels() if vowels else find_corpus(options.corpus), quiet)
-    frames = train, test, rate
+    corpus = japanese_vowels() if vowels else find_corpus(options.corpus)
+    (train, test, _), rate = load_frames(corpus, quiet)
     panels = {}
     if options.only != "search":
-        panels[f"Common axes, {max(options.components)} components"] = compare_axes(*frames, options)
+        title = f"Common axes, {max(options.components)} components"
+        panels[title] = compare_axes(train, test, rate, options)
     if options.only != "axes":
-        panels[f"Best model so far, {options.components[-1]} components"] = compare_searches(*frames, options)
+        title = f"Best model so far, {options.components[-1]} components"
+        panels[title] = compare_searches(train, test, rate, options)
     if options.plot:
         draw(panels, options.plot)
 

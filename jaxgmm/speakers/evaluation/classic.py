@@ -44,8 +44,8 @@ def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator
         fits = _fit_all(amounts[amount], k, trainer, grid, progress)
         models = jaxgmm.stack([fit.model for fit in fits])
         for seconds, clips in tests.items():
-            others = pieces(strangers, seconds, rate)
-            frames = [clip for part in (clips, others) for own in part.values() for clip in own]
+            impostors = pieces(strangers, seconds, rate)
+            frames = [clip for part in (clips, impostors) for own in part.values() for clip in own]
             every_score = np.asarray(jaxgmm.score_many(models, frames, grid.scorer or "likelihood"))
             scores, stranger_scores = np.split(every_score, [len(truths[seconds])])
             yield Evaluation(
@@ -55,7 +55,7 @@ def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator
                 skipped=skipped,
                 clips=clip_names(clips if seconds else _kept("test", corpus.test, skipped)),
                 stranger_clips=clip_names(
-                    others if seconds else _kept("strangers", corpus.strangers, skipped)
+                    impostors if seconds else _kept("strangers", corpus.strangers, skipped)
                 ),
                 stranger_scores=stranger_scores,
             )
