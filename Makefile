@@ -4,7 +4,7 @@ KERNEL := jaxgmm/core/kernel
 KERNEL_SOURCES := $(wildcard $(KERNEL)/*.h $(KERNEL)/*.cc)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(KERNEL_SOURCES)
 
-.PHONY: demo test lint docs bench check-gpu test-neon test-wide
+.PHONY: demo test lint docs bench models check-gpu test-neon test-wide
 
 demo: $(VENV)/installed
 	$(VENV)/bin/jaxgmm evaluate
@@ -27,6 +27,11 @@ ONLY ?= steps predictions compiled
 bench: $(VENV)/installed-dev
 	mkdir -p build
 	$(VENV)/bin/python benchmarks/speed.py run --json build/bench.json $(ONLY:%=--only %) $(FRAMES:%=--frames %)
+
+# The packaged VAD and background. SPEECH lists folders of speakers, and SOUNDS is a folder of other sounds.
+models: $(VENV)/installed-dev
+	$(VENV)/bin/python scripts/train_vad.py jaxgmm/speakers/data/vad.safetensors $(SPEECH) --sounds $(SOUNDS)
+	$(VENV)/bin/jaxgmm background jaxgmm/speakers/data/background.safetensors $(SPEECH) --noise $(SOUNDS)
 
 # Compiles for an H100 without one. The compiler, for Linux, takes about 700 MB of build/cuda.
 check-gpu: build/cuda/installed

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.audio import RATE, simulation
+from jaxgmm.speakers.audio import RATE, augmentation
 from jaxgmm.speakers.audio.corpus import files_in
 
 NOISE_DB, ECHO_SECONDS = 10, 0.5
@@ -19,21 +19,21 @@ def clean(samples, random):
 
 def noisy(noises):
     """One of these recordings, drawn afresh for each clip."""
-    return lambda x, random: simulation.add_noise(x, noises[random.integers(len(noises))], NOISE_DB, random)
+    return lambda x, random: augmentation.add_noise(x, noises[random.integers(len(noises))], NOISE_DB, random)
 
 
 def echo(samples, random):
     """The direct sound is from 8 dB weaker than the echo to 3 dB stronger: across a room."""
-    return simulation.reverberate(samples, random, ECHO_SECONDS, random.uniform(-8, 3))
+    return augmentation.reverberate(samples, random, ECHO_SECONDS, random.uniform(-8, 3))
 
 
 def line(samples, random):
     """300 to 3,400 Hz, in 8-bit mu-law at 8 kHz."""
-    return simulation.transmit(simulation.band_pass(samples, 300, 3400), "pcm_mulaw", 8000, 64_000)
+    return augmentation.transmit(augmentation.band_pass(samples, 300, 3400), "pcm_mulaw", 8000, 64_000)
 
 
 def opus(samples, random):
-    return simulation.transmit(samples, "libopus", 48_000, 8000)
+    return augmentation.transmit(samples, "libopus", 48_000, 8000)
 
 
 def loudest(seconds):

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxgmm.speakers import BadRecordings, Roster, audio
 from jaxgmm.speakers.audio.corpus import find_corpus
-from jaxgmm.speakers.listening import Listener
+from jaxgmm.speakers.extraction import Extractor
+from jaxgmm.speakers.roster import enrolment_set
 
 RATE, CLIPS = 16_000, 4
 HALVES = {"odd": slice(0, None, 2), "even": slice(1, None, 2), "all": slice(None)}
@@ -23,30 +24,36 @@ def samples(file):
 
 
 @cache
-def heard(background, file):
-    return Listener(background, keeps_pauses=True).listen(file)
+def extracted(background, file):
+    return Extractor(background.ubms).of_source(file)
 
 
-def slips(corpus, name, stranger):
+def slips(corpus, name, impostor):
     """What each slip enrols, in addition to the roster."""
     train, test, others = (
         [samples(file) for file in files]
-        for files in (corpus.train[name], corpus.test[name][:CLIPS], corpus.test[stranger][:CLIPS])
+        for files in (corpus.train[name], corpus.test[name][:CLIPS], corpus.test[impostor][:CLIPS])
     )
     return {
         "no slip": {},
         "trimmed copies": {name: [0.5 * take[len(take) // 10 :] for take in train]},
         "two more names, same speech": {"second": train, "third": train},
         "second name, test speech": {"second": test},
-        "folder mixed with a stranger": {"second": test + others},
+        "folder mixed with an impostor": {"second": test + others},
     }
 
 
 def named(roster, corpus, names):
     owners, clips = zip(
-        *[(name, heard(roster.background, file)) for name in names for file in corpus.test[name]], strict=True
+        *[(name, extracted(roster.background, file)) for name in names for file in corpus.test[name]],
+        strict=True,
     )
-    return np.mean([found.speaker == name for found, name in zip(roster.judge(clips), owners, strict=True)])
+    return np.mean(
+        [
+            found.speaker == name
+            for found, name in zip(enrolment_set(roster).identify(clips, 0.05), owners, strict=True)
+        ]
+    )
 
 
 def refused(roster, name, files):
@@ -57,14 +64,14 @@ def refused(roster, name, files):
     return False
 
 
-def trial(roster, corpus, name, others, strangers):
+def trial(roster, corpus, name, others, impostors):
     results = {}
     for count in (1, CLIPS):
         results[f"own {count} clips refused"] = refused(roster, name, corpus.test[name][-count:])
-        results[f"a stranger's {count} clips refused"] = np.mean(
-            [refused(roster, name, corpus.test[stranger][-count:]) for stranger in strangers]
+        results[f"an impostor's {count} clips refused"] = np.mean(
+            [refused(roster, name, corpus.test[impostor][-count:]) for impostor in impostors]
         )
-    for title, people in slips(corpus, name, strangers[0]).items() if others else []:
+    for title, people in slips(corpus, name, impostors[0]).items() if others else []:
         (spoilt := copy(roster)).enroll_many(people, RATE, force=True)
         results[f"others named, {title}"] = named(spoilt, corpus, others)
     return results

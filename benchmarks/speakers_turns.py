@@ -14,15 +14,15 @@ import typer
 from jaxgmm.speakers import Turn, audio, diarize, to_rttm
 from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.audio.corpus import files_in, find_corpus
-from jaxgmm.speakers.frontend.detector import audible
-from jaxgmm.speakers.frontend.spectra import HOP, spectra_of
+from jaxgmm.speakers.features.spectra import HOP, spectra_of
+from jaxgmm.speakers.features.vad import energy_gate
 
 COLLAR = 0.25
 HEAD_COUNTS = (1, 2, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6)
 
 
 def trimmed(samples):
-    rows = audible(spectra_of(samples))
+    rows = energy_gate(spectra_of(samples))
     return samples[rows[0] * HOP : (rows[-1] + 2) * HOP]
 
 

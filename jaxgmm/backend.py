@@ -1,5 +1,6 @@
 """For plugins that set ``eager = True``: operations that run on JAX and NumPy arrays alike."""
 
+from jaxgmm.core.e_step import paired_e_step
 from jaxgmm.runtime.arrays import (
     choose,
     cond,
@@ -31,6 +32,7 @@ __all__ = [
     "matmul",
     "namespace",
     "normal",
+    "paired_e_step",
     "segment_sum",
     "set_at",
     "solve_lower",

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -84,13 +84,11 @@ def model_to_arrays(model: GMM) -> dict[str, np.ndarray]:
     return {name: np.asarray(a) for name in FIELDS if (a := getattr(model, name)) is not None}
 
 
-def model_from_arrays(
-    arrays: Mapping[str, np.ndarray], covariance: str, prefix: str = "", columns: Any = None
-) -> GMM:
-    """The model in the arrays whose names begin with ``prefix``. Raises ``ValueError`` unless it is valid."""
-    if missing := [name for name in FIELDS[:3] if prefix + name not in arrays]:
+def model_from_arrays(arrays: Mapping[str, np.ndarray], covariance: str, columns: Any = None) -> GMM:
+    """The model in these arrays. Raises ``ValueError`` unless it is valid."""
+    if missing := [name for name in FIELDS[:3] if name not in arrays]:
         raise ValueError(f"the {missing[0]} are missing")
-    found = {name: arrays[prefix + name] for name in FIELDS if prefix + name in arrays}
+    found = {name: arrays[name] for name in FIELDS if name in arrays}
     model = GMM(**found, covariance=covariance, columns=columns)
     if found["means"].dtype == np.float64 and not jax.enable_x64.value:
         model = to_device(model.replace(**found))  # NumPy keeps the precision that JAX would drop
@@ -129,14 +127,16 @@ def write_file(
     description = json.loads(json.dumps({"kind": kind, "format": version, "header": header}))
     description["sha256"] = _checksum(tensors, description)
     content = safetensors.numpy.save(tensors, metadata={"jaxgmm": json.dumps(description, sort_keys=True)})
-    write_atomically(path, content, private)
+    with replacing(path, private) as file:
+        file.write(content)
 
 
-def write_atomically(path: PathLike, content: bytes, private: bool = False) -> None:
-    """Whatever happens, ``path`` then holds either the old file or the new one."""
+@contextmanager
+def replacing(path: PathLike, private: bool = False) -> Iterator[BinaryIO]:
+    """A new file to write. Whatever happens, ``path`` then holds either the old one or the whole of that."""
     check_writable(path)
-    with errors_naming(path):
-        _replace_atomically(Path(path).resolve(), content, private)
+    with errors_naming(path), _temporary_for(Path(path).resolve(), private) as file:
+        yield file
 
 
 @contextmanager
@@ -176,13 +176,14 @@ def check_replaceable(path: PathLike, kind: str, newest_version: int) -> dict[st
         raise ValueError(f"{error}; save under another name, or pass overwrite=True to replace it") from None
 
 
-def _replace_atomically(target: Path, content: bytes, private: bool) -> None:
+@contextmanager
+def _temporary_for(target: Path, private: bool) -> Iterator[BinaryIO]:
     temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.partial")
     kept_mode = stat.S_IMODE(target.stat().st_mode) if target.exists() and not private else None
     mode = 0o600 if private or kept_mode is not None else 0o666
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if kept_mode is not None:
@@ -200,11 +201,23 @@ def _replace_atomically(target: Path, content: bytes, private: bool) -> None:
 
 def read_file(path: PathLike, kind: str, newest_version: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The arrays and header of a file that ``write_file`` wrote, once its kind, format and checksum hold."""
+    return read_contents(path, kind, newest_version)[:2]
+
+
+def read_contents(
+    path: PathLike, kind: str, newest_version: int
+) -> tuple[dict[str, np.ndarray], dict[str, Any], int]:
+    """The same, and the format's number."""
     with _opened(path, kind, newest_version) as (file, description):
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no __iter__)
     if description.pop("sha256", None) != _checksum(arrays, description):
         raise ValueError(f"{path} was altered or damaged: its shapes or values do not match its checksum")
-    return arrays, description["header"]
+    return arrays, description["header"], int(description["format"])
+
+
+def with_prefix(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """The arrays whose names begin so, by the rest of their names."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import jax
 import typer
 
 from jaxgmm.cli import bench, experiments, people, turns
-from jaxgmm.cli.cache import cache_folder, use_cache
 from jaxgmm.cli.output import reporting_errors
 
 app = typer.Typer(
@@ -38,8 +37,6 @@ for name, command in COMMANDS.items():
 def main() -> None:
     gc.freeze()  # spares the collector all of JAX's modules, now and at exit
     sys.setswitchinterval(2e-4)  # decoding holds the interpreter, and threads back from NumPy would queue
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := cache_folder()):
-        use_cache(folder)
     if _command(sys.argv[1:]) != "bench":
         _leave_accelerators_alone()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

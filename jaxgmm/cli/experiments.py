@@ -1,7 +1,6 @@
 """The commands that train and compare models."""
 
 import inspect
-import io
 import warnings
 from collections.abc import Callable
 from enum import StrEnum
@@ -16,9 +15,9 @@ from jaxgmm.cli import options
 from jaxgmm.cli.output import Json, emit, say, table, warn
 from jaxgmm.display import progress_bar
 from jaxgmm.speakers import Evaluation
+from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.backend.training import COMPONENTS, TRAINER
 from jaxgmm.speakers.evaluation.trials import SETTINGS
-from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
-from jaxgmm.speakers.model.training import COMPONENTS, TRAINER
 
 COLUMNS = {
     "Trainer": ("trainer", "{}"),
@@ -108,9 +107,8 @@ def evaluate(
     else:
         _print_results(str(corpus or "Japanese Vowels (Kudo, Toyama and Shimbo, 1999)"), results)
     if scores:
-        text = io.StringIO(newline="")
-        speakers.write_trials(results, text)
-        options.write_output(scores, text.getvalue())
+        with options.output_file(scores) as file:
+            speakers.write_trials(results, file)
     if plot:
         from jaxgmm.speakers.evaluation.charts import plot_evaluations
 
@@ -140,26 +138,30 @@ def _print_results(corpus: str, results: list[Evaluation]) -> None:
 
 def background(
     out: Annotated[Path, typer.Argument(help="The file to write.")],
-    folder: Annotated[Path, typer.Argument(help="Many people's speech: a sub-folder or a file for each.")],
+    folders: Annotated[
+        list[Path], typer.Argument(help="Many people's speech: a sub-folder or a file for each.")
+    ],
     trainer: Annotated[str, typer.Option(metavar=options.SPEC)] = TRAINER,
     components: Annotated[int, typer.Option(min=1)] = COMPONENTS,
     noise: Annotated[
         Path | None, typer.Option(help="A folder of other sounds, to mix into the speech.")
     ] = None,
+    scorer: options.Scorer = None,
     seed: options.Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Train a background model, for `enroll --background`."""
+    """Train and calibrate a background model, for `enroll --background`."""
     chosen = options.plugin(jaxgmm.trainer, trainer)
+    calibrated = scorer and options.plugin(jaxgmm.scorer, scorer)
     out.parent.stat()
     if out.exists():
         speakers.Background.load(out)  # nothing but another background may be replaced
     with progress_bar() as progress:
         model = speakers.train_background(
-            folder, chosen, components, noise=noise, seed=seed, progress=progress
+            folders, chosen, components, noise=noise, scorer=calibrated, seed=seed, progress=progress
         )
     model.save(out)
-    rates = [band.mixtures.front_end.bandwidth_rate for band in model.bands.values()]
+    rates = [band.ubm.front_end.bandwidth_rate for band in model.bands.values()]
     if as_json:
         emit({"file": str(out), "trainer": trainer, "components": components, "rates": rates})
     else:

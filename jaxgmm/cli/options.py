@@ -1,16 +1,17 @@
 """Options that several commands share."""
 
+import codecs
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO, cast
 
 import typer
 
 from jaxgmm import storage
 from jaxgmm.cli.output import UsageError
-from jaxgmm.speakers.model.calibration import check_rate
+from jaxgmm.speakers.backend.calibration import check_rate
 
 SPEC = "NAME[:option=value,...]"
 WORDS = {"true": True, "false": False, "none": None}
@@ -58,13 +59,12 @@ def check_output(path: Path, option: str, opening: str) -> None:
                 )
 
 
-def write_output(path: Path, text: str) -> None:
+@contextmanager
+def output_file(path: Path) -> Iterator[TextIO]:
     """A full disk leaves an old file whole. A pipe or a terminal is simply written to."""
-    content = text.encode("utf-8", "backslashreplace")
-    if path.exists() and not path.is_file():
-        path.write_bytes(content)
-    else:
-        storage.write_atomically(path, content)
+    is_special = path.exists() and not path.is_file()
+    with path.open("wb") if is_special else storage.replacing(path) as file:
+        yield cast(TextIO, codecs.getwriter("utf-8")(file, "backslashreplace"))
 
 
 def _value(text: str) -> Any:

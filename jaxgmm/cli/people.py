@@ -24,10 +24,11 @@ from jaxgmm.speakers import (
 )
 from jaxgmm.speakers.audio import Source
 from jaxgmm.speakers.audio.corpus import canonical, files_in, folder_name, recordings_of
+from jaxgmm.speakers.backend.background import is_part_of
+from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.enrolment import advice
-from jaxgmm.speakers.mixups import OVERRIDE
-from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
-from jaxgmm.speakers.roster import SHORTEST_STRETCH
+from jaxgmm.speakers.enrolment_check import OVERRIDE
+from jaxgmm.speakers.roster import SHORTEST_SEGMENT
 
 RosterFile = Annotated[Path, typer.Argument(metavar="ROSTER", help="The roster's file.")]
 Paths = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER")]
@@ -45,7 +46,9 @@ def enroll(
         bool, typer.Option("--telephone", help="Make a new roster use only the band below 4 kHz.")
     ] = False,
     replace: Annotated[bool, typer.Option("--replace", help="Forget these people's earlier speech.")] = False,
-    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out bad files, and go on.")] = False,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave out unreadable files, and go on.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Enrol speech that seems another's.")] = False,
     channel: options.Channel = None,
     as_json: Json = False,
@@ -57,7 +60,7 @@ def enroll(
     chosen = scorer and options.plugin(jaxgmm.scorer, scorer)
     new = Roster(background, telephone=telephone or None)
     with progress_bar() as progress, Roster.editing(path, new) as roster:
-        if (background and not roster.background.is_part_of(Background.load(background))) or (
+        if (background and not is_part_of(roster.background, Background.load(background))) or (
             telephone and roster.background.wide
         ):
             raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
@@ -160,7 +163,7 @@ def identify(
     false_accept: options.FalseAccept = FALSE_ACCEPT,
     every: Annotated[
         float | None,
-        typer.Option(min=SHORTEST_STRETCH, metavar="SECONDS", help="Label stretches of this length."),
+        typer.Option(min=SHORTEST_SEGMENT, metavar="SECONDS", help="Label segments of this length."),
     ] = None,
     channel: options.Channel = None,
     as_json: Json = False,
@@ -226,7 +229,7 @@ def _times(found: Identification) -> str:
 def _verdict(found: Identification) -> str:
     if found.score is None:
         return f"unknown ({found.reason})"
-    figures = f"score {found.score:.2f}, threshold {found.threshold:.2f}"
+    figures = f"score {found.score:.3f}, threshold {found.threshold:.3f}"
     if found.speaker is None:
         return f"unknown (closest {found.best}, {figures})"
     name = f'"{found.speaker}"' if found.speaker.casefold().startswith("unknown") else found.speaker
@@ -259,7 +262,7 @@ def verify(
                 figures = (
                     []
                     if result.score is None
-                    else [f"score {result.score:.2f}, threshold {result.threshold:.2f}"]
+                    else [f"score {result.score:.3f}, threshold {result.threshold:.3f}"]
                 )
                 details = "; ".join(filter(None, [result.reason, *figures]))
                 say(f"{file}: {'accepted' if result else 'rejected'} as {name} ({details})")

@@ -11,7 +11,7 @@ from jaxgmm.cli.output import FAILED, Json, clock, emit, report_bad, table, warn
 from jaxgmm.cli.people import Paths, files_of
 from jaxgmm.display import progress_bar
 from jaxgmm.speakers import BadRecording, Roster, Turn, to_rttm
-from jaxgmm.speakers.model.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
 
 
 def diarize(
@@ -58,7 +58,8 @@ def diarize(
     if not as_json:
         _print_turns(found)
     if rttm and found:
-        options.write_output(rttm, to_rttm(found))
+        with options.output_file(rttm) as output:
+            output.write(to_rttm(found))
     if plot and found:
         from jaxgmm.speakers.timeline import plot_turns
 

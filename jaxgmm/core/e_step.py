@@ -69,6 +69,43 @@ def e_step(
     return Stats(model, *add_shards(on_shard, model, x, weights))
 
 
+def paired_e_step(models: GMM, x: Array | np.ndarray) -> Stats:
+    """The E-step of each model of a stack on rows of its own, in one call and with no checks of the values.
+
+    It is ``vmap`` of ``e_step``, for NumPy arrays too. On a few hundred rows, checks would take most of the
+    time.
+
+    Args:
+        models: a stack of S diagonal models.
+        x: (S, N, D) finite rows, in the models' dtype.
+
+    Returns:
+        Their sufficient statistics, with a leading axis of S.
+
+    Example:
+        >>> models = jax.device_get(jaxgmm.stack([jaxgmm.GMM([1.0], [[0.0]], [[1.0]])] * 2))
+        >>> jaxgmm.backend.paired_e_step(models, np.float32([[[1.0]], [[3.0]]])).first.tolist()
+        [[[1.0]], [[3.0]]]
+    """
+    check_shapes(models)
+    if (
+        not models.is_diagonal
+        or x.shape[::2] != models.means.shape[::2]
+        or (x.ndim, x.dtype) != (3, models.dtype)
+    ):
+        raise ValueError(
+            "paired_e_step takes a stack of S diagonal models, and (S, N, D) rows of their dtype"
+        )
+
+    def portable(models: GMM, x: Array, weights: Array, blocks: Blocks) -> Accumulator:
+        return vmap(partial(accumulate_in_blocks, moments="diagonal", blocks=blocks), models, x, weights)
+
+    weights = models.xp.ones(x.shape[:2], x.dtype)
+    with np.errstate(all="ignore"):
+        sums = native.or_else(partial(kernel.accumulate, moments="diagonal"), portable, models, x, weights)
+    return Stats(models, *sums)
+
+
 def block_statistics(parameterisation: Parameterisation, rows: Array, weights: Array) -> Accumulator:
     """The E-step on one (B, D) block of rows."""
     xp = parameterisation.xp

@@ -122,6 +122,8 @@ def map_step(stats: Stats, relevance: float = 12.0, update: Sequence[str] = PARA
     chosen = (update,) if isinstance(update, str) else tuple(update)
     if unknown := set(chosen) - set(PARAMETERS):
         raise ValueError(f"update may name {', '.join(PARAMETERS)}; got {min(unknown)!r}")
+    if "variances" in chosen and stats.second is None:
+        raise ValueError("these statistics have no second moments, so update cannot name the variances")
     return _map_step(stats, relevance, update=chosen)
 
 
@@ -129,21 +131,26 @@ def map_step(stats: Stats, relevance: float = 12.0, update: Sequence[str] = PARA
 def _map_step(stats: Stats, relevance: float, update: tuple[str, ...]) -> GMM:
     prior = stats.model
     relevance = prior.xp.asarray(relevance, prior.dtype)
-    # The prior counts as `relevance` rows a component, spread exactly as that component is.
-    moments = "full" if stats.full is not None else "diagonal" if stats.scatter is None else "scatter"
-    each = expected_statistics(prior.replace(weights=prior.xp.full_like(prior.weights, relevance)), moments)
-    pooled = stats.replace(**jax.tree.map(operator.add, stats.accumulator, each.accumulator)._asdict())
-    if "means" not in update:
-        pooled = pooled.replace(first=0 * stats.first)
+    pooled_counts = stats.counts + relevance
+    pooled_counts = prior.xp.where(pooled_counts > 0, pooled_counts, 1)
+    first = stats.first if "means" in update else 0 * stats.first
     if "variances" in update:
-        model = m_step(pooled)
+        model = m_step(_with_prior_rows(stats, relevance).replace(first=first))
     else:
-        model = prior.replace(means=prior.means + from_axes(prior, pooled.first / safe_counts(pooled)))
-    alpha = stats.counts / safe_counts(pooled)[..., 0]
+        model = prior.replace(means=prior.means + from_axes(prior, first / pooled_counts[..., None]))
+    alpha = stats.counts / pooled_counts
     weights = alpha * stats.counts / stats.total_weight[..., None] + (1 - alpha) * prior.weights
     return model.replace(
         weights=weights / weights.sum(-1, keepdims=True) if "weights" in update else prior.weights
     )
+
+
+def _with_prior_rows(stats: Stats, rows: float) -> Stats:
+    """With so many more rows for each component, spread exactly as that component is."""
+    prior = stats.model
+    moments = "full" if stats.full is not None else "diagonal" if stats.scatter is None else "scatter"
+    each = expected_statistics(prior.replace(weights=prior.xp.full_like(prior.weights, rows)), moments)
+    return stats.replace(**jax.tree.map(operator.add, stats.accumulator, each.accumulator)._asdict())
 
 
 @jitted()

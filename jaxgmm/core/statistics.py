@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -89,6 +89,27 @@ class Stats:
     tolerance: Array | None = None
     column_floor: Array | None = None
     resolutions: Array | None = None
+
+    @classmethod
+    def of_first_order(cls, model: GMM, counts: Any, first: Any) -> Stats:
+        """Statistics with no second moments or likelihood, which serve to adapt means and weights.
+
+        Args:
+            model: the model of the E-step, or a stack.
+            counts: (K,) the occupancies.
+            first: (K, D) the first moments about its means.
+
+        Returns:
+            Statistics that add, and that ``map_step`` takes unless it is to update the variances.
+
+        Example:
+            >>> model = jaxgmm.GMM([1.0], [[0.0]], [[1.0]])
+            >>> stats = jaxgmm.Stats.of_first_order(model, np.ones(1), np.ones((1, 1)))
+            >>> jaxgmm.map_step(stats, relevance=1, update=["means"]).means.tolist()
+            [[0.5]]
+        """
+        total, second = counts.sum(-1), cast(Array, None)
+        return cls(model, np.nan * total, total, counts, first, second)
 
     @property
     def log_likelihood(self) -> Array:

@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 
 from jaxgmm.display import Progress
-from jaxgmm.speakers import mixups
+from jaxgmm.speakers import enrolment_check
 from jaxgmm.speakers.answers import Enrolment
-from jaxgmm.speakers.audio import RATE, BadRecording, Source, Stream, name_of
+from jaxgmm.speakers.audio import RATE, BadRecording, Source, Stream, Unreadable, name_of
 from jaxgmm.speakers.audio.corpus import recordings_of
-from jaxgmm.speakers.gallery import Gallery, Person
-from jaxgmm.speakers.listening import Listener, shortfall
-from jaxgmm.speakers.model.background import Background
-from jaxgmm.speakers.model.speech import Speech
-from jaxgmm.speakers.takes import Contour
+from jaxgmm.speakers.backend.background import Background
+from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.duplicates import Envelope
+from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
+from jaxgmm.speakers.extraction import Extractor, shortfall
 from jaxgmm.speakers.work import attempt_each
 
 LEAST_ENROLMENT_SECONDS = 1.0
 ENOUGH_SECONDS = 20
 
-Heard = tuple[Speech, Contour]
+Extracted = tuple[Speech, Envelope]
 
 
 @dataclass
-class Offer:
+class Recordings:
     """The recordings given for one person, and the folders that were searched for them."""
 
     sources: list[Source] = field(default_factory=list)
@@ -45,32 +45,41 @@ class Offer:
                 return folder, folder.joinpath(*source.parent.relative_to(folder).parts[:1])
         return None
 
-    def fullest_first(self) -> list[int]:
-        """Of several copies of a take the first is kept, and the largest has lost the least."""
+    def largest_first(self) -> list[int]:
+        """Of several copies of a recording the first is kept, and the largest has lost the least."""
         return sorted(range(len(self.sources)), key=lambda index: -_size(self.sources[index]))
 
 
 def _size(source: Source) -> int:
-    with suppress(OSError, ValueError):  # listening reports it
+    with suppress(OSError, ValueError):  # decoding reports it
         return source.stat().st_size if isinstance(source, Path) else int(np.size(source.values))
     return 0
 
 
-class Intake:
-    """One person's new speech, as their recordings are heard. Findings are kept by place in the offer."""
+class PendingEnrolment:
+    """One person's new speech, as it is extracted. Findings are kept by the recording's place."""
 
     def __init__(
-        self, name: str, background: Background, offer: Offer, known: Person | None, force: bool
+        self, name: str, background: Background, recordings: Recordings, known: Person | None, force: bool
     ) -> None:
-        self.name, self.background, self.offer, self.known, self.force = name, background, offer, known, force
+        self.name, self.background, self.recordings, self.known, self.force = (
+            name,
+            background,
+            recordings,
+            known,
+            force,
+        )
         self.added = Person()
         self.repeats: set[str] = set()  # their hashes
-        self._recordings, self._takes = (known or self.added).speech.recordings, (known or self.added).takes
+        earlier = known or self.added
+        self._hashes, self._fingerprints = earlier.speech.recordings, earlier.fingerprints
         self._repeated: dict[int, str] = {}
         self._bad: dict[int, BadRecording] = {}
         self._strays: dict[int, BadRecording] = {}
         self._parts: dict[Path, dict[Path, Speech]] = {}
-        self._voice = mixups.Voice(background, known.speech) if known and not force else None
+        self._check = (
+            enrolment_check.EnrolmentCheck(background, known.speech) if known and not force else None
+        )
 
     @property
     def added_seconds(self) -> float:
@@ -80,25 +89,32 @@ class Intake:
     def bad(self) -> list[BadRecording]:
         return [self._bad[index] for index in sorted(self._bad)]
 
+    @property
+    def errors(self) -> list[BadRecording]:
+        """All the bad recordings, unless they merely lack speech and the person has other speech."""
+        has_speech = self.added_seconds or self._repeated
+        return [] if has_speech and not any(isinstance(error, Unreadable) for error in self.bad) else self.bad
+
     def report(self, speech_seconds: float) -> Enrolment:
         repeated = [self._repeated[index] for index in sorted(self._repeated)]
         return Enrolment(self.name, speech_seconds, round(self.added_seconds, 2), repeated, self.bad)
 
-    def add(self, index: int, heard: Heard | BadRecording) -> None:
-        if isinstance(heard, BadRecording):
-            self._bad[index] = heard
+    def add(self, index: int, extracted: Extracted | BadRecording) -> None:
+        if isinstance(extracted, BadRecording):
+            self._bad[index] = extracted
             return
-        source, (speech, contour) = self.offer.sources[index], heard
+        source, (speech, envelope) = self.recordings.sources[index], extracted
         seconds = speech.seconds
         if reason := shortfall(seconds):
             self._bad[index] = BadRecording(name_of(source), reason)
-        elif speech.recordings <= self._recordings or contour.repeats(self._takes, seconds):
+        elif speech.recordings <= self._hashes or envelope.repeats(self._fingerprints, seconds):
             self._repeated[index] = name_of(source)
             self.repeats |= speech.recordings
         else:
-            take = contour.take(seconds)
-            self.added += Person(speech, take)
-            self._recordings, self._takes = self._recordings | speech.recordings, self._takes + take
+            fingerprint = envelope.fingerprint(seconds)
+            self.added += Person(speech, fingerprint)
+            self._hashes |= speech.recordings
+            self._fingerprints += fingerprint
             self._watch(index, speech)
 
     def finish(self) -> None:
@@ -108,53 +124,66 @@ class Intake:
             and self.added_seconds
             and (reason := shortfall(self.added_seconds, LEAST_ENROLMENT_SECONDS))
         ):
-            self._bad[len(self.offer.sources)] = BadRecording(self.name, reason + " to enrol someone")
+            self._bad[len(self.recordings.sources)] = BadRecording(self.name, reason + " to enrol someone")
             self.added, self.repeats = Person(), set()
 
     def _watch(self, index: int, speech: Speech) -> None:
-        source = self.offer.sources[index]
-        if self._voice:
-            if self._voice.plainly_differs(speech):
-                self._strays[index] = mixups.refusal(name_of(source), f"does not sound like {self.name}")
-        elif not self.force and (place := self.offer.place(source)):
+        source = self.recordings.sources[index]
+        if self._check:
+            if self._check.rejects_part(speech):
+                self._strays[index] = enrolment_check.refusal(
+                    name_of(source), f"does not sound like {self.name}"
+                )
+        elif not self.force and (place := self.recordings.place(source)):
             parts, part = self._parts.setdefault(place[0], {}), place[1]
             parts[part] = parts[part] + speech if part in parts else speech
 
-    def mixups(self, gallery: Gallery) -> list[BadRecording]:
+    def impostors(self, enrolled: EnrolmentSet) -> list[BadRecording]:
         """Signs that the speech is not all this person's."""
         if not self.added_seconds:
             return []
-        if self._voice and (error := mixups.wrong_person(gallery, self.name, self._voice, self.added.speech)):
+        if self._check and (
+            error := enrolment_check.wrong_person(enrolled, self.name, self._check, self.added.speech)
+        ):
             return [error]
-        mixed = [
-            mixups.several_people(self.background, folder, parts) for folder, parts in self._parts.items()
-        ]
-        return [self._strays[index] for index in sorted(self._strays)] + [error for error in mixed if error]
+        errors = [self._strays[index] for index in sorted(self._strays)]
+        for folder, parts in self._parts.items():
+            if pair := enrolment_check.different_people(self.background, parts):
+                finding = "{} and {} sound like different people".format(*pair)
+                errors.append(
+                    enrolment_check.refusal(str(folder), finding, "enrol each under their own name")
+                )
+        return errors
 
 
-def take_in(
+def extract_all(
     background: Background,
-    offers: Mapping[str, Offer],
+    given: Mapping[str, Recordings],
     known: Mapping[str, Person],
     force: bool,
     channel: int | None,
     progress: Progress,
-) -> list[Intake]:
+) -> list[PendingEnrolment]:
     """What each person's recordings add to what is ``known`` of them."""
-    intakes = [Intake(name, background, offer, known.get(name), force) for name, offer in offers.items()]
-    jobs = [(intake, index) for intake in intakes for index in intake.offer.fullest_first()]
+    pending = [
+        PendingEnrolment(name, background, recordings, known.get(name), force)
+        for name, recordings in given.items()
+    ]
+    jobs = [(person, index) for person in pending for index in person.recordings.largest_first()]
 
-    def listen_to(job: tuple[Intake, int]) -> Heard:
-        stream, contour = Stream(job[0].offer.sources[job[1]], RATE, channel), Contour()
-        return Listener(background).hear(contour.follow(stream, RATE)), contour
+    extractor = Extractor(background.ubms, keeps_pauses=False, keeps_frames=background.scorer.takes_frames)
 
-    for (intake, index), heard in zip(
-        jobs, attempt_each(listen_to, jobs, "Enrolling", progress), strict=True
+    def extract(job: tuple[PendingEnrolment, int]) -> Extracted:
+        stream, envelope = Stream(job[0].recordings.sources[job[1]], RATE, channel), Envelope()
+        return extractor.of_chunks(envelope.follow(stream, RATE)), envelope
+
+    for (person, index), extracted in zip(
+        jobs, attempt_each(extract, jobs, "Enrolling", progress), strict=True
     ):
-        intake.add(index, heard)
-    for intake in intakes:
-        intake.finish()
-    return intakes
+        person.add(index, extracted)
+    for person in pending:
+        person.finish()
+    return pending
 
 
 def advice(enrolment: Enrolment, recordings: int, resembles: Sequence[str]) -> str | None:

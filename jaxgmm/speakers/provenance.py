@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from jaxgmm.speakers.gallery import Person
+from jaxgmm.speakers.enrolment_set import Person
 from jaxgmm.storage import PathLike
 
 # Each recording of each person, as their name and its hash.

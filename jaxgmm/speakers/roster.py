@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace as changed
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,35 +15,41 @@ from jaxgmm.speakers import audio, roster_file
 from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import RATE, BadRecording
 from jaxgmm.speakers.audio.corpus import canonical, recordings_of
-from jaxgmm.speakers.enrolment import Intake, Offer, take_in
-from jaxgmm.speakers.gallery import Gallery
-from jaxgmm.speakers.listening import Listener
-from jaxgmm.speakers.model.background import Background, packaged_background
-from jaxgmm.speakers.model.calibration import FALSE_ACCEPT, check_rate
-from jaxgmm.speakers.model.likeness import ONE_VOICE, likeness
-from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, ScorerChoice
-from jaxgmm.speakers.model.speech import Speech
+from jaxgmm.speakers.backend.background import Background, packaged_background, telephone_only
+from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
+from jaxgmm.speakers.backend.scorers import ScorerChoice
+from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.enrolment import PendingEnrolment, Recordings, extract_all
+from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.names import check_names, known_name
 from jaxgmm.speakers.provenance import Provenance, inventory
-from jaxgmm.speakers.work import BadRecordings, attempt_each
+from jaxgmm.speakers.work import BadRecordings, attempt_each, require_each
 from jaxgmm.storage import PathLike
 
-SHORTEST_STRETCH = 0.5
+SHORTEST_SEGMENT = 0.5
 CLIPS_A_BATCH = 32  # reading the models costs far more than using them on one more clip
 # Held only while a change is applied. It is shared, since a roster with its own could not be copied.
 _CHANGING = threading.Lock()
 
 
 class Roster:
-    """People adapted from one background model.
+    """Enrolled people, each adapted from one universal background model (UBM).
 
     A recording is a path, a pair ``(samples, rate)``, or samples with ``rate=``. Samples have the shape
-    (samples,) or (samples, channels). Channels are averaged, unless ``channel`` picks one, counting from 1.
+    (samples,) or (samples, channels), at any scale. ``len(roster)`` and ``name in roster`` work too.
 
     Args:
         background: a ``Background`` or its file; by default the packaged one.
-        scorer: a name or an instance of a registered scorer; by default ``cosine``.
+        scorer: the name or an instance of a registered scorer, which says who is closest. By default it is
+            the one that the background was calibrated with, ``cosine``, which always decides whether to name
+            them.
         telephone: use only the band below 4 kHz. By default each recording is used in the band that it has.
+
+    Example:
+        >>> roster = jaxgmm.speakers.Roster()
+        >>> _ = roster.enroll_many({"ann": "people/ann", "bob": "people/bob"})
+        >>> roster.identify("call.wav").speaker
+        'bob'
     """
 
     def __init__(
@@ -54,42 +60,76 @@ class Roster:
     ) -> None:
         if not isinstance(background, Background):
             background = packaged_background() if background is None else Background.load(background)
-        background = Background(background.telephone) if telephone else background
-        self._gallery = Gallery(background, ScorerChoice.of(scorer or DEFAULT_SCORER), {})
+        background = telephone_only(background) if telephone else background
+        self._enrolled = EnrolmentSet(background, ScorerChoice.of(scorer or background.scorer), {})
         self._provenance = Provenance()
 
     @classmethod
-    def _of(cls, gallery: Gallery, provenance: Provenance) -> "Roster":
+    def _of(cls, enrolled: EnrolmentSet, provenance: Provenance) -> "Roster":
         roster = cls.__new__(cls)
-        roster._gallery, roster._provenance = gallery, provenance
+        roster._enrolled, roster._provenance = enrolled, provenance
         return roster
 
     @classmethod
     def load(cls, path: PathLike) -> "Roster":
-        gallery = roster_file.read(path)
-        return cls._of(gallery, Provenance(loaded=inventory(gallery.people)))
+        """Read a roster that any release saved.
+
+        Args:
+            path: the file to read.
+
+        Returns:
+            The roster.
+
+        Raises:
+            ValueError: if the file is damaged, of another kind, or of a newer format.
+
+        Example:
+            >>> jaxgmm.speakers.Roster.load("team.roster").names
+            ['ann', 'bob']
+        """
+        enrolled = roster_file.read(path)
+        return cls._of(enrolled, Provenance(loaded=inventory(enrolled.people)))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the roster. Where others write too, use ``editing``.
+        """Write the roster atomically, for its owner's eyes only. Where others write too, use ``editing``.
 
-        Unless ``overwrite``, it replaces only a roster, and only if no speech would be lost that was not
-        removed from this one, and none would return that has been removed from the file.
+        Args:
+            path: the file to write.
+            overwrite: whether to replace whatever is there.
+
+        Raises:
+            ValueError: if the file is no roster, has speech that this one lacks and did not remove, or lacks
+                speech that this one once loaded or saved. ``overwrite`` allows all three.
+
+        Example:
+            >>> roster.save("copy.roster")
         """
         with roster_file.locked(path):
-            gallery = self._gallery
-            held = inventory(gallery.people)
+            enrolled = self._enrolled
+            held = inventory(enrolled.people)
             if not overwrite and (on_disk := roster_file.inventory_to_replace(path)) is not None:
                 self._provenance.check(path, held, on_disk)
-            roster_file.write(path, gallery)
+            roster_file.write(path, enrolled)
             with _CHANGING:
                 self._provenance = self._provenance.after_saving(path, held)
 
     @classmethod
     @contextmanager
     def editing(cls, path: PathLike, new: "Roster | None" = None) -> Iterator["Roster"]:
-        """Load a roster, or begin with ``new`` if there is none, and save it unless the block raises.
+        """Load a roster, and save it at the end of the block unless that raises.
 
         Other editors of the file wait meanwhile, so that no change is lost.
+
+        Args:
+            path: the roster's file.
+            new: the roster to begin with, if there is no such file.
+
+        Yields:
+            The roster.
+
+        Example:
+            >>> with jaxgmm.speakers.Roster.editing("team.roster") as team:
+            ...     team.remove("ann")
         """
         target = Path(path).resolve()  # the block may change the working directory
         with roster_file.locked(path):
@@ -99,47 +139,83 @@ class Roster:
 
     @property
     def background(self) -> Background:
-        return self._gallery.background
-
-    @property
-    def listener(self) -> Listener:
-        """Reduces recordings to what ``judge`` takes."""
-        return self._gallery.listener
+        """The background that people are adapted from."""
+        return self._enrolled.background
 
     @property
     def names(self) -> list[str]:
-        return list(self._gallery.people)
+        """Those of the people enrolled, in order."""
+        return list(self._enrolled.people)
 
     @property
     def scorer(self) -> jaxgmm.Scorer:
-        return self._gallery.scorer.create()
+        """The scorer that says who is closest. Set it to a name or an instance."""
+        return self._enrolled.scorer.create()
 
     @scorer.setter
     def scorer(self, scorer: str | jaxgmm.Scorer) -> None:
         choice = ScorerChoice.of(scorer)
         with _CHANGING:
-            self._gallery = Gallery(self.background, choice, self._gallery.people)
+            self._enrolled = EnrolmentSet(self.background, choice, self._enrolled.people)
 
     def __len__(self) -> int:
-        return len(self._gallery.people)
+        return len(self._enrolled.people)
 
     def __contains__(self, name: str) -> bool:
-        return canonical(name) in self._gallery.people
+        return canonical(name) in self._enrolled.people
 
     def _known(self, name: str) -> str:
-        return known_name(name, self._gallery.people)
+        return known_name(name, self._enrolled.people)
 
     def _speech(self, name: str) -> Speech:
-        return self._gallery.people[self._known(name)].speech
+        return self._enrolled.people[self._known(name)].speech
 
     def speech_seconds(self, name: str) -> float:
+        """How much speech the roster has of someone.
+
+        Args:
+            name: an enrolled person's.
+
+        Returns:
+            Seconds, without the pauses.
+
+        Example:
+            >>> roster.speech_seconds("ann") > 5
+            True
+        """
         return self._speech(name).seconds
 
     def recordings(self, name: str) -> int:
+        """How many recordings someone was enrolled from.
+
+        Args:
+            name: an enrolled person's.
+
+        Returns:
+            Their number, without duplicates.
+
+        Example:
+            >>> roster.recordings("ann")
+            1
+        """
         return len(self._speech(name).recordings)
 
     def enroll(self, name: str, recordings: Any, rate: float | None = None, **options: Any) -> Enrolment:
-        """``enroll_many`` for one person, from a recording, a folder or a list."""
+        """Add a person, or more of their speech.
+
+        Args:
+            name: theirs.
+            recordings: a recording, a folder, or a list of either.
+            rate: the sample rate of any arrays, in hertz.
+            **options: those of ``enroll_many``.
+
+        Returns:
+            What was added.
+
+        Example:
+            >>> roster.enroll("bob", "call.wav").added_seconds > 0
+            True
+        """
         return self.enroll_many({name: recordings}, rate, **options)[0]
 
     def enroll_many(
@@ -153,72 +229,111 @@ class Roster:
         channel: int | None = None,
         progress: Progress = quiet,
     ) -> list[Enrolment]:
-        """Enrol each name's recordings; with ``replace``, in place of what the roster has of that person.
+        """Enrol several people: all of them, or none.
 
-        Unless ``skip_bad``, any bad recording raises ``BadRecordings``, naming them all, and nothing changes.
-        Unless ``force``, so does speech that sounds like someone other than the person it is added to, and a
-        folder whose sub-folders are plainly different people.
+        A recording without speech is left out and reported, provided that the person has another with some.
+
+        Args:
+            people: for each name a recording, a folder, or a list of either.
+            rate: the sample rate of any arrays, in hertz.
+            replace: whether to forget what the roster has of these people.
+            skip_bad: whether to leave out unreadable recordings too, and people without speech.
+            force: whether to enrol speech that fails the enrolment check.
+            channel: the only one to use, counting from 1. By default they are averaged.
+            progress: called with the task, how much of it is done, and how much there is.
+
+        Returns:
+            An ``Enrolment`` for each person.
+
+        Raises:
+            BadRecordings: naming each recording that is bad, each that does not sound like the person it is
+                added to, and each folder whose sub-folders are plainly different people.
+
+        Example:
+            >>> [each.repeated for each in roster.enroll_many({"ann": "people/ann"})]
+            [['people/ann/a.wav']]
         """
-        gallery = self._gallery
-        check_names(people, gallery.people)
-        offers: dict[str, Offer] = {}
+        enrolled = self._enrolled
+        check_names(people, enrolled.people)
+        recordings: dict[str, Recordings] = {}
         for name, given in people.items():
-            offers.setdefault(canonical(name), Offer()).extend(given, rate, name)
-        known = {} if replace else gallery.people
-        intakes = take_in(gallery.background, offers, known, force, channel, progress)
-        if (errors := [error for intake in intakes for error in intake.bad]) and not skip_bad:
+            recordings.setdefault(canonical(name), Recordings()).extend(given, rate, name)
+        known = {} if replace else enrolled.people
+        pending = extract_all(enrolled.background, recordings, known, force, channel, progress)
+        if (errors := [error for each in pending for error in each.errors]) and not skip_bad:
             raise BadRecordings(errors)
-        if errors := [error for intake in intakes for error in intake.mixups(gallery)]:
+        if errors := [error for each in pending for error in each.impostors(enrolled)]:
             raise BadRecordings(errors)
         with _CHANGING:
-            self._admit(intakes, gallery)
-        return [i.report(self.speech_seconds(i.name) if i.name in self else 0.0) for i in intakes]
+            self._admit(pending, enrolled)
+        return [i.report(self.speech_seconds(i.name) if i.name in self else 0.0) for i in pending]
 
-    def _admit(self, intakes: Sequence[Intake], checked_against: Gallery) -> None:
-        people, news = self._gallery.people, [intake for intake in intakes if intake.added_seconds]
-        check_names([intake.name for intake in news], people)
-        for intake in news:
-            if people.get(intake.name) is not checked_against.people.get(intake.name):
-                raise ValueError(
-                    f"another thread changed the roster while {intake.name!r} was being enrolled"
-                )
+    def _admit(self, pending: Sequence[PendingEnrolment], checked_against: EnrolmentSet) -> None:
+        people, news = self._enrolled.people, [each for each in pending if each.added_seconds]
+        check_names([each.name for each in news], people)
+        for each in news:
+            if people.get(each.name) is not checked_against.people.get(each.name):
+                raise ValueError(f"another thread changed the roster while {each.name!r} was being enrolled")
         replaced = {i.name: people[i.name] for i in news if i.name in people and not i.known}
-        repeats = frozenset((intake.name, key) for intake in intakes for key in intake.repeats)
+        repeats = frozenset((each.name, key) for each in pending for key in each.repeats)
         self._provenance = self._provenance.after_erasing(inventory(replaced)).after_repeats(repeats)
         if news:
             grown = {i.name: i.known + i.added if i.known else i.added for i in news}
-            self._gallery = self._gallery.holding(people | grown)
+            self._enrolled = self._enrolled.holding(people | grown)
 
     def remove(self, name: str) -> None:
+        """Erase all that the roster holds of someone.
+
+        Args:
+            name: an enrolled person's.
+
+        Example:
+            >>> roster.remove("ann")
+            >>> roster.names
+            ['bob']
+        """
         with _CHANGING:
-            people, gone = dict(self._gallery.people), self._known(name)
+            people, gone = dict(self._enrolled.people), self._known(name)
             self._provenance = self._provenance.after_erasing(inventory({gone: people.pop(gone)}))
-            self._gallery = self._gallery.holding(people)
+            self._enrolled = self._enrolled.holding(people)
 
     def select(self, names: Sequence[str]) -> "Roster":
-        """The roster that enrolling only these people would have given. It erases nobody from a file."""
-        people = {name: self._gallery.people[name] for name in map(self._known, names)}
-        return self._of(self._gallery.holding(people), self._provenance)
+        """A smaller roster. Saving it erases nobody from a file.
+
+        Args:
+            names: of enrolled people.
+
+        Returns:
+            The roster that enrolling only these people would have given.
+
+        Example:
+            >>> roster.select(["ann"]).identify("call.wav").speaker is None
+            True
+        """
+        people = {name: self._enrolled.people[name] for name in map(self._known, names)}
+        return self._of(self._enrolled.holding(people), self._provenance)
 
     def resembles(self, name: str) -> list[str]:
-        """The others whose voice is hard to tell from this person's."""
-        own, name = self._speech(name), self._known(name)
-        scores = self._gallery.by_default.judge([own], FALSE_ACCEPT)[0].scores
-        closest = sorted(scores.keys() - {name}, key=lambda other: -scores[other])
-        alike = takewhile(
-            lambda other: likeness(self.background, own, self._speech(other)) >= ONE_VOICE, closest
-        )
-        return sorted(alike)
+        """Who may be the same person as someone.
 
-    def judge(self, speech: Sequence[Speech], false_accept: float = FALSE_ACCEPT) -> list[Identification]:
-        """Identify clips that ``listener`` has already reduced to their sums."""
-        return self._ready(false_accept).judge(speech, false_accept)
+        Args:
+            name: an enrolled person's.
 
-    def _ready(self, false_accept: float) -> Gallery:
+        Returns:
+            The other names that this person's enrolment would be verified as, at a false-accept rate of
+            0.01%.
+
+        Example:
+            >>> roster.resembles("ann")
+            []
+        """
+        return self._enrolled.resembles(self._known(name))
+
+    def _ready(self, false_accept: float) -> EnrolmentSet:
         check_rate(false_accept)
-        if not (gallery := self._gallery).people:
+        if not (enrolled := self._enrolled).people:
             raise ValueError("nobody is enrolled")
-        return gallery
+        return enrolled
 
     def identify(
         self,
@@ -228,9 +343,27 @@ class Roster:
         *,
         channel: int | None = None,
     ) -> Identification:
-        """Who is speaking, if anyone enrolled. About ``false_accept`` of strangers' clips get a name."""
-        gallery, source = self._ready(false_accept), audio.as_source(recording, rate)
-        return gallery.judge([gallery.listener.listen(source, channel)], false_accept)[0]
+        """Who is speaking, if it is anyone enrolled.
+
+        Args:
+            recording: a path, a pair ``(samples, rate)``, or samples with ``rate``.
+            rate: the sample rate of any arrays, in hertz.
+            false_accept: about the share of impostors' clips that may get a name.
+            channel: the only one to use, counting from 1. By default they are averaged.
+
+        Returns:
+            The name or None, with the score and the threshold.
+
+        Raises:
+            BadRecording: if it cannot be read. One without speech gets an answer, with a ``reason``.
+
+        Example:
+            >>> found = roster.identify("call.wav")
+            >>> found.speaker, found.score >= found.threshold
+            ('bob', True)
+        """
+        enrolled, source = self._ready(false_accept), audio.as_source(recording, rate)
+        return enrolled.identify([enrolled.extractor.of_source(source, channel)], false_accept)[0]
 
     def identify_many(
         self,
@@ -241,17 +374,38 @@ class Roster:
         *,
         channel: int | None = None,
     ) -> Iterator[Identification | BadRecording]:
-        """For each recording in a list or a folder, its answer or why it has none."""
-        gallery = self._ready(false_accept)
+        """Identify many recordings, on several cores.
+
+        Args:
+            recordings: a list of them, or a folder.
+            rate: the sample rate of any arrays, in hertz.
+            false_accept: about the share of impostors' clips that may get a name.
+            progress: called with the task, how much of it is done, and how much there is.
+            channel: the only one to use, counting from 1. By default they are averaged.
+
+        Yields:
+            For each in order, its ``Identification`` or the ``BadRecording`` that says why it has none.
+
+        Example:
+            >>> [found.speaker for found in roster.identify_many("people")]
+            ['ann', 'bob']
+        """
+        enrolled = self._ready(false_accept)
         if isinstance(recordings, str | os.PathLike):
             recordings = recordings_of(recordings)
         sources = [audio.as_source(item, rate, f"array[{index}]") for index, item in enumerate(recordings)]
-        heard = attempt_each(
-            lambda one: gallery.listener.listen(one, channel), sources, "Identifying", progress
+        extracted = attempt_each(
+            lambda one: enrolled.extractor.of_source(one, channel), sources, "Identifying", progress
         )
-        while batch := list(islice(heard, CLIPS_A_BATCH)):
-            answers = iter(gallery.judge([own for own in batch if isinstance(own, Speech)], false_accept))
-            yield from (own if isinstance(own, BadRecording) else next(answers) for own in batch)
+
+        def answer(batch: list[Speech | BadRecording]) -> list[Identification | BadRecording]:
+            found = iter(enrolled.identify([own for own in batch if isinstance(own, Speech)], false_accept))
+            return [own if isinstance(own, BadRecording) else next(found) for own in batch]
+
+        while held := list(islice(extracted, 2 * CLIPS_A_BATCH)):  # two batches are scored at once
+            batches = [held[begin : begin + CLIPS_A_BATCH] for begin in range(0, len(held), CLIPS_A_BATCH)]
+            for answers in require_each(answer, batches, "Scoring", quiet):
+                yield from answers
 
     def identify_every(
         self,
@@ -262,11 +416,26 @@ class Roster:
         *,
         channel: int | None = None,
     ) -> Iterator[Identification]:
-        """An answer, with its ``start`` and ``end``, for each stretch of a long recording, as it is read."""
-        gallery = self._ready(false_accept)
-        if not SHORTEST_STRETCH <= seconds <= audio.MOST_HOURS * 3600:
+        """Identify each segment of a long recording, as it is read.
+
+        Args:
+            recording: a path, a pair ``(samples, rate)``, or samples with ``rate``.
+            seconds: the length of a segment, at least 0.5.
+            rate: the sample rate of any arrays, in hertz.
+            false_accept: about the share of impostors' clips that may get a name.
+            channel: the only one to use, counting from 1. By default they are averaged.
+
+        Yields:
+            An ``Identification`` for each, with its ``start`` and ``end``.
+
+        Example:
+            >>> [(found.start, found.speaker) for found in roster.identify_every("call.wav", 2)]
+            [(0.0, 'bob'), (2.0, 'bob')]
+        """
+        enrolled = self._ready(false_accept)
+        if not SHORTEST_SEGMENT <= seconds <= audio.MOST_HOURS * 3600:
             raise ValueError(
-                f"a stretch must last from {SHORTEST_STRETCH} s to {audio.MOST_HOURS} hours; got {seconds}"
+                f"a segment must last from {SHORTEST_SEGMENT} s to {audio.MOST_HOURS} hours; got {seconds}"
             )
         stream, size, done = (
             audio.Stream(audio.as_source(recording, rate), RATE, channel),
@@ -274,11 +443,11 @@ class Roster:
             0,
         )
         for samples in audio.regroup(stream, size, size // 4):
-            (found,) = gallery.judge([gallery.listener.hear([samples])], false_accept)
+            (found,) = enrolled.identify([enrolled.extractor.of_chunks([samples])], false_accept)
             yield changed(found, start=done / RATE, end=(done + len(samples)) / RATE)
             done += len(samples)
         if not done:
-            yield changed(gallery.judge([Speech()], false_accept)[0], start=0.0, end=0.0)
+            yield changed(enrolled.identify([Speech()], false_accept)[0], start=0.0, end=0.0)
 
     def verify(
         self,
@@ -289,7 +458,27 @@ class Roster:
         *,
         channel: int | None = None,
     ) -> Verification:
-        """Whether this is ``name`` speaking. The result is true or false, and says why."""
+        """Whether a recording is of the person claimed. A replayed or cloned voice may pass.
+
+        Args:
+            name: an enrolled person's.
+            recording: a path, a pair ``(samples, rate)``, or samples with ``rate``.
+            rate: the sample rate of any arrays, in hertz.
+            false_accept: about the share of impostors' clips that may get a name.
+            channel: the only one to use, counting from 1. By default they are averaged.
+
+        Returns:
+            A ``Verification``, which is true exactly when ``identify`` would give that name.
+
+        Example:
+            >>> bool(roster.verify("ann", "call.wav"))
+            False
+        """
         return Verification.of(
             self._known(name), self.identify(recording, rate, false_accept, channel=channel)
         )
+
+
+def enrolment_set(roster: Roster) -> EnrolmentSet:
+    """For the parts of this package that score speech which they have extracted themselves."""
+    return roster._enrolled

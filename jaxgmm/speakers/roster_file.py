@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,63 +11,42 @@ import filelock
 import numpy as np
 
 from jaxgmm import storage
-from jaxgmm.speakers.frontend.spectra import FRAME_RATE
-from jaxgmm.speakers.frontend.views import TELEPHONE
-from jaxgmm.speakers.gallery import Gallery, Person
-from jaxgmm.speakers.model.background import Background, Band, packaged_background
-from jaxgmm.speakers.model.scoring import DEFAULT_SCORER, ScorerChoice
-from jaxgmm.speakers.model.speech import Speech
-from jaxgmm.speakers.model.statistics import seconds_in
+from jaxgmm.speakers import migration
+from jaxgmm.speakers.backend.background import Background, from_contents, to_contents
+from jaxgmm.speakers.backend.scorers import ScorerChoice
+from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.duplicates import Fingerprints
+from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
 from jaxgmm.speakers.provenance import Inventory
-from jaxgmm.speakers.takes import Takes
 
-ROSTER_FORMAT = 2
-FORMAT_1_SCORER = ScorerChoice("cohort", {"top": 1, "few": 3, "many": 50})  # its default
-NUMBERS: dict[str, Any] = {"frames": int, "treble_frames": int, "noise_db": float}
-
-Arrays = Mapping[str, np.ndarray]
+ROSTER_FORMAT = 3
 
 
-def write(path: storage.PathLike, gallery: Gallery) -> None:
-    arrays, entries = gallery.background.arrays(), []
-    for index, (name, person) in enumerate(gallery.people.items()):
-        speech = person.speech
-        arrays |= {f"{index}.{key}": array for key, array in {**speech.sums, **vars(person.takes)}.items()}
-        facts = {key: getattr(speech, key) for key in NUMBERS} | {"recordings": sorted(speech.recordings)}
-        entries.append({"name": name, **facts})
-    header = {"bands": gallery.background.settings(), "scorer": asdict(gallery.scorer), "people": entries}
+def write(path: storage.PathLike, enrolled: EnrolmentSet) -> None:
+    (arrays, header), entries = to_contents(enrolled.background), []
+    for index, (name, person) in enumerate(enrolled.people.items()):
+        speech, own = person.speech, dict(vars(person.fingerprints))
+        for band, stats in speech.stats.items():
+            own |= {f"{band}.counts": stats.counts, f"{band}.first": stats.first}
+        arrays |= {f"{index}.{key}": array for key, array in own.items()}
+        recordings = sorted(speech.recordings)
+        entries.append(
+            {"name": name, "frames": speech.frames, "snr_db": speech.snr_db, "recordings": recordings}
+        )
+    header |= {"scorer": asdict(enrolled.scorer), "people": entries}
     storage.write_file(path, "roster", ROSTER_FORMAT, arrays, header, private=True)
 
 
-def read(path: storage.PathLike) -> Gallery:
-    arrays, header = storage.read_file(path, "roster", ROSTER_FORMAT)
+def read(path: storage.PathLike) -> EnrolmentSet:
+    contents = storage.read_contents(path, "roster", ROSTER_FORMAT)
     with _validating(path):
-        if "bands" not in header:
-            return _from_format_1(arrays, header)
-        background, people = Background.restore(arrays, header["bands"]), {}
-        for index, entry in enumerate(header["people"]):
-            sums = {band: arrays[key] for band in background.bands if (key := f"{index}.{band}") in arrays}
-            speech = Speech(sums=sums, **{key: kind(entry[key]) for key, kind in NUMBERS.items()})
-            people[entry["name"]] = _person(background, entry, speech, _takes(arrays, index))
-        return Gallery(background, ScorerChoice(**header["scorer"]), people)
-
-
-def _from_format_1(arrays: Arrays, header: Mapping[str, Any]) -> Gallery:
-    """It had one band. A wide one gets the packaged telephone band beside it, for speech that is added."""
-    band = Band.restore(arrays, header["background"], "background.")
-    narrow = band.mixtures.front_end.bandwidth_rate == TELEPHONE.bandwidth_rate
-    background, people = Background(band) if narrow else Background(packaged_background().telephone, band), {}
-    for index, entry in enumerate(header["people"]):
-        sums = arrays[f"{index}.sums"]
-        frames = round(seconds_in(sums) * FRAME_RATE)
-        speech = (
-            Speech(frames, {"telephone": sums})
-            if narrow
-            else Speech(frames, {"wide": sums}, treble_frames=frames)
-        )
-        people[entry["name"]] = _person(background, entry, speech, _takes(arrays, index))
-    scorer = ScorerChoice(**header["scorer"])
-    return Gallery(background, DEFAULT_SCORER if scorer == FORMAT_1_SCORER else scorer, people)
+        arrays, header = migration.upgraded_roster(*contents)
+        background = from_contents(arrays, header)
+        people = {
+            entry["name"]: _person(background, entry, arrays, f"{index}.")
+            for index, entry in enumerate(header["people"])
+        }
+        return EnrolmentSet(background, ScorerChoice(**header["scorer"]), people)
 
 
 def inventory_to_replace(path: storage.PathLike) -> Inventory | None:
@@ -86,17 +65,26 @@ def _validating(path: storage.PathLike) -> Iterator[None]:
         raise ValueError(f"{path} does not hold a valid roster: {error}") from None
 
 
-def _person(background: Background, entry: Mapping[str, Any], speech: Speech, takes: Takes) -> Person:
-    fitting = [own.shape == background.bands[band].mixtures.sums_shape for band, own in speech.sums.items()]
-    if not all(fitting) or not speech.bands:
-        raise ValueError(f"the shapes of {entry['name']!r} do not fit its background model")
-    return Person(replace(speech, recordings=frozenset(entry["recordings"])), takes)
-
-
-def _takes(arrays: Arrays, index: int) -> Takes:
-    """Format 1 may have none."""
-    has_any = f"{index}.excerpts" in arrays
-    return Takes(arrays[f"{index}.excerpts"], arrays[f"{index}.extents"]) if has_any else Takes()
+def _person(
+    background: Background, entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray], prefix: str
+) -> Person:
+    try:
+        stats = {
+            band: ubm.stats(arrays[f"{prefix}{band}.counts"], arrays[f"{prefix}{band}.first"])
+            for band, ubm in background.ubms.items()
+            if f"{prefix}{band}.counts" in arrays
+        }
+    except ValueError:
+        stats = {}
+    if not stats:
+        raise ValueError(f"the shapes of {entry['name']!r} do not fit its UBMs")
+    fingerprints = {
+        name: arrays[prefix + name] for name in ("excerpts", "extents") if prefix + name in arrays
+    }
+    speech = Speech(
+        int(entry["frames"]), stats, snr_db=float(entry["snr_db"]), recordings=frozenset(entry["recordings"])
+    )
+    return Person(speech, Fingerprints(**fingerprints))
 
 
 @contextmanager

@@ -13,7 +13,18 @@ LONGEST_LABEL = 60
 
 
 def plot_turns(turns: Sequence[Turn] | Mapping[str, Sequence[Turn]]) -> Figure:
-    """A row of bars for each speaker, and a panel for each recording of ``{title: turns}``."""
+    """Draw a row of bars for each speaker.
+
+    Args:
+        turns: those of one recording; or ``{title: turns}``, for a panel each.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> from jaxgmm.speakers.timeline import plot_turns
+        >>> plot_turns(jaxgmm.speakers.diarize("call.wav")).savefig("call.png")
+    """
     panels = turns if isinstance(turns, Mapping) else {"": turns}
     heights = [INCHES_A_ROW * (3 + len({turn.speaker for turn in own})) for own in panels.values()]
     figure = Figure(figsize=(12, min(sum(heights), MOST_INCHES)), layout="constrained")

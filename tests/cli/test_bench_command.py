@@ -26,7 +26,7 @@ import os, pathlib
 from jaxgmm import bench
 bench.runner.CPU_PLAN = {bench.Shape(64, 2, 2): ("e_step", "common-axes step")}
 bench.machine.CPU_SIDE = 32
-cached = lambda: list(pathlib.Path(os.environ["XDG_CACHE_HOME"]).glob("jaxgmm/*-cache"))
+cached = lambda: list(pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("*-cache"))
 try:
     cli.main()
 finally:
@@ -54,7 +54,8 @@ def in_a_process(program, home, *words, **variables):
 
 
 def test_bench_starts_accelerators_and_uses_neither_pyav_nor_the_cache(tmp_path):
-    done = in_a_process(BENCH, tmp_path, "bench", "--json", "--platform", "cpu")
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    done = in_a_process(BENCH, tmp_path, "bench", "--json", "--platform", "cpu", **cache)
     assert "accelerator started" in done.stderr
     (line,) = done.stdout.splitlines()
     (device,) = json.loads(line)["devices"]

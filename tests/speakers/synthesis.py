@@ -6,6 +6,9 @@ from functools import cache
 import av
 import numpy as np
 
+from jaxgmm.speakers import audio
+from jaxgmm.speakers.roster import enrolment_set
+
 RATE = 16_000
 VOWELS = [(730, 1090, 2440), (270, 2290, 3010), (300, 870, 2240), (530, 1840, 2480), (570, 840, 2410)]
 # Pitch, the scale of the formants, and two resonances of the speaker's own.
@@ -78,3 +81,12 @@ def write_corpus(root):
             write_wav(root / "test" / name / f"{take}.wav", speak(name, 3, 10 + take))
     write_wav(root / "strangers" / "stranger" / "0.wav", speak("stranger", 3))
     return root
+
+
+def extracted(roster, recording):
+    """A path or samples, as the roster would reduce it."""
+    return enrolment_set(roster).extractor.of_source(audio.as_source(recording, RATE))
+
+
+def answers(roster, speech):
+    return enrolment_set(roster).identify(list(speech), 0.05)

@@ -1,80 +1,123 @@
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import pytest
 import scipy.linalg
 import scipy.signal
-from speakers.synthesis import ENROLLED, RATE, VOICES, speak
+from speakers.synthesis import ENROLLED, RATE, VOICES, extracted, speak
 
 import jaxgmm
 from jaxgmm.speakers import Background, Roster, train_background
-from jaxgmm.speakers.frontend.detector import find_speech
-from jaxgmm.speakers.frontend.spectra import spectra_of
-from jaxgmm.speakers.model import borrowing, channels
-from jaxgmm.speakers.model.background import PACKAGED, packaged_background
-from jaxgmm.speakers.model.likeness import distances
-from jaxgmm.speakers.model.packing import Packed
-from jaxgmm.speakers.model.statistics import Mixtures
-
-
-def frames_of(mixtures, voice):
-    spectra = spectra_of(speak(voice, 3))
-    return mixtures.front_end.frames(spectra, find_speech(spectra)) @ mixtures.axes
+from jaxgmm.speakers.backend import supervectors
+from jaxgmm.speakers.backend.background import packaged_background
+from jaxgmm.speakers.backend.calibration import PRIOR_SCORES, Calibration, Quality
+from jaxgmm.speakers.backend.quality import shared_transients
+from jaxgmm.speakers.backend.quantisation import Quantised
+from jaxgmm.speakers.backend.sessions import fit_session_model
+from jaxgmm.speakers.backend.ubm import PACKAGED
+from jaxgmm.speakers.features.spectra import spectra_of
+from jaxgmm.speakers.features.vad import speech_frames
 
 
 def test_the_packaged_data_is_small():
     assert sum(file.stat().st_size for file in PACKAGED.parent.iterdir()) < 12e6
 
 
-def test_sums_give_the_same_means_as_adapt():
-    mixtures = packaged_background().wide.mixtures
-    frames = frames_of(mixtures, "ann")
-    for view, model in enumerate(mixtures.models):
-        means = mixtures.adapted(view, mixtures.sums(frames)[None], 8, ("means",)).means[0]
-        np.testing.assert_allclose(
-            means, jaxgmm.adapt(model, frames[view], 8, update=["means"]).means, atol=2e-3
+def test_first_order_statistics_give_the_same_means_as_adapt():
+    ubm, spectra = packaged_background().wide.ubm, spectra_of(speak("ann", 3))
+    frames = ubm.frames(spectra, speech_frames(spectra))
+    adapted = jaxgmm.map_step(ubm.e_step(frames), 8, ["means"])
+    for stream, model in enumerate(ubm.by_stream):
+        expected = jaxgmm.adapt(model, frames[stream], 8, update=["means"]).means
+        np.testing.assert_allclose(adapted.means[stream], expected, atol=2e-3)
+    with pytest.raises(ValueError, match="no second moments"):
+        jaxgmm.map_step(ubm.e_step(frames))
+
+
+def test_the_default_score_is_the_product_of_compensated_supervectors(enrolled):
+    nap, clip = packaged_background().wide.nap, speak("ann", 3, 10)
+    person = sum(extracted(enrolled, speak("ann", 8, take)).stats["wide"] for take in (0, 1))
+
+    def embedding(stats):
+        offsets = (
+            np.float64(stats.first) / np.sqrt(stats.model.variances) / (stats.counts[..., None] + 2) ** 0.75
         )
+        squares = (offsets**2).sum(-1, keepdims=True)
+        offsets /= np.sqrt(1 + squares / (0.49 * squares.mean(1, keepdims=True)))
+        vector = (offsets / np.sqrt(7 * (offsets**2).sum((1, 2), keepdims=True))).ravel() - nap.mean
+        return vector - nap.directions.values[0].T @ (nap.directions.values[0] @ vector)
+
+    expected = embedding(person) @ embedding(extracted(enrolled, clip).stats["wide"])
+    assert enrolled.identify(clip, RATE).score == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_default_score_is_the_voiceprints_cosine_in_the_cohort_s_deviations(enrolled):
-    band, clip = packaged_background().wide, speak("ann", 3, 10)
-    person = sum(enrolled.listener.hear([speak("ann", 8, take)]).sums["wide"] for take in (0, 1))
-    heard, own = band.voiceprints(np.stack([enrolled.listener.hear([clip]).sums["wide"], person]))
-    cohort = band.voiceprints(band.cohort).astype(np.float64) @ heard
-    assert enrolled.identify(clip, RATE).score * distances(band, [person])[0] ** 0.75 == pytest.approx(
-        (own @ heard - cohort.mean()) / cohort.std(), rel=0.05
-    )
-
-
-def test_shrinking_finds_planted_directions_and_levels_them():
-    random = np.random.default_rng(0)
+def test_nap_finds_planted_directions_and_shrinks_them():
+    random, stds = np.random.default_rng(0), np.array([20, 10, 5])
     planted = np.linalg.qr(random.normal(size=(300, 3))).Q.T
-    rows = np.float32(
-        random.normal(size=(4000, 300)) + (random.normal(size=(4000, 3)) * [20, 10, 5]) @ planted
+    rows = np.float32(random.normal(size=(4000, 300)) + (random.normal(size=(4000, 3)) * stds) @ planted)
+    nap = supervectors.fit_nap(np.split(rows, 4), np.zeros(300, np.float32), len(rows), random)
+    found = nap.directions.values[0]
+    assert scipy.linalg.subspace_angles(found[-3:].T, planted.T).max() < 0.1
+    expected = (stds**2 + 1) ** (0.5 - supervectors.WHITENING_POWER)
+    np.testing.assert_allclose(((rows - rows @ found.T @ found) @ planted.T).std(0), expected, rtol=0.1)
+
+
+def test_session_vectors_follow_sessions_and_not_speakers():
+    random, speakers = np.random.default_rng(0), []
+    voice, session, unseen = np.eye(40)[:3]
+    for _ in range(300):
+        sessions = np.repeat(random.normal(size=3), 2)[:, None] * session
+        speakers.append(random.normal() * voice + sessions + random.normal(0, 0.1, (6, 40)))
+    model = fit_session_model(speakers)
+    of_voice, of_session = model.vectors(np.array([voice, session]) + model.mean)
+    assert of_session @ of_session == pytest.approx(1, abs=0.2) and of_voice @ of_voice < 0.01
+    distances = model.distances(np.array([voice, session, unseen]) + model.mean)
+    assert distances[2] > 10 * distances[1] > 10 * distances[0]
+
+
+def test_a_match_in_few_components_is_a_transient_and_one_in_all_is_not():
+    person, other = np.random.default_rng(0).normal(size=(2, 200, 40)) / np.sqrt(200 * 40)
+    ticking = np.where(np.arange(200)[:, None] < 20, person, other)
+    clips = np.stack([ticking, 0.1 * person + other, person, other])
+    of_tick, *others = shared_transients(clips, np.stack([person] * 2000))[:, -1]
+    # A tenth of the components have a cosine of 1, which is 0.6 beyond the mean and the allowance.
+    assert of_tick == pytest.approx(0.1 * 0.6, rel=0.15) and max(others) < 0.002
+
+
+def test_a_calibration_recovers_its_parameters_and_keeps_its_rate():
+    random, count = np.random.default_rng(0), 200_000
+    quality = Quality(random.uniform(0.2, 0.9, count), *random.exponential(0.01, (3, count)))
+    offsets = quality.reliability * (quality.channel + 3 * quality.steady_noise + 2 * quality.transients)
+    roots = np.sqrt(quality.reliability)
+    scores = random.normal(
+        0.01 + offsets, 0.01 + 0.5 * np.minimum(offsets, np.median(offsets / roots) * roots)
     )
-    found = channels.shrinking(rows, random)
-    assert scipy.linalg.subspace_angles(found[:3].T, planted.T).max() < 0.1
-    np.testing.assert_allclose(((rows - rows @ found.T @ found) @ planted.T).std(0), 1, atol=0.15)
+    fitted = Calibration.fit(scores, quality, baseline=0.01)
+    assert (fitted.channel, fitted.steady_noise, fitted.transients) == pytest.approx((1, 3, 2), rel=0.05)
+    assert (fitted.std, fitted.std_slope) == pytest.approx((0.01, 0.5), rel=0.05)
+    thresholds = fitted.threshold(fitted.impostor_means(quality), quality.reliability, 0.05)
+    assert np.mean(scores >= thresholds) == pytest.approx(0.05, abs=0.003)
 
 
-def test_a_cohort_carried_to_the_same_mixtures_in_other_coordinates_is_little_changed():
-    band = packaged_background().telephone
-    own, order = band.mixtures, np.random.default_rng(0).permutation(128)
-    stack = jaxgmm.GMM(
-        own.stack.weights[:, order], -2 * own.stack.means[:, order], 4 * own.stack.variances[:, order]
+def test_the_others_on_a_roster_update_the_threshold():
+    calibration = Calibration(std=0.02)
+    among_five = calibration.roster_threshold(np.zeros(5), 0.5, 0.05, np.full(4, 0.09))
+    mean, std = 4 * 0.09 / (PRIOR_SCORES + 4), 0.02 * np.sqrt(PRIOR_SCORES / (PRIOR_SCORES + 3))
+    assert NormalDist(mean, std).cdf(among_five) ** 5 == pytest.approx(0.95)
+    alone = calibration.roster_threshold(np.zeros(1), 0.5, 0.05, np.zeros(0))
+    assert alone == pytest.approx(calibration.threshold(0, 0.5, 0.05))
+
+
+def test_people_enrolled_in_quiet_do_not_hide_the_noise_that_one_was_enrolled_in():
+    assert Calibration(std=0.02).roster_threshold(np.array([0.2, 0, 0, 0, 0]), 0.5, 0.05, np.zeros(4)) > 0.22
+
+
+def test_quantising_is_within_half_a_step_and_keeps_zeros():
+    values = np.float32(
+        np.random.default_rng(0).normal(size=(3, 4, 9)) * np.array([0, 1, 1e4])[:, None, None]
     )
-    carried = borrowing.carried_over(band.cohort[:5], own, Mixtures(own.front_end, -2 * own.axes, stack))
-    expected = band.cohort[:5, :, order]
-    assert np.corrcoef(carried[..., 1:].ravel(), -expected[..., 1:].ravel())[0, 1] > 0.85  # noise is added
-    np.testing.assert_allclose(carried[..., 0].sum(-1), expected[..., 0].sum(-1), rtol=0.01)
-
-
-def test_packing_is_within_half_a_step_and_keeps_zeros():
-    values = (
-        np.random.default_rng(0).normal(size=(3, 4, 9)).astype(np.float32)
-        * np.float32([0, 1, 1e4])[:, None, None]
-    )
-    assert (np.abs(Packed.of(values).unpacked - values) <= np.abs(values).max(-1, keepdims=True) / 253).all()
+    assert (np.abs(Quantised.of(values).values - values) <= np.abs(values).max(-1, keepdims=True) / 253).all()
 
 
 def test_a_background_of_format_1_serves_a_roster_and_saves_again(tmp_path):
@@ -85,15 +128,19 @@ def test_a_background_of_format_1_serves_a_roster_and_saves_again(tmp_path):
     assert [roster.identify(speak(name, 3, 10), RATE).best for name in ENROLLED] == ENROLLED
 
 
-def test_a_background_of_ones_own_serves_a_roster(tmp_path):
+@pytest.mark.parametrize("scorer", [None, "ratio"])
+def test_a_background_of_ones_own_has_its_own_calibration(tmp_path, scorer):
     speech = {
         name: scipy.signal.resample_poly(speak(name, 6, 20), 1, 2, window=("kaiser", 9)) for name in VOICES
     }
-    train_background(speech, "em", 8, rate=8000).save(tmp_path / "own")
-    assert Background.load(tmp_path / "own").wide is None
+    train_background(speech, "em", 8, scorer=scorer, rate=8000).save(tmp_path / "own")
     roster = Roster(tmp_path / "own")
+    assert roster.background.wide is None and roster.scorer == jaxgmm.scorer(scorer or "cosine")
+    assert roster.background.telephone.calibration != packaged_background().telephone.calibration
     roster.enroll_many({name: speak(name, 8) for name in ENROLLED}, RATE)
-    assert [roster.identify(speak(name, 3, 10), RATE).speaker for name in ENROLLED] == ENROLLED
+    found = [roster.identify(speak(name, 3, 10), RATE) for name in ENROLLED]
+    assert [each.best if scorer else each.speaker for each in found] == ENROLLED
+    assert all(each.score == max(each.scores.values()) for each in found)
 
 
 def test_too_little_speech_for_a_background():

@@ -4,13 +4,16 @@ from functools import cache
 
 import numpy as np
 import pytest
-from speakers.synthesis import RATE, encode, write_wav
+from speakers.synthesis import RATE, answers, encode, extracted, write_wav
 
 from jaxgmm.display import quiet
-from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, evaluate
-from jaxgmm.speakers.audio import simulation
+from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_check, evaluate
+from jaxgmm.speakers.audio import augmentation
 from jaxgmm.speakers.audio.corpus import files_in, find_corpus
+from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.classic import load_frames
+from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.roster import enrolment_set
 
 
 @cache
@@ -18,14 +21,14 @@ def prepared(folder):
     """Everyone enrolled, and arrays of each test clip's speaker, file and speech."""
     corpus, roster = find_corpus(folder), Roster()
     roster.enroll_many(corpus.train)
-    clips = [(name, file, roster.listener.listen(file)) for name, own in corpus.test.items() for file in own]
+    clips = [(name, file, extracted(roster, file)) for name, own in corpus.test.items() for file in own]
     return roster, *map(np.array, zip(*clips, strict=True))
 
 
-@pytest.mark.parametrize(("corpus", "most_errors"), [("an4", 0.05), ("librispeech", 0.08)])
+@pytest.mark.parametrize(("corpus", "most_errors"), [("an4", 0.045), ("librispeech", 0.065)])
 def test_error_and_unknown(speech, corpus, most_errors):
-    roster, owners, _, heard = prepared(speech / corpus)
-    assert np.mean([found.best for found in roster.judge(heard)] != owners) <= most_errors
+    roster, owners, _, speeches = prepared(speech / corpus)
+    assert np.mean([found.best for found in answers(roster, speeches)] != owners) <= most_errors
     for size in (1, 3, 10, 20):
         accepted, named = [], []
         for seed in range(8):  # benchmarks/speakers_accuracy.py runs more, with every stranger
@@ -33,16 +36,16 @@ def test_error_and_unknown(speech, corpus, most_errors):
                 np.random.default_rng(seed).choice(roster.names, size, replace=False).tolist()
             )
             own = np.isin(owners, small.names)
-            accepted += [bool(found.speaker) for found in small.judge(heard[~own][seed::16])]
-            named += list([found.speaker for found in small.judge(heard[own][::2])] == owners[own][::2])
+            accepted += [bool(found.speaker) for found in answers(small, speeches[~own][seed % 4 :: 4])]
+            named += list([found.speaker for found in answers(small, speeches[own][::2])] == owners[own][::2])
         assert np.mean(accepted) <= 0.1 and np.mean(named) >= 0.7, size
 
 
 def test_a_filter_costs_at_most_5_points(speech):
-    roster, owners, files, heard = prepared(speech / "an4")
+    roster, owners, files, speeches = prepared(speech / "an4")
     filtered = [np.convolve(audio.read(file, RATE), [1, -0.7]) for file in files[::3]]
-    answers = (roster.judge(heard[::3]), roster.identify_many(filtered, RATE))
-    before, after = (np.mean([found.best for found in each] == owners[::3]) for each in answers)
+    both = (answers(roster, speeches[::3]), roster.identify_many(filtered, RATE))
+    before, after = (np.mean([found.best for found in each] == owners[::3]) for each in both)
     assert after >= before - 0.05
 
 
@@ -51,8 +54,8 @@ def test_a_filter_costs_at_most_5_points(speech):
     [("wav", "pcm_u8", RATE), ("m4a", "aac", 44_100), ("opus", "libopus", 48_000)],
 )
 def test_lossy_formats_keep_the_name(speech, tmp_path, suffix, codec, rate):
-    roster, owners, files, heard = prepared(speech / "librispeech")
-    trials = zip(owners[::20], files[::20], roster.judge(heard[::20]), strict=True)
+    roster, owners, files, speeches = prepared(speech / "librispeech")
+    trials = zip(owners[::20], files[::20], answers(roster, speeches[::20]), strict=True)
     sure = [(name, file) for name, file, found in trials if found.speaker == name]
     kept = [
         roster.identify(encode(tmp_path / f"a.{suffix}", audio.read(file, RATE), codec, rate)).best == name
@@ -76,22 +79,23 @@ def test_the_papers_claims_on_an4(speech):
 @pytest.fixture(scope="module")
 def household(speech):
     """Five people's first 10 s, and how many of some people's clips from another chapter a roster names."""
-    everyone, owners, _, heard = prepared(speech / "librispeech")
+    everyone, owners, _, speeches = prepared(speech / "librispeech")
     train = find_corpus(speech / "librispeech").train
     takes = {name: audio.read(train[name][0], RATE, 10 * RATE) for name in everyone.names[:10:2]}
 
     def named(roster, names=takes):
         own = np.isin(owners, list(names))
-        return sum([found.speaker for found in roster.judge(heard[own])] == owners[own])
+        return sum([found.speaker for found in answers(roster, speeches[own])] == owners[own])
 
     (roster := Roster()).enroll_many(takes, RATE)
     return roster, takes, named
 
 
 def test_takes_enrolled_as_both_wav_and_mp3_answer_as_the_wavs_alone(household, tmp_path):
-    alone, takes, named = household
+    _, takes, named = household
     for name, take in takes.items():
         encode(write_wav(tmp_path / name / "a.wav", take).with_suffix(".mp3"), take, "libmp3lame")
+    (alone := Roster()).enroll_many({name: tmp_path / name / "a.wav" for name in takes})
     (roster := Roster()).enroll_many({name: tmp_path / name for name in takes})
     assert [roster.recordings(name) for name in takes] == [1] * 5
     assert named(roster) == named(alone) >= 30
@@ -127,22 +131,22 @@ def sounds(speech):
     return [audio.read(file, RATE) for file in files_in(speech / "sounds/test")]
 
 
-def shares(rosters, owners, heard):
+def shares(rosters, owners, speeches):
     """Of own clips that get the right name, and of strangers' that get any."""
     own, strangers = [], []
     for index, roster in enumerate(rosters):
         enrolled = np.isin(owners, roster.names)
-        own += list([found.speaker for found in roster.judge(heard[enrolled])] == owners[enrolled])
-        strangers += [bool(found.speaker) for found in roster.judge(heard[~enrolled][index % 2 :: 2])]
+        own += list([found.speaker for found in answers(roster, speeches[enrolled])] == owners[enrolled])
+        strangers += [bool(found.speaker) for found in answers(roster, speeches[~enrolled][index % 2 :: 2])]
     return np.mean(own), np.mean(strangers)
 
 
 CONDITIONS = {
-    "20 dB": (lambda x, noise, random: simulation.add_noise(x[: 3 * RATE // 2], noise, 20, random), 0.7),
-    "10 dB": (lambda x, noise, random: simulation.add_noise(x[: 3 * RATE // 2], noise, 10, random), 0.55),
-    "echo": (lambda x, noise, random: simulation.reverberate(x[: 3 * RATE // 2], random, 0.5, 0), 0.55),
-    "mu-law": (lambda x, noise, random: simulation.transmit(x, "pcm_mulaw", 8000, 64_000), 0.65),
-    "Opus": (lambda x, noise, random: simulation.transmit(x, "libopus", 48_000, 8000), 0.55),
+    "20 dB": (lambda x, noise, random: augmentation.add_noise(x[: 3 * RATE // 2], noise, 20, random), 0.7),
+    "10 dB": (lambda x, noise, random: augmentation.add_noise(x[: 3 * RATE // 2], noise, 10, random), 0.55),
+    "echo": (lambda x, noise, random: augmentation.reverberate(x[: 3 * RATE // 2], random, 0.5, 0), 0.55),
+    "mu-law": (lambda x, noise, random: augmentation.transmit(x, "pcm_mulaw", 8000, 64_000), 0.65),
+    "Opus": (lambda x, noise, random: augmentation.transmit(x, "libopus", 48_000, 8000), 0.55),
 }
 
 
@@ -153,8 +157,10 @@ def test_households_enrolled_in_quiet_are_named_in_other_conditions(speech, soun
     clips = [
         spoil(audio.read(file, RATE), sounds[random.integers(len(sounds))], random) for file in files[::5]
     ]
-    heard = np.array([everyone.listener.hear([clip]) for clip in clips])
-    own, strangers = shares([everyone.select(everyone.names[n::12]) for n in range(12)], owners[::5], heard)
+    speeches = np.array([extracted(everyone, clip) for clip in clips])
+    own, strangers = shares(
+        [everyone.select(everyone.names[n::12]) for n in range(12)], owners[::5], speeches
+    )
     assert own >= least and 0.01 <= strangers <= 0.08
 
 
@@ -170,11 +176,11 @@ def test_a_corpus_from_mixed_phones_is_evaluated(speech):
 
 
 def test_other_sounds_are_seldom_speech_and_speech_nearly_always_is(speech, sounds):
-    everyone, _, _, heard = prepared(speech / "librispeech")
-    answers = list(everyone.select(everyone.names[:5]).identify_many(sounds, RATE))
-    assert np.mean([found.score is not None for found in answers]) <= 0.15
-    assert sum(found.speaker is not None for found in answers) <= 1
-    assert np.mean([clip.seconds >= 1 for clip in heard]) >= 0.98
+    everyone, _, _, speeches = prepared(speech / "librispeech")
+    results = list(everyone.select(everyone.names[:5]).identify_many(sounds, RATE))
+    assert np.mean([found.score is not None for found in results]) <= 0.15
+    assert sum(found.speaker is not None for found in results) <= 1
+    assert np.mean([clip.seconds >= 1 for clip in speeches]) >= 0.98
 
 
 def test_enrolling_beside_a_machine_names_neither_it_nor_many_strangers_beside_it(speech):
@@ -186,17 +192,17 @@ def test_enrolling_beside_a_machine_names_neither_it_nor_many_strangers_beside_i
         )
         train, test = (
             {
-                name: simulation.add_noise(audio.read(part[name][0], RATE, 15 * RATE), machine, 10, random)
+                name: augmentation.add_noise(audio.read(part[name][0], RATE, 15 * RATE), machine, 10, random)
                 for name in names
             }
             for part in (corpus.train, corpus.test)
         )
         (everyone := Roster()).enroll_many(train, RATE)
-        heard = np.array([everyone.listener.hear([clip]) for clip in test.values()])
+        speeches = np.array([extracted(everyone, clip) for clip in test.values()])
         for name in names:
             roster = everyone.select([name])
             assert roster.identify(machine, RATE).speaker is None
-            named += [bool(found.speaker) for found in roster.judge(heard[np.array(names) != name])]
+            named += [bool(found.speaker) for found in answers(roster, speeches[np.array(names) != name])]
     assert np.mean(named) <= 0.1
 
 
@@ -256,3 +262,76 @@ def test_conversations_are_diarized(speech):
         counts.append(len({turn.speaker for turn in turns}) == people)
         wrong.append(1 - sum(count for _, count in pairs.most_common(people)) / len(middles))
     assert sum(counts) >= 3 and np.mean(wrong) <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("corpus", "most_errors"),
+    [("librispeech", 0.055), ("common-voice", 0.12), ("words", 0.03), ("an4", 0.045), ("learners", 0.015)],
+)
+def test_closed_set_error_and_impostors_accepted(speech, corpus, most_errors):
+    roster, owners, _, speeches = prepared(speech / corpus)
+    assert np.mean([found.best for found in answers(roster, speeches)] != owners) <= most_errors
+    for size in (1, 5):
+        assert impostors_accepted(roster, owners, speeches, size) <= 0.08, size
+
+
+def impostors_accepted(roster, owners, speeches, size):
+    """By households of this size, into which everyone is put once."""
+    everyone, accepted = enrolment_set(roster), []
+    kept = [index for index, own in enumerate(speeches) if not shortfall(own.seconds)]
+    comparisons = everyone.compare(speeches[kept].tolist())
+    for columns in np.random.default_rng(0).permutation(len(roster))[len(roster) % size :].reshape(-1, size):
+        house = enrolment_set(roster.select(np.array(roster.names)[columns].tolist()))
+        accepted += [
+            house.decide(comparison.of_people(np.sort(columns)), 0, 0.05).speaker is not None
+            for comparison, owner in zip(comparisons, owners[kept], strict=True)
+            if owner not in house.people
+        ]
+    return np.mean(accepted)
+
+
+def test_speech_is_found_in_single_words(speech):
+    words = prepared(speech / "words")[3]
+    assert np.mean([word.seconds >= 0.1 for word in words]) >= 0.99
+    assert np.mean([word.bands[0] == "wide" for word in words if word.frames]) >= 0.97
+
+
+def test_a_roster_of_one_beside_a_ticking_clock_accepts_few_impostors(speech):
+    corpus, random = find_corpus(speech / "librispeech"), np.random.default_rng(0)
+    clock, names = audio.read(files_in(speech / "sounds/test/clock-tick")[0], RATE), list(corpus.train)[1::2]
+
+    def beside_it(files):
+        return [augmentation.add_noise(audio.read(file, RATE), clock, 10, random) for file in files]
+
+    (roster := Roster()).enroll_many({name: beside_it(corpus.train[name]) for name in names}, RATE)
+    speeches = np.array(
+        [extracted(roster, clip) for name in names for clip in beside_it(corpus.test[name][:4])]
+    )
+    assert impostors_accepted(roster, np.repeat(names, 4), speeches, 1) <= 0.08
+
+
+def test_people_enrolled_in_quiet_do_not_let_in_impostors_beside_a_machine(speech):
+    (everyone, owners, files, _), random = prepared(speech / "librispeech"), np.random.default_rng(0)
+    train, accepted = find_corpus(speech / "librispeech").train, []
+    for index, kind in enumerate(["chainsaw", "helicopter", "rain"]):
+        machine = audio.read(files_in(speech / "sounds/test" / kind)[0], RATE)
+        name, *others = everyone.names[index::12]
+        roster = everyone.select(others)
+        take, *clips = (
+            augmentation.add_noise(audio.read(file, RATE), machine, 10, random)
+            for file in [train[name][0], *files[~np.isin(owners, [name, *others])][::10]]
+        )
+        roster.enroll(name, take, RATE)
+        accepted += [found.speaker is not None for found in roster.identify_many(clips, RATE)]
+    assert np.mean(accepted) <= 0.1  # twice the rate asked for
+
+
+def test_a_clip_from_another_session_is_enrolled_and_an_impostor_s_is_not(speech):
+    everyone, owners, files, _ = prepared(speech / "librispeech")
+    background, people, refused = everyone.background, enrolment_set(everyone).people, []
+    clips = [Extractor(background.ubms, keeps_pauses=False).of_source(file) for file in files[::2]]
+    for person in people.values():
+        alone = EnrolmentSet(background, background.scorer, {"": person})
+        refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE)[:, 0])
+    is_own = np.array(list(people))[:, None] == owners[::2]
+    assert np.mean(np.array(refused)[is_own]) <= 0.04 and np.mean(np.array(refused)[~is_own]) >= 0.9

@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.signal
-from speakers.synthesis import ENROLLED, RATE, speak, write_wav
+from speakers.synthesis import ENROLLED, RATE, extracted, speak, write_wav
 
 import jaxgmm
 from jaxgmm.speakers import BadRecording, BadRecordings, Roster
 from jaxgmm.speakers.audio import Samples
-from jaxgmm.speakers.model.likeness import distances
+from jaxgmm.speakers.backend.supervectors import unit
 
 CLIP = speak("ann", 3, 10)
 
@@ -172,7 +172,7 @@ def test_memory_does_not_grow_with_length(enrolled):
         source = Samples(np.tile(speak("ann", 8), repeats), RATE)
         tracemalloc.start()
         try:
-            enrolled.listener.listen(source)
+            extracted(enrolled, source)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -207,7 +207,7 @@ def test_a_released_plugin_gets_the_real_frames_of_each_view(roster, monkeypatch
     assert roster.identify(speak("stranger", 3), RATE).speaker is None
 
 
-def test_a_scorer_of_statistics_is_measured_from_the_cohort(roster, enrolled, monkeypatch):
+def test_another_scorer_ranks_and_the_calibrated_one_decides(roster, enrolled, monkeypatch):
     @dataclass(frozen=True)
     class Louder(type(jaxgmm.scorer("cosine"))):
         def stats_vector(self, stats):
@@ -216,11 +216,21 @@ def test_a_scorer_of_statistics_is_measured_from_the_cohort(roster, enrolled, mo
     monkeypatch.setattr(jaxgmm.plugins(), "scorers", dict(jaxgmm.plugins().scorers))
     jaxgmm.register_scorer("louder", Louder)
     roster.scorer = "louder"
-    found, plain = roster.identify(CLIP, RATE), enrolled.select(["ann"]).identify(CLIP, RATE)
-    person = sum(enrolled.listener.hear([speak("ann", 8, take)]).sums["wide"] for take in (0, 1))
-    assert found.score == pytest.approx(
-        plain.score * distances(roster.background.wide, [person])[0] ** 0.75, rel=1e-3
+    found, plain = roster.identify(CLIP, RATE), enrolled.identify(CLIP, RATE)
+    assert (found.score, found.threshold, found.decision_scores) == (
+        plain.score,
+        plain.threshold,
+        plain.scores,
     )
+    person = sum(extracted(enrolled, speak("ann", 8, take)).stats["wide"] for take in (0, 1))
+    one, other = unit(roster.background.wide.embeddings([person, extracted(enrolled, CLIP).stats["wide"]]))
+    assert found.scores["ann"] == pytest.approx(100 * one @ other, rel=0.1)
+    assert roster.verify("bob", CLIP, RATE).score == plain.scores["bob"]
+
+
+def test_a_recording_without_speech_is_reported_and_the_rest_enrolled(roster):
+    report = roster.enroll("dee", [speak("dee", 8), np.zeros(RATE)], RATE)
+    assert report.added_seconds > 5 and [error.name for error in report.skipped] == ["dee[1]"]
 
 
 def test_a_scorer_needs_a_name_to_be_saved_under():

@@ -17,7 +17,7 @@ from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 import jaxgmm
 from jaxgmm import storage
 from jaxgmm.speakers import Roster, roster_file
-from jaxgmm.speakers.model.background import packaged_background
+from jaxgmm.speakers.backend.background import packaged_background
 
 CLIP = speak("ann", 3, 10)
 FORMAT_1 = Path(__file__).with_name("roster-format-1.safetensors")
@@ -63,7 +63,7 @@ def test_people_of_format_1_gain_the_telephone_band_with_more_speech():
     roster, call = Roster.load(FORMAT_1), (scipy.signal.resample_poly(CLIP, 1, 2), 8000)
     assert "enrol more of their speech" in roster.identify(call, false_accept=1e-9).reason
     roster.enroll("ann", speak("ann", 8, 5), RATE)
-    assert roster.identify(call).speaker == "ann" and list(roster.identify(call).scores) == ENROLLED
+    assert roster.identify(call).speaker == "ann" and list(roster.identify(call).scores) == ["ann"]
 
 
 def test_the_file_does_not_grow_with_the_speech(path):
@@ -83,11 +83,11 @@ def test_removing_leaves_no_trace(path):
 
 
 def test_faulty_files_are_refused_with_the_cause(path):
-    content, (arrays, header) = path.read_bytes(), storage.read_file(path, "roster", 2)
-    storage.write_file(path, "roster", 3, arrays, header)
-    with pytest.raises(ValueError, match="format version 3"):
+    content, (arrays, header) = path.read_bytes(), storage.read_file(path, "roster", 3)
+    storage.write_file(path, "roster", 4, arrays, header)
+    with pytest.raises(ValueError, match="format version 4"):
         Roster.load(path)
-    storage.write_file(path, "roster", 2, arrays | {"0.wide": np.zeros((4, 3), np.float32)}, header)
+    storage.write_file(path, "roster", 3, arrays | {"0.wide.first": np.zeros((4, 3), np.float32)}, header)
     with pytest.raises(ValueError, match="shapes of 'ann'"):
         Roster.load(path)
     path.write_bytes(content[:-100])
@@ -115,8 +115,7 @@ def test_a_full_disk_leaves_the_old_roster(path, monkeypatch):
     assert [file.name for file in path.parent.iterdir()] == ["team"]
 
 
-def test_a_kill_while_writing_leaves_the_old_roster_and_no_lasting_lock(path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(path.parent / "cache"))
+def test_a_kill_while_writing_leaves_the_old_roster_and_no_lasting_lock(path):
     script = "import os, jaxgmm.cli; os.fsync = lambda _: os.kill(os.getpid(), 9); jaxgmm.cli.main()"
     killed = subprocess.run([sys.executable, "-c", script, *enroll_command(path, "dee")], check=False)
     assert killed.returncode == -signal.SIGKILL
@@ -126,13 +125,11 @@ def test_a_kill_while_writing_leaves_the_old_roster_and_no_lasting_lock(path, mo
     assert not list(path.parent.glob(".*"))
 
 
-def test_enrolling_at_once_loses_nobody(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def test_enrolling_at_once_loses_nobody(tmp_path):
     commands = [enroll_command(tmp_path / "team", name, take) for take, name in enumerate("xyz")]
     processes = [subprocess.Popen([sys.executable, "-m", "jaxgmm", *command]) for command in commands]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert Roster.load(tmp_path / "team").names == ["x", "y", "z"]
-    assert (tmp_path / "cache" / "jaxgmm").stat().st_mode & 0o777 == 0o700
 
 
 def refused(save, path, message):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from speakers.synthesis import RATE, speak
 
-from jaxgmm.speakers import Roster, Turn, diarize, to_rttm, turns
-from jaxgmm.speakers.model.clustering import _best_path, label_pieces
+from jaxgmm.speakers import Roster, Turn, diarize, to_rttm
+from jaxgmm.speakers.diarization import turns
+from jaxgmm.speakers.diarization.clustering import _viterbi, label_segments
 from jaxgmm.speakers.timeline import plot_turns
 
 ORDER = ["ann", "bob", "dee", "ann", "dee", "bob"]
@@ -44,7 +45,7 @@ def test_a_head_count_is_kept(count):
 
 @pytest.mark.parametrize("count", [None, 3])
 def test_voices_are_linked_across_the_parts_of_a_long_recording(monkeypatch, count):
-    monkeypatch.setattr(turns, "PIECES_A_PART", 22)
+    monkeypatch.setattr(turns, "SEGMENTS_A_PART", 22)
     again = [np.pad(speak(name, 3.7, 20 + take), (0, 3 * RATE // 10)) for take, name in enumerate(ORDER)]
     found = diarize(np.concatenate([TALK, *again]), Roster(), count, rate=RATE)
     assert speakers(found) == [f"unknown-{number}" for number in (1, 2, 3, 1, 3, 2) * 2]
@@ -88,7 +89,7 @@ def test_planted_voices_are_found_whatever_they_share(shared):
     random, truth, seconds = np.random.default_rng(0), np.repeat([0, 1, 2, 0, 2, 1] * 2, 6), np.ones(72)
     voices = random.normal(size=(3, 20_000)) + shared * random.normal(size=20_000)
     prints = voices[truth] + 18**0.5 * random.normal(size=(72, 20_000))
-    labels = label_pieces(np.corrcoef(prints), seconds, np.zeros(72, bool), None)
+    labels = label_segments(np.corrcoef(prints), seconds, np.zeros(72, bool), None)
     assert len(set(zip(truth, labels, strict=True))) == len(set(labels)) == 3
 
 
@@ -99,7 +100,7 @@ def test_the_best_path_is_the_best_of_all():
         product(range(3), repeat=6),
         key=lambda path: scores[range(6), path].sum() - costs[1:] @ (np.diff(path) != 0),
     )
-    assert tuple(_best_path(scores, costs)) == best
+    assert tuple(_viterbi(scores, costs)) == best
 
 
 def test_rttm_keeps_its_fields_and_keeps_names_apart():

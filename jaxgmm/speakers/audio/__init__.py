@@ -18,7 +18,7 @@ import numpy as np
 if TYPE_CHECKING:
     import av
 
-RATE = 16_000  # at which rosters listen
+RATE = 16_000  # that of rosters' features
 MOST_HOURS = 12
 LOWEST_RATE, HIGHEST_RATE = 8_000, 384_000
 MOST_CHANNELS = 32
@@ -105,15 +105,17 @@ class Stream:
     def _resampled(self, frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
         import av
 
-        from jaxgmm.speakers.audio.decoding import format_of
-
         # Joined files and broadcasts change their format midway, and a resampler serves only one.
-        for (rate, channels, *_), run in groupby(frames, format_of):
-            _check_format(rate, channels)
-            if self.channel and self.channel > channels:
-                raise ValueError(f"has no channel {self.channel}: it has {channels}, counted from 1")
+        for index, ((rate, channels, *_), run) in enumerate(groupby(frames, _format_of)):
+            try:
+                _check_format(rate, channels, self.channel)
+            except ValueError:
+                if index == 0:
+                    raise
+                continue  # damage may decode to a frame of any format
             kept = slice(self.channel - 1, self.channel) if self.channel else slice(None)
-            resampler = av.AudioResampler("flt", rate=self.rate)
+            # One channel is the same either way, and planar is what most decoders give.
+            resampler = av.AudioResampler("fltp" if channels == 1 else "flt", rate=self.rate)
             for frame in chain(_gathered(run), [None]):
                 for converted in resampler.resample(frame):
                     yield converted.to_ndarray().reshape(-1, channels)[:, kept]
@@ -216,8 +218,15 @@ def _array_frames(source: Samples) -> Iterator[av.AudioFrame]:
         yield frame
 
 
-def _check_format(rate: float, channels: int) -> None:
+def _format_of(frame: av.AudioFrame) -> tuple[int, int, str, str]:
+    layout = frame.layout
+    return frame.sample_rate, layout.nb_channels, layout.name, frame.format.name
+
+
+def _check_format(rate: float, channels: int, channel: int | None = None) -> None:
     if not LOWEST_RATE <= rate <= HIGHEST_RATE:
         raise ValueError(f"is sampled at {rate} Hz; the limits are {LOWEST_RATE} and {HIGHEST_RATE} Hz")
     if not 1 <= channels <= MOST_CHANNELS:
         raise ValueError(f"has {channels} channels; the limits are 1 and {MOST_CHANNELS}")
+    if channel and channel > channels:
+        raise ValueError(f"has no channel {channel}: it has {channels}, counted from 1")

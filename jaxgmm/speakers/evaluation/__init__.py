@@ -11,13 +11,13 @@ import numpy as np
 import jaxgmm
 from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers.audio.corpus import Corpus, find_corpus, is_features, japanese_vowels, speakers_of
+from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
+from jaxgmm.speakers.backend.training import COMPONENTS, TRAINER
 from jaxgmm.speakers.evaluation.adapted import evaluate_adapted
 from jaxgmm.speakers.evaluation.classic import evaluate_classic
 from jaxgmm.speakers.evaluation.experiments import Grid, label
 from jaxgmm.speakers.evaluation.layout import check_speakers
 from jaxgmm.speakers.evaluation.metrics import Evaluation
-from jaxgmm.speakers.model.calibration import FALSE_ACCEPT, check_rate
-from jaxgmm.speakers.model.training import COMPONENTS, TRAINER
 
 # The trainers and sizes to try where none are given.
 DEFAULTS = {
@@ -56,7 +56,8 @@ def evaluate(
         trainers, components, train_seconds, test_seconds: one or a list of each; trainers may also be
             ``{label: trainer}``. Under the adapted recipe, trainers and components make a background from the
             training speech.
-        scorer: a name or an instance; by default ``likelihood`` for classic, and ``cosine`` for adapted.
+        scorer: a name or an instance; by default ``likelihood`` for classic, and the background's for
+            adapted.
         start: for the classic recipe; "lbg" by default.
         background, false_accept: for the adapted recipe, as in ``Roster``.
         rate: the sample rate of arrays of audio. Without it, a 2-D array is features.

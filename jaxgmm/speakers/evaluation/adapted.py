@@ -11,11 +11,11 @@ from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.audio import RATE, BadRecording, Unreadable
 from jaxgmm.speakers.audio.corpus import Corpus, Speakers
+from jaxgmm.speakers.backend.background import Background
+from jaxgmm.speakers.backend.training import train_background
 from jaxgmm.speakers.evaluation.experiments import Grid, beginnings, clip_names, pieces, too_short, truth_of
 from jaxgmm.speakers.evaluation.metrics import Evaluation
-from jaxgmm.speakers.listening import LEAST_SECONDS
-from jaxgmm.speakers.model.background import Background
-from jaxgmm.speakers.model.training import train_background
+from jaxgmm.speakers.extraction import LEAST_SECONDS
 from jaxgmm.speakers.roster import Roster
 from jaxgmm.speakers.work import BadRecordings, require_each
 
@@ -39,7 +39,7 @@ def evaluate_adapted(
                 *(
                     "adapted",
                     trainer,
-                    roster.background.telephone.mixtures.stack.num_components,
+                    roster.background.telephone.ubm.mixtures.num_components,
                     amount,
                     seconds,
                     roster.names,

@@ -20,14 +20,14 @@ from jaxgmm.speakers.evaluation.experiments import (
     truth_of,
 )
 from jaxgmm.speakers.evaluation.metrics import Evaluation
-from jaxgmm.speakers.frontend import cepstra
-from jaxgmm.speakers.listening import LEAST_SECONDS
+from jaxgmm.speakers.extraction import LEAST_SECONDS
+from jaxgmm.speakers.features import classic
 from jaxgmm.speakers.work import require_each
 
 USUAL_FRAME_RATE = 100.0
 # Speakers have few frames for each component, and a collapsed one would decide tests on its own.
 RELATIVE_FLOOR = 0.01
-LEAST_FRAMES = 1 + (round(LEAST_SECONDS * cepstra.RATE) - cepstra.WINDOW) // cepstra.HOP
+LEAST_FRAMES = 1 + (round(LEAST_SECONDS * classic.RATE) - classic.WINDOW) // classic.HOP
 
 
 def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator[Evaluation]:
@@ -123,13 +123,13 @@ def load_frames(
                 name, f"has {frames.shape[1]} columns, but {items[0][0]} has {arrays[0].shape[1]}"
             )
         if len(frames) < least:
-            skip(too_short(name, cepstra.seconds_in(len(frames))))
+            skip(too_short(name, classic.seconds_in(len(frames))))
     remaining = iter(arrays)
     clips: list[Clips] = [
         {name: [x for x in islice(remaining, len(own)) if len(x) >= least] for name, own in speakers.items()}
         for speakers in parts.values()
     ]
-    return clips, (corpus.frame_rate or USUAL_FRAME_RATE) if True in kinds else cepstra.FRAME_RATE
+    return clips, (corpus.frame_rate or USUAL_FRAME_RATE) if True in kinds else classic.FRAME_RATE
 
 
 def _name(part: str, speaker: str, index: int, item: Item) -> str:
@@ -138,7 +138,7 @@ def _name(part: str, speaker: str, index: int, item: Item) -> str:
 
 def _frames(name: str, item: Item) -> np.ndarray:
     if isinstance(item, Samples) or (isinstance(item, Path) and not is_features(item)):
-        return cepstra.frames_of(item)
+        return classic.frames_of(item)
     try:
         # Mapping the file never unpickles, and checks the header's shape before allocating for it.
         frames = item if isinstance(item, np.ndarray) else np.array(np.lib.format.open_memmap(item, "r"))

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxgmm
 from jaxgmm.speakers.audio import BadRecording
-from jaxgmm.speakers.listening import LEAST_SECONDS
+from jaxgmm.speakers.extraction import LEAST_SECONDS
 
 Clips = Mapping[str, Sequence[np.ndarray]]
 

@@ -1,0 +1,183 @@
+"""The background: what speech in general is like, and so the yardstick for each speaker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgmm import Stats, storage
+from jaxgmm.speakers import migration
+from jaxgmm.speakers.backend.calibration import Calibration
+from jaxgmm.speakers.backend.quantisation import Quantised
+from jaxgmm.speakers.backend.scorers import DEFAULT_SCORER, ScorerChoice
+from jaxgmm.speakers.backend.sessions import SessionModel, occupancy_vector
+from jaxgmm.speakers.backend.supervectors import NAP, supervector
+from jaxgmm.speakers.backend.ubm import PACKAGED, UBM
+from jaxgmm.speakers.features.streams import FrontEnd
+
+BACKGROUND_FORMAT = 3
+BATCH = 64  # supervectors that are compensated at once
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """All that is known of speech in one range of frequencies."""
+
+    ubm: UBM
+    nap: NAP
+    sessions: SessionModel
+    calibration: Calibration
+
+    def __post_init__(self) -> None:
+        mixtures, sessions = self.ubm.mixtures, self.sessions
+        blocks, _, width = self.nap.directions.integers.shape
+        occupancies = occupancy_vector(
+            self.ubm.stats(np.asarray(mixtures.weights), np.asarray(mixtures.means))
+        )
+        projections = sessions.mean[None], sessions.whitening.integers, sessions.axes
+        fits_supervectors = (blocks * width,) == self.nap.mean.shape == (mixtures.means.size,)
+        if not fits_supervectors or any(rows.shape[1:] != occupancies.shape for rows in projections):
+            raise ValueError("the shapes of its NAP subspace or its session model do not fit its UBM")
+
+    @property
+    def name(self) -> str:
+        return self.ubm.front_end.band
+
+    def embeddings(self, stats: Sequence[Stats]) -> np.ndarray:
+        """(N, E) supervectors after NAP, whose products are the ``cosine`` scores."""
+        embeddings = np.empty((len(stats), len(self.nap.mean)), np.float32)
+        for begin in range(0, len(stats), BATCH):
+            supervectors = np.stack([supervector(own) for own in stats[begin : begin + BATCH]])
+            embeddings[begin : begin + BATCH] = self.nap.embeddings(supervectors)
+        return embeddings
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "front_end": asdict(self.ubm.front_end),
+            "calibration": asdict(self.calibration),
+        }
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {
+            **storage.model_to_arrays(self.ubm.mixtures),
+            "transforms": self.ubm.transforms,
+            "supervector_mean": self.nap.mean,
+            **self.nap.directions.arrays("nuisances"),
+            "occupancy_mean": self.sessions.mean,
+            **self.sessions.whitening.arrays("occupancy_whitening"),
+            "session_axes": self.sessions.axes,
+        }
+
+    @classmethod
+    def restore(cls, arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> "Band":
+        mixtures = jax.device_get(storage.model_from_arrays(arrays, "diag"))
+        whitening = Quantised.restore(arrays, "occupancy_whitening")
+        return cls(
+            UBM(FrontEnd.from_json(settings["front_end"]), arrays["transforms"], mixtures),
+            NAP(arrays["supervector_mean"], Quantised.restore(arrays, "nuisances")),
+            SessionModel(arrays["occupancy_mean"], whitening, arrays["session_axes"]),
+            Calibration(**settings["calibration"]),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    """Universal background models (UBMs), with the back end that was trained and calibrated on them.
+
+    Get one from :func:`train_background`, from :meth:`load`, or as a roster's ``background``.
+
+    Attributes:
+        telephone: the model of the band below 4 kHz.
+        wide: that of 16 kHz speech; None if it was trained on telephone speech alone.
+        scorer: the scorer that it was calibrated with, which decides whether a clip gets a name.
+
+    Example:
+        >>> list(jaxgmm.speakers.Roster().background.bands)
+        ['telephone', 'wide']
+    """
+
+    telephone: Band
+    wide: Band | None = None
+    scorer: ScorerChoice = DEFAULT_SCORER
+
+    @property
+    def bands(self) -> dict[str, Band]:
+        """The models that it has, by name."""
+        return {"telephone": self.telephone} | ({"wide": self.wide} if self.wide else {})
+
+    @property
+    def ubms(self) -> dict[str, UBM]:
+        """Each band's UBM."""
+        return {name: band.ubm for name, band in self.bands.items()}
+
+    def save(self, path: storage.PathLike, *, overwrite: bool = False) -> None:
+        """Write it to a safetensors file, atomically.
+
+        Args:
+            path: the file to write.
+            overwrite: whether to replace a file that is not a background.
+
+        Example:
+            >>> jaxgmm.speakers.Roster().background.save("copy.background")
+        """
+        if not overwrite:
+            storage.check_replaceable(path, "background", BACKGROUND_FORMAT)
+        storage.write_file(path, "background", BACKGROUND_FORMAT, *to_contents(self))
+
+    @classmethod
+    def load(cls, path: storage.PathLike) -> "Background":
+        """Read a background that any release saved.
+
+        Args:
+            path: the file to read.
+
+        Returns:
+            The background.
+
+        Raises:
+            ValueError: if the file is damaged, of another kind, or of a newer format.
+
+        Example:
+            >>> jaxgmm.speakers.Roster(telephone=True).background.save("phone.background")
+            >>> list(jaxgmm.speakers.Background.load("phone.background").bands)
+            ['telephone']
+        """
+        contents = storage.read_contents(path, "background", BACKGROUND_FORMAT)
+        try:
+            return from_contents(*migration.upgraded_background(*contents))
+        except (IndexError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} does not hold a valid background: {error}") from None
+
+
+def to_contents(background: Background) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays and the header that a file holds it as."""
+    bands = background.bands
+    arrays = {f"{name}.{key}": array for name, band in bands.items() for key, array in band.arrays().items()}
+    settings = {name: band.settings() for name, band in bands.items()}
+    return arrays, {"bands": settings, "calibrated_scorer": asdict(background.scorer)}
+
+
+def from_contents(arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> Background:
+    bands: dict[str, Any] = {
+        name: Band.restore(storage.with_prefix(arrays, f"{name}."), settings)
+        for name, settings in header["bands"].items()
+    }
+    return Background(**bands, scorer=ScorerChoice(**header["calibrated_scorer"]))
+
+
+def telephone_only(background: Background) -> Background:
+    return replace(background, wide=None)
+
+
+def is_part_of(one: Background, other: Background) -> bool:
+    """Whether the first one's widest band is one of the other's."""
+    means = (one.wide or one.telephone).ubm.mixtures.means
+    return any(np.array_equal(means, band.ubm.mixtures.means) for band in other.bands.values())
+
+
+@cache
+def packaged_background() -> Background:
+    return Background.load(PACKAGED)

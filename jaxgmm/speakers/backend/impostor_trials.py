@@ -1,0 +1,124 @@
+"""Calibrating a background, on simulated households whose members are each other's impostors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
+
+import jax
+import numpy as np
+
+from jaxgmm.display import Progress
+from jaxgmm.speakers.audio import RATE, augmentation
+from jaxgmm.speakers.audio.augmentation import Session
+from jaxgmm.speakers.backend.background import Background, Band
+from jaxgmm.speakers.backend.calibration import Calibration
+from jaxgmm.speakers.backend.scorers import ScorerChoice
+from jaxgmm.speakers.backend.scoring import SpeakerModels, Trials
+from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.work import require_each
+
+HOUSEHOLD_SIZE = 8
+FEWEST_HOUSEHOLDS = 20  # and otherwise there are three for every two speakers
+ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
+# What a household's recordings share. NAP was not trained on early reflections, nor on the noises at these
+# speeds, so they stand for the channels and sounds that it has not heard.
+SHARED = ((), ("session",), ("reflections",), ("session", "reflections"), ("noise",))
+
+
+def calibrated(
+    background: Background,
+    voice: Callable[[int], np.ndarray],
+    speakers: int,
+    noises: Sequence[np.ndarray],
+    seed: int,
+    progress: Progress,
+) -> Background:
+    """The background with each band's calibration fitted. ``voice`` gives a speaker's samples by number."""
+    extractor = Extractor(background.ubms, keeps_frames=background.scorer.takes_frames)
+
+    def household(index: int) -> dict[str, Trials]:
+        random = np.random.default_rng([seed, index])
+        identities = np.resize(random.permutation(speakers), HOUSEHOLD_SIZE)
+        voices = [voice(member)[: ENROLMENT_SECONDS * RATE] for member in identities.tolist()]
+        if speakers < HOUSEHOLD_SIZE:  # other speeds make more voices out of a few
+            voices = [augmentation.at_speed(own, random, (0.9, 1.1)) for own in voices]
+        if speakers == 1:
+            identities = np.arange(HOUSEHOLD_SIZE)
+        recordings = _recorded(voices, SHARED[index % len(SHARED)], noises, random)
+        people, clips = ([extractor.of_chunks([own]) for own in part] for part in recordings)
+        by_band = {
+            name: _impostor_trials(band, background.scorer, people, clips, identities)
+            for name, band in background.bands.items()
+        }
+        return {name: trials for name, trials in by_band.items() if trials is not None}
+
+    count = max(3 * speakers // 2, FEWEST_HOUSEHOLDS)
+    households = require_each(household, range(count), "Calibrating", progress)
+    bands = {
+        name: replace(band, calibration=_fitted(name, households)) for name, band in background.bands.items()
+    }
+    return Background(**bands, scorer=background.scorer)
+
+
+def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
+    every = [own[band] for own in households if band in own]
+    sharing_nothing = [own[band].scores for own in households[:: len(SHARED)] if band in own]
+    if not sharing_nothing:
+        raise ValueError(
+            "too little speech was found to calibrate on; give more speakers, or longer recordings"
+        )
+    scores, quality = jax.tree.map(lambda *parts: np.concatenate(parts), *every)
+    return Calibration.fit(scores, quality, baseline=float(np.concatenate(sharing_nothing).mean()))
+
+
+def _recorded(
+    voices: list[np.ndarray],
+    shared: tuple[str, ...],
+    noises: Sequence[np.ndarray],
+    random: np.random.Generator,
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Each member's enrolment, and a clip of theirs."""
+    clips = [_excerpt(samples, random) for samples in voices]
+    if not shared:
+        return voices, [augmentation.augment(clip, random, noises) for clip in clips]
+
+    if len(noises):
+        noise = augmentation.at_speed(noises[int(random.integers(len(noises)))], random, (0.7, 1.4))
+    else:
+        noise = augmentation.coloured_noise(RATE, random)
+    session, snr_db = Session.drawn(random, [noise]), random.uniform(5, 20)
+    reflections = augmentation.early_reflections(random)
+
+    def record(samples: np.ndarray) -> np.ndarray:
+        if "session" in shared:
+            samples = session.record(samples, random)
+        if "reflections" in shared:
+            samples = np.convolve(samples, reflections)
+        if "noise" in shared:
+            samples = augmentation.add_noise(samples, noise, snr_db, random)
+        return samples
+
+    return [record(own) for own in voices], [record(own) for own in clips]
+
+
+def _excerpt(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    seconds = np.exp(random.uniform(*np.log(CLIP_SECONDS)))
+    length = min(len(samples), round(RATE * seconds))
+    begin = random.integers(len(samples) - length + 1)
+    return samples[begin : begin + length]
+
+
+def _impostor_trials(
+    band: Band, scorer: ScorerChoice, people: list[Speech], clips: list[Speech], identities: np.ndarray
+) -> Trials | None:
+    def usable(speech: list[Speech]) -> list[int]:
+        return [n for n, own in enumerate(speech) if band.name in own.stats and not shortfall(own.seconds)]
+
+    rows, columns = usable(clips), usable(people)
+    is_impostor = identities[rows][:, None] != identities[columns][None]
+    if is_impostor.sum() < 2:
+        return None
+    models = SpeakerModels(band, [people[index] for index in columns])
+    trials = models.trials([clips[index] for index in rows], scorer)
+    return cast(Trials, jax.tree.map(lambda leaf: leaf[is_impostor], trials))

@@ -1,0 +1,110 @@
+"""Quality measures: signs that two recordings share something besides a voice.
+
+An impostor scores higher by whatever microphone, vocabulary or noise they share with the person enrolled, as
+far as NAP has not removed it. Each measure here is about in proportion to one kind of such offset.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgmm.speakers.backend.background import Band
+from jaxgmm.speakers.backend.calibration import Quality
+from jaxgmm.speakers.backend.sessions import occupancy_vector
+from jaxgmm.speakers.backend.speech import Speech, seconds_in
+from jaxgmm.speakers.features.noise import HIGHEST_SNR_DB
+
+# These were chosen on the development speakers. What each measure is worth is fitted with the background.
+HALF_RELIABLE_SECONDS = 5.0  # in this much speech, the voice is half of an embedding's variance
+SESSION_SLOPE = 1.5  # of the log odds that two recordings share a session
+MOST_NATURAL_NOVELTY = 0.15  # beyond it lie synthesisers' voices, all of which are much alike
+OUTLYING_COSINE = 0.3  # above the trial's mean over the components: twice what chance moves one by
+OUTLYING_BY_CHANCE = 0.002  # the part of a score that then lies beyond it in any trial
+MOST_PAIRS = 4096  # whose components are compared at once
+
+
+class Side(NamedTuple):
+    """What the measures need of N enrolments, or of N clips, in one band.
+
+    Attributes:
+        embeddings: (N, components, D), with the components of every stream.
+        reliabilities: (N,) the correlation of each embedding with that of unlimited speech.
+        occupancies: (N, O) the occupancy vectors.
+        noise_levels: (N,) from 0 in quiet, to 1 at a signal-to-noise ratio of 0 dB.
+    """
+
+    embeddings: np.ndarray
+    reliabilities: np.ndarray
+    occupancies: np.ndarray
+    noise_levels: np.ndarray
+
+    @classmethod
+    def of(cls, band: Band, speech: Sequence[Speech]) -> "Side":
+        stats = [own.stats[band.name] for own in speech]
+        seconds = np.array([seconds_in(own) for own in stats])
+        return cls(
+            embeddings=band.embeddings(stats).reshape(len(stats), stats[0].counts.size, -1),
+            reliabilities=np.sqrt(seconds / (seconds + HALF_RELIABLE_SECONDS)),
+            occupancies=np.stack([occupancy_vector(own) for own in stats]),
+            noise_levels=np.array([1 - own.snr_db / HIGHEST_SNR_DB for own in speech]),
+        )
+
+    @property
+    def vectors(self) -> np.ndarray:
+        """(N, E) the embeddings, flat."""
+        return self.embeddings.reshape(len(self.embeddings), -1)
+
+
+def quality_of(band: Band, clips: Side, pauses: np.ndarray, people: Side) -> Quality:
+    """(clips, people) measures. ``pauses`` are the (clips, E) embeddings of the clips' pauses."""
+    return Quality(
+        reliability=np.outer(clips.reliabilities, people.reliabilities),
+        channel=_shared_channel(band, clips, people),
+        steady_noise=_shared_steady_noise(pauses, people),
+        transients=shared_transients(clips.embeddings, people.embeddings),
+    )
+
+
+def _shared_channel(band: Band, clips: Side, people: Side) -> np.ndarray:
+    """How novel the enrolment is to the background, times the probability that the clip is from its session.
+
+    NAP removes a microphone or a vocabulary only as far as the background has heard its like.
+    """
+    sessions = band.sessions
+    # A short enrolment lies far off by chance, so its distance is shrunk.
+    novelties = sessions.distances(people.occupancies) * people.reliabilities**2
+    novelties += np.maximum(novelties - MOST_NATURAL_NOVELTY, 0)
+    products = sessions.vectors(clips.occupancies) @ sessions.vectors(people.occupancies).T
+    # Any two quiet recordings may share a session. In noise, it takes more evidence.
+    quietness = 1 - clips.noise_levels[:, None] - people.noise_levels
+    log_odds = SESSION_SLOPE * (products + quietness)
+    probabilities = (1 + np.tanh(log_odds / 2)) / 2
+    return probabilities * novelties
+
+
+def _shared_steady_noise(pauses: np.ndarray, people: Side) -> np.ndarray:
+    """The score of the clip's pauses. Those hold faint speech too, so it counts only for noisy enrolments."""
+    return np.maximum(pauses @ people.vectors.T, 0) * people.noise_levels**2
+
+
+def shared_transients(clips: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """The part of the score that comes from outlying components.
+
+    A voice moves every component. A tick or a bark falls in a few, and makes those match closely.
+    """
+    batches = np.array_split(people, min(len(people), 1 + len(clips) * len(people) // MOST_PAIRS))
+    parts = np.hstack([_outlying_part(clips, batch) for batch in batches])
+    return np.maximum(parts - OUTLYING_BY_CHANCE, 0)
+
+
+def _outlying_part(clips: np.ndarray, people: np.ndarray) -> np.ndarray:
+    # Each of these is (components, clips, people).
+    products = clips.transpose(1, 0, 2) @ people.transpose(1, 2, 0)
+    lengths = _lengths(clips).T[:, :, None] * _lengths(people).T[:, None, :]
+    mean_cosines = products.sum(0) / (lengths.sum(0) + 1e-30)
+    return np.maximum(products - (mean_cosines + OUTLYING_COSINE) * lengths, 0).sum(0)
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.vecdot(vectors, vectors))

@@ -1,0 +1,88 @@
+"""What is kept of some speech."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgmm import Stats
+from jaxgmm.speakers.features.noise import HIGHEST_SNR_DB
+from jaxgmm.speakers.features.spectra import FRAME_RATE
+
+MOST_FRAMES = 3000
+LEAST_WIDE_SHARE = 0.3  # a little wideband speech tells less than much more of the telephone band
+
+
+class FrameSample(NamedTuple):
+    """Frames (V, N, D) with their weights, for a scorer that needs them. A long recording's are thinned."""
+
+    frames: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, frames: np.ndarray) -> "FrameSample":
+        return cls(frames, np.ones(frames.shape[1], np.float32))
+
+    def joined(self, other: "FrameSample") -> "FrameSample":
+        frames, weights = np.hstack([self.frames, other.frames]), np.hstack([self.weights, other.weights])
+        if len(weights) <= MOST_FRAMES:
+            return FrameSample(frames, weights)
+        share = weights.sum() / MOST_FRAMES
+        chosen = np.searchsorted(weights.cumsum(dtype=np.float64), (np.arange(MOST_FRAMES) + 0.5) * share)
+        return FrameSample(frames[:, chosen], np.full(MOST_FRAMES, share))
+
+
+@dataclass(frozen=True, eq=False)
+class Speech:
+    """A bounded amount, however long the speech was. Adding two gives that of both.
+
+    Attributes:
+        frames: how many there were.
+        stats: the sufficient statistics, for each band that some of it has.
+        pauses: those of the quietest frames around it, if it is to be scored.
+        samples: frames in those bands, if a scorer needs them.
+        snr_db: its signal-to-noise ratio, as a mean over its frames.
+        recordings: a short hash of each recording's samples.
+    """
+
+    frames: int = 0
+    stats: Mapping[str, Stats] = field(default_factory=dict)
+    pauses: Mapping[str, Stats] = field(default_factory=dict)
+    samples: Mapping[str, FrameSample] = field(default_factory=dict)
+    snr_db: float = HIGHEST_SNR_DB
+    recordings: frozenset[str] = frozenset()
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / FRAME_RATE
+
+    @cached_property
+    def bands(self) -> list[str]:
+        """Those that it has statistics in, the best first."""
+        is_wide = "wide" in self.stats and seconds_in(self.stats["wide"]) >= LEAST_WIDE_SHARE * self.seconds
+        order = ["wide", "telephone"] if is_wide else ["telephone", "wide"]
+        return [band for band in order if band in self.stats]
+
+    def __add__(self, other: "Speech") -> "Speech":
+        frames = self.frames + other.frames
+        return Speech(
+            frames=frames,
+            stats=_merged(self.stats, other.stats, operator.add),
+            pauses=_merged(self.pauses, other.pauses, operator.add),
+            samples=_merged(self.samples, other.samples, FrameSample.joined),
+            snr_db=self.snr_db + (other.snr_db - self.snr_db) * other.frames / max(frames, 1),
+            recordings=self.recordings | other.recordings,
+        )
+
+
+def seconds_in(stats: Stats) -> float:
+    return round(float(stats.total_weight[0])) / FRAME_RATE
+
+
+def _merged(
+    one: Mapping[str, Any], other: Mapping[str, Any], join: Callable[[Any, Any], Any]
+) -> dict[str, Any]:
+    return {**one, **other, **{band: join(one[band], other[band]) for band in one if band in other}}

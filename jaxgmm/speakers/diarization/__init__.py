@@ -1,0 +1,1 @@
+"""Who spoke when: segmentation, clustering, turns, and their RTTM."""

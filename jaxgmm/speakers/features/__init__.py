@@ -1,0 +1,1 @@
+"""From samples to frames: spectra, voice activity detection (VAD), bandwidth, noise level and MFCCs."""

@@ -1,1 +1,0 @@
-"""From samples to frames: spectra, speech detection, bandwidth and features."""
