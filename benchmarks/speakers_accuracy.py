@@ -1,11 +1,12 @@
 """Rosters on a corpus, with clips and enrolments in several conditions, and on sounds that are not speech.
 
-python benchmarks/speakers_accuracy.py CORPUS SOUNDS [--half odd|even|all] [--quick] [--background FILE]
+python benchmarks/speakers_accuracy.py CORPUS SOUNDS [--half odd|even|all] [--quick] [--embedder NAME]
 
 Errors are of that half's clips, with everyone enrolled. Households are drawn from that half, and the rest
 of it are their impostors. A score does not depend on the roster, so each clip is compared only once.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import conditions
@@ -36,7 +37,7 @@ def extracted(extractor, clips, condition, seed):
 
 
 def enrolled(background, train, condition):
-    extractor = Extractor(background.ubms, keeps_pauses=False)
+    extractor = replace(Extractor.of(background), keeps_pauses=False)
     people = {
         name: Person(sum(extracted(extractor, own, condition, index + 1), Speech()))
         for index, (name, own) in enumerate(train.items())
@@ -67,7 +68,7 @@ def accepted(everyone, names, size, comparisons, owners):
         for comparison, owner in zip(comparisons, owners, strict=True):
             name = comparison and house.decide(comparison.of_people(columns), 0, FALSE_ACCEPT).speaker
             targets.append(name == owner) if owner in house.people else impostors.append(name is not None)
-    return 100 * np.mean(targets or np.nan), 100 * np.mean(impostors)
+    return 100 * np.mean(targets or np.nan), 100 * np.mean(impostors or np.nan)
 
 
 def report(title, everyone, names, comparisons, owners):
@@ -94,9 +95,18 @@ def report_sounds(title, everyone, names, sounds):
 
 
 def main(
-    folder: Path, sounds: Path, half: str = "even", quick: bool = False, background: Path | None = None
+    folder: Path,
+    sounds: Path,
+    half: str = "even",
+    quick: bool = False,
+    background: Path | None = None,
+    embedder: str | None = None,
 ) -> None:
-    corpus, noises, model = find_corpus(folder), conditions.read_all(sounds), Roster(background).background
+    corpus, noises, model = (
+        find_corpus(folder),
+        conditions.read_all(sounds),
+        Roster(background, embedder=embedder).background,
+    )
     names, noisy = list(corpus.train)[HALVES[half]], conditions.noisy(noises)
     train = {name: [audio.read(file, RATE) for file in own] for name, own in corpus.train.items()}
     owners, clips = zip(

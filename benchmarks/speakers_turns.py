@@ -1,4 +1,4 @@
-"""Diarization error, by pyannote.metrics from the RTTM: a collar of 0.25 s each side, overlap counted.
+"""Diarization error, by pyannote.metrics from the RTTM: a collar of 0.25 s each side, overlap left out.
 
 python benchmarks/speakers_turns.py FOLDER          recordings, each with the truth beside it as RTTM
 python benchmarks/speakers_turns.py CORPUS --cut    conversations cut from speakers 2, 4, 6, ... of a corpus
@@ -69,12 +69,21 @@ def annotation(recording):
 
 
 def main(
-    folder: Path, cut: bool = False, told: bool = False, line: bool = False, noise: Path | None = None
+    folder: Path,
+    cut: bool = False,
+    told: bool = False,
+    line: bool = False,
+    noise: Path | None = None,
+    embedder: str | None = None,
 ) -> None:
     from pyannote.core import Segment, Timeline
     from pyannote.metrics.diarization import DiarizationErrorRate
 
-    metric, random, right = DiarizationErrorRate(collar=2 * COLLAR), np.random.default_rng(0), []
+    metric, random, right = (
+        DiarizationErrorRate(collar=2 * COLLAR, skip_overlap=True),
+        np.random.default_rng(0),
+        [],
+    )
     condition = (
         conditions.line
         if line
@@ -85,7 +94,11 @@ def main(
     for name, samples, truth in cut_from(folder, random) if cut else found_in(folder):
         count = len(truth.labels())
         found = annotation(
-            {name: diarize(condition(samples, random), speakers=count if told else None, rate=RATE)}
+            {
+                name: diarize(
+                    condition(samples, random), speakers=count if told else None, rate=RATE, embedder=embedder
+                )
+            }
         )
         error = metric(truth, found, uem=Timeline([Segment(0, len(samples) / RATE)]))
         right.append(len(found.labels()) == count)

@@ -1,4 +1,4 @@
-"""Trainers and scorers by name. Plugins are found at the first look-up, never on import."""
+"""Trainers, scorers and embedders by name. Plugins are found at the first look-up, never on import."""
 
 import inspect
 import warnings
@@ -13,7 +13,7 @@ import pluggy
 from jaxgmm.protocols import Scorer, Trainer, check_options
 
 hookspec = pluggy.HookspecMarker("jaxgmm")
-# The decorator that marks a plugin module's ``register_trainers`` or ``register_scorers`` as a hook.
+# The decorator that marks a plugin module's functions as its hooks.
 hookimpl = pluggy.HookimplMarker("jaxgmm")
 
 # The type of a hook's argument, which is called as ``register(name, factory)``.
@@ -32,10 +32,14 @@ class Hooks:
     def register_scorers(self, register: Register) -> None:
         """Call ``register(name, factory)`` for each scorer; ``factory(**options)`` returns a ``Scorer``."""
 
+    @hookspec
+    def register_embedders(self, register: Register) -> None:
+        """Call ``register(name, factory)`` for each embedder, a ``jaxgmm.speakers.Embedder``."""
+
 
 @dataclass(frozen=True)
 class Entry:
-    """A registered trainer or scorer.
+    """A registered trainer, scorer or embedder.
 
     Attributes:
         factory: what makes an instance from the options; usually the class.
@@ -47,7 +51,7 @@ class Entry:
 
 
 class Registry:
-    """Trainers and scorers by name. :func:`jaxgmm.plugins` gives the registry that is in use.
+    """Plugins by name. :func:`jaxgmm.plugins` gives the registry that is in use.
 
     Args:
         points: the entry points of the plugins to load. One that fails does not affect the others.
@@ -55,14 +59,16 @@ class Registry:
     Attributes:
         trainers: an :class:`Entry` for each trainer's name.
         scorers: the same for scorers.
+        embedders: the same for embedders.
         problems: a message for each plugin that failed to load, and each name that two plugins claim.
     """
 
     def __init__(self, points: Iterable[EntryPoint] = ()) -> None:
         self.trainers: dict[str, Entry] = {}
         self.scorers: dict[str, Entry] = {}
+        self.embedders: dict[str, Entry] = {}
         self.problems: list[str] = []
-        self._tables = {"trainer": self.trainers, "scorer": self.scorers}
+        self._tables = {"trainer": self.trainers, "scorer": self.scorers, "embedder": self.embedders}
         self._clashes: dict[tuple[str, str], str] = {}
         for point in points:
             origin = f"{point.value} ({point.dist.name})" if point.dist else point.value
@@ -85,7 +91,7 @@ class Registry:
         """Add a factory, or replace one that this method added.
 
         Args:
-            kind: "trainer" or "scorer".
+            kind: "trainer", "scorer" or "embedder".
             name: the name to look it up by.
             factory: called with the options as keywords, to make an instance.
 
@@ -102,7 +108,7 @@ class Registry:
         """Make an instance by name.
 
         Args:
-            kind: "trainer" or "scorer".
+            kind: "trainer", "scorer" or "embedder".
             name: a registered name.
             options: the factory's keyword arguments.
 
@@ -115,7 +121,8 @@ class Registry:
         if clash := self._clashes.get((kind, name)):
             raise ValueError(f"{clash}; uninstall one of them")
         if name not in self._tables[kind]:
-            known = ", ".join(sorted(self._tables[kind])) or "none (is jaxgmm installed?)"
+            none = "none" if self.trainers else "none (is jaxgmm installed?)"
+            known = ", ".join(sorted(self._tables[kind])) or none
             raise ValueError(
                 "; ".join([f"unknown {kind} {name!r}; the known ones are {known}", *self.problems])
             )
@@ -131,7 +138,7 @@ class Registry:
 
 def _check_offer(kind: str, name: str, factory: Callable[..., Any]) -> None:
     if not isinstance(name, str) or not name or not callable(factory):
-        raise ValueError(f"a {kind} is registered with a name and a class; got {name!r} and {factory!r}")
+        raise ValueError(f"each {kind} is registered with a name and a class; got {name!r} and {factory!r}")
 
 
 def _offers(plugin: object) -> list[tuple[str, str, Callable[..., Any]]]:
@@ -148,18 +155,19 @@ def _offers(plugin: object) -> list[tuple[str, str, Callable[..., Any]]]:
 
     manager.hook.register_trainers(register=partial(register, "trainer"))
     manager.hook.register_scorers(register=partial(register, "scorer"))
+    manager.hook.register_embedders(register=partial(register, "embedder"))
     return offers
 
 
 @cache
 def plugins() -> Registry:
-    """The installed trainers and scorers, and any problems in loading them.
+    """The installed trainers, scorers and embedders, and any problems in loading them.
 
     The first call loads the entry points of the group ``jaxgmm``, and gives a ``RuntimeWarning`` for each
     problem. Later calls return the same object.
 
     Returns:
-        A :class:`~jaxgmm.registry.Registry`, with ``trainers``, ``scorers`` and ``problems``.
+        A :class:`~jaxgmm.registry.Registry`, with ``trainers``, ``scorers``, ``embedders`` and ``problems``.
 
     Example:
         >>> "genetic" in jaxgmm.plugins().trainers
@@ -173,12 +181,13 @@ def plugins() -> Registry:
     return registry
 
 
-def _resolve(kind: str, base: type, choice: Any, options: dict[str, Any]) -> Any:
+def resolve(kind: str, base: type, choice: Any, options: dict[str, Any]) -> Any:
+    """The instance that a name and its options make, or the instance given."""
     if options and not isinstance(choice, str):
-        raise ValueError(f"options go with a {kind}'s name, not with an instance")
+        raise ValueError(f"options go with the {kind}'s name, not with an instance")
     plugin = plugins().create(kind, choice, options) if isinstance(choice, str) else choice
     if not isinstance(plugin, base):
-        raise ValueError(f"{kind} must be a name or an instance of jaxgmm.{base.__name__}; got {plugin!r}")
+        raise ValueError(f"{kind} must be a name or an instance of {base.__name__}; got {plugin!r}")
     check_options(plugin)  # type: ignore[arg-type]
     return plugin
 
@@ -201,7 +210,7 @@ def trainer(name: str | Trainer, /, **options: Any) -> Trainer:
         >>> jaxgmm.trainer("genetic", population=16).population
         16
     """
-    return _resolve("trainer", Trainer, name, options)
+    return resolve("trainer", Trainer, name, options)
 
 
 def scorer(name: str | Scorer, /, **options: Any) -> Scorer:
@@ -222,7 +231,7 @@ def scorer(name: str | Scorer, /, **options: Any) -> Scorer:
         >>> jaxgmm.scorer("likelihood", missing=True).missing
         True
     """
-    return _resolve("scorer", Scorer, name, options)
+    return resolve("scorer", Scorer, name, options)
 
 
 def register_trainer(name: str, factory: Callable[..., Trainer]) -> None:

@@ -1,10 +1,11 @@
-"""The contract that trainers and scorers must keep, as functions to call from any test.
+"""The contract that trainers, scorers and embedders must keep, as functions to call from any test.
 
 Each raises ``AssertionError`` with the part of the contract that was broken.
 """
 
 import copy
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,8 @@ import numpy as np
 
 import jaxgmm
 from jaxgmm.protocols import runs_eagerly
+from jaxgmm.speakers import embedders
+from jaxgmm.speakers.audio import RATE
 
 K, COLUMNS, ROWS, STEPS = 3, 3, 120, 4
 CLOSE = {"rtol": 2e-3, "atol": 2e-3}
@@ -164,3 +167,56 @@ def check_scorer(scorer: str | jaxgmm.Scorer) -> None:
         chex.assert_trees_all_close(
             jax.vmap(score)(np.stack([x, other])), np.stack([scores, score(other)]), **CLOSE
         )
+
+
+def _buzz(seconds: float, pitch: float) -> np.ndarray:
+    """A stand-in for speech, as an embedder is given it: harmonics that swell four times a second."""
+    times = np.arange(round(seconds * RATE)) / RATE
+    noise = np.random.default_rng(0).normal(0, 0.01, len(times))
+    samples = (times * pitch % 1 - 0.5) * np.sin(4 * np.pi * times) ** 2 + noise
+    return (embedders.LEVEL * samples / samples.std()).astype(np.float32)
+
+
+def check_embedder(embedder: str | embedders.Embedder) -> None:
+    """Check that an embedder keeps the contract, on synthetic sounds.
+
+    The embedder must:
+
+    - give a finite vector that is not zero, of one length for any duration from 0.1 to 30 s;
+    - leave its samples unchanged;
+    - give the same vector again, whatever it embedded in between, and from several threads at once;
+    - give different directions for different voices.
+
+    Args:
+        embedder: a name, or an instance.
+
+    Raises:
+        AssertionError: naming the first clause that the embedder breaks.
+
+    Example:
+        >>> from jaxgmm.testing import check_embedder
+        >>> class Loudness(jaxgmm.speakers.Embedder):
+        ...     def embed(self, samples):
+        ...         return [samples.std()]
+        >>> check_embedder(Loudness())  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        AssertionError: Loudness must give different directions for different voices: ...
+    """
+    plugin = embedders.embedder(embedder)
+    sounds = [_buzz(3, 110), _buzz(3, 230), _buzz(0.1, 150), _buzz(30, 180)]
+    given = [sound.copy() for sound in sounds]
+
+    def direction(samples: np.ndarray) -> np.ndarray:
+        return embedders.unit_embedding(plugin, samples)
+
+    with _clause(plugin, "give a finite vector of one length for any duration"):
+        vectors = np.stack([direction(sound) for sound in given])
+    with _clause(plugin, "leave its samples unchanged"):
+        chex.assert_trees_all_equal(given, sounds)
+    with _clause(plugin, "give the same vector again"):
+        chex.assert_trees_all_close(direction(sounds[0]), vectors[0], **CLOSE)
+    with _clause(plugin, "give the same vectors from several threads"), ThreadPoolExecutor(4) as pool:
+        together = np.stack(list(pool.map(direction, sounds * 2)))
+        chex.assert_trees_all_close(together, np.vstack([vectors, vectors]), **CLOSE)
+    with _clause(plugin, "give different directions for different voices"):
+        chex.assert_scalar_positive(float(np.linalg.norm(vectors[0] - vectors[1])) - CLOSE["atol"])

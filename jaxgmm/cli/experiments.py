@@ -61,6 +61,7 @@ def evaluate(
         str | None, typer.Option(metavar="lbg|k-means++", help="For classic; lbg by default.")
     ] = None,
     background: Annotated[Path | None, typer.Option(help="For adapted; the packaged one by default.")] = None,
+    embedder: options.Embedder = None,
     false_accept: options.FalseAccept = FALSE_ACCEPT,
     frame_rate: Annotated[
         float | None, typer.Option(help="Of .npy features; 100 a second by default.")
@@ -93,6 +94,7 @@ def evaluate(
             scorer=options.plugin(jaxgmm.scorer, scorer) if scorer else None,
             start=start,
             background=background,
+            embedder=options.embedder(embedder),
             false_accept=false_accept,
             frame_rate=frame_rate,
             speaker_depth=speaker_depth,
@@ -141,41 +143,56 @@ def background(
     folders: Annotated[
         list[Path], typer.Argument(help="Many people's speech: a sub-folder or a file for each.")
     ],
-    trainer: Annotated[str, typer.Option(metavar=options.SPEC)] = TRAINER,
-    components: Annotated[int, typer.Option(min=1)] = COMPONENTS,
+    trainer: Annotated[str | None, typer.Option(metavar=options.SPEC, help=f"{TRAINER} by default.")] = None,
+    components: Annotated[int | None, typer.Option(min=1, help=f"{COMPONENTS} by default.")] = None,
     noise: Annotated[
         Path | None, typer.Option(help="A folder of other sounds, to mix into the speech.")
     ] = None,
     scorer: options.Scorer = None,
+    embedder: options.Embedder = None,
     seed: options.Seed = 0,
     as_json: Json = False,
 ) -> None:
-    """Train and calibrate a background model, for `enroll --background`."""
-    chosen = options.plugin(jaxgmm.trainer, trainer)
-    calibrated = scorer and options.plugin(jaxgmm.scorer, scorer)
+    """Train and calibrate a background model, for `enroll --background`.
+
+    With --embedder and no --trainer or --components, it keeps the packaged mixtures and fits only the fusion.
+    """
+    chosen = trainer and options.plugin(jaxgmm.trainer, trainer)
+    calibrated, fused = scorer and options.plugin(jaxgmm.scorer, scorer), options.embedder(embedder)
     out.parent.stat()
     if out.exists():
         speakers.Background.load(out)  # nothing but another background may be replaced
     with progress_bar() as progress:
         model = speakers.train_background(
-            folders, chosen, components, noise=noise, scorer=calibrated, seed=seed, progress=progress
+            folders,
+            chosen,
+            components,
+            noise=noise,
+            scorer=calibrated,
+            embedder=fused,
+            seed=seed,
+            progress=progress,
         )
     model.save(out)
     rates = [band.ubm.front_end.bandwidth_rate for band in model.bands.values()]
+    size = model.telephone.ubm.mixtures.num_components
     if as_json:
-        emit({"file": str(out), "trainer": trainer, "components": components, "rates": rates})
+        summary = {"file": str(out), "trainer": trainer or TRAINER, "components": size, "rates": rates}
+        emit(summary | ({"embedder": embedder} if embedder else {}))
     else:
-        say(f"Wrote {out}: {components} components, for speech at {' and '.join(map(str, rates))} Hz.")
+        fusion = f", fused with {embedder}" if embedder else ""
+        say(f"Wrote {out}: {size} components{fusion}, for speech at {' and '.join(map(str, rates))} Hz.")
 
 
 def plugins(as_json: Json = False) -> None:
-    """List the installed trainers and scorers, and any plugin that failed to load."""
+    """List the installed trainers, scorers and embedders, and any plugin that failed to load."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # the problems are printed below
         registry = jaxgmm.plugins()
+    kinds = {"trainer": registry.trainers, "scorer": registry.scorers, "embedder": registry.embedders}
     rows = [
         {"kind": kind, "name": name, "options": _options(entry.factory), "origin": entry.origin}
         | {"summary": (inspect.getdoc(entry.factory) or "").partition("\n")[0]}
-        for kind, entries in (("trainer", registry.trainers), ("scorer", registry.scorers))
+        for kind, entries in kinds.items()
         for name, entry in sorted(entries.items())
     ]
     for row in rows:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TextIO, cast
 
 import typer
 
-from jaxgmm import storage
+from jaxgmm import speakers, storage
 from jaxgmm.cli.output import UsageError
 from jaxgmm.speakers.backend.calibration import check_rate
 
@@ -18,7 +18,7 @@ WORDS = {"true": True, "false": False, "none": None}
 
 
 def plugin(create: Callable[..., Any], text: str) -> Any:
-    """A trainer or a scorer from ``name`` or ``name:option=value,...``."""
+    """A trainer, a scorer or an embedder from ``name`` or ``name:option=value,...``."""
     name, _, listed = text.partition(":")
     pairs = [pair.partition("=") for pair in listed.split(",") if listed]
     if not all(key and equals for key, equals, _ in pairs):
@@ -29,6 +29,10 @@ def plugin(create: Callable[..., Any], text: str) -> Any:
         )
     except (ValueError, TypeError) as error:
         raise UsageError(str(error)) from None
+
+
+def embedder(text: str | None) -> speakers.Embedder | None:
+    return plugin(speakers.embedder, text) if text else None
 
 
 def check_picture(path: Path) -> None:
@@ -88,6 +92,10 @@ FalseAccept = Annotated[
     typer.Option(parser=_rate, metavar="RATE", help="The fraction of impostors' clips that may get a name."),
 ]
 Scorer = Annotated[str | None, typer.Option(metavar=SPEC, help="See `jaxgmm plugins`.")]
+Embedder = Annotated[
+    str | None,
+    typer.Option(metavar=SPEC, help="A neural model to use beside the mixtures; see `jaxgmm plugins`."),
+]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The same seed gives the same result.")]
 Channel = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Use only this channel; 1 is the left.")

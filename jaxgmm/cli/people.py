@@ -17,6 +17,7 @@ from jaxgmm.speakers import (
     Background,
     BadRecording,
     BadRecordings,
+    Embedder,
     Enrolment,
     Identification,
     Roster,
@@ -26,6 +27,7 @@ from jaxgmm.speakers.audio import Source
 from jaxgmm.speakers.audio.corpus import canonical, files_in, folder_name, recordings_of
 from jaxgmm.speakers.backend.background import is_part_of
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.backend.choices import not_installed
 from jaxgmm.speakers.enrolment import advice
 from jaxgmm.speakers.enrolment_check import OVERRIDE
 from jaxgmm.speakers.roster import SHORTEST_SEGMENT
@@ -42,6 +44,7 @@ def enroll(
     name: Annotated[str | None, typer.Option(help="Enrol every file and folder as this one person.")] = None,
     background: Annotated[Path | None, typer.Option(help="A new roster's background model.")] = None,
     scorer: options.Scorer = None,
+    embedder: options.Embedder = None,
     telephone: Annotated[
         bool, typer.Option("--telephone", help="Make a new roster use only the band below 4 kHz.")
     ] = False,
@@ -58,12 +61,10 @@ def enroll(
         raise UsageError(f"{path} is a folder; the roster's file comes first: jaxgmm enroll ROSTER FOLDER...")
     people = {name: paths} if name is not None else _by_folder(path, paths)
     chosen = scorer and options.plugin(jaxgmm.scorer, scorer)
-    new = Roster(background, telephone=telephone or None)
+    fused = options.embedder(embedder)
+    new = None if path.exists() else Roster(background, telephone=telephone or None, embedder=fused)
     with progress_bar() as progress, Roster.editing(path, new) as roster:
-        if (background and not is_part_of(roster.background, Background.load(background))) or (
-            telephone and roster.background.wide
-        ):
-            raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
+        _check_unchanged(roster, path, background, telephone, fused)
         if chosen:
             roster.scorer = chosen
         if name is None:
@@ -83,6 +84,16 @@ def enroll(
         if each.name not in roster:
             warn(f"{each.name}: not enrolled, for lack of usable speech", "skipped")
     _report_enrolments(roster, [each for each in enrolments if each.name in roster], resembles, as_json)
+
+
+def _check_unchanged(
+    roster: Roster, path: Path, background: Path | None, telephone: bool, embedder: Embedder | None
+) -> None:
+    own = roster.background
+    if embedder and embedder != (own.fusion and own.fusion.embedder.create()):
+        raise UsageError(f"{path} was made without that embedder, which cannot change; make a new roster")
+    if (background and not is_part_of(own, Background.load(background))) or (telephone and own.wide):
+        raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
 
 
 @contextmanager
@@ -272,6 +283,7 @@ def verify(
 def list_people(path: RosterFile, as_json: Json = False) -> None:
     """Show who is enrolled."""
     roster = Roster.load(path)
+    _note_missing_embedder(roster)
     seconds, counts = [*map(roster.speech_seconds, roster.names)], [*map(roster.recordings, roster.names)]
     if as_json:
         for row in zip(roster.names, seconds, counts, strict=True):
@@ -289,7 +301,13 @@ def remove(path: RosterFile, name: Name, as_json: Json = False) -> None:
     """Erase all that the roster holds of one person."""
     with Roster.editing(path) as roster:
         roster.remove(name)
+    _note_missing_embedder(roster)
     if as_json:
         emit({"removed": name, "enrolled": len(roster)})
     else:
         say(f"Removed {name}; {len(roster)} enrolled.")
+
+
+def _note_missing_embedder(roster: Roster) -> None:
+    if roster.embedder and (problem := not_installed(roster.embedder)):
+        warn(problem, "note")

@@ -7,7 +7,7 @@ import typer
 
 import jaxgmm.speakers
 from jaxgmm.cli import options
-from jaxgmm.cli.output import FAILED, Json, clock, emit, report_bad, table, warn
+from jaxgmm.cli.output import FAILED, Json, UsageError, clock, emit, report_bad, table, warn
 from jaxgmm.cli.people import Paths, files_of
 from jaxgmm.display import progress_bar
 from jaxgmm.speakers import BadRecording, Roster, Turn, to_rttm
@@ -24,6 +24,10 @@ def diarize(
         Path | None, typer.Option(metavar="OUT", help="Write the turns to this file too.")
     ] = None,
     plot: Annotated[Path | None, typer.Option(metavar="OUT", help="Draw a timeline to this file.")] = None,
+    embedder: options.Embedder = None,
+    background: Annotated[
+        Path | None, typer.Option(help="A background model to use, if there is no roster.")
+    ] = None,
     false_accept: options.FalseAccept = FALSE_ACCEPT,
     channel: options.Channel = None,
     as_json: Json = False,
@@ -33,7 +37,11 @@ def diarize(
         options.check_output(rttm, "--rttm", "SPEAKER ")
     if plot:
         options.check_picture(plot)
-    people, (files, errors), found = roster and Roster.load(roster), files_of(paths), dict[str, list[Turn]]()
+    if roster and background:
+        raise UsageError("a roster has its own background; give --roster or --background")
+    fused = options.embedder(embedder)
+    people = Roster.load(roster) if roster else Roster(background, embedder=fused)
+    (files, errors), found = files_of(paths), dict[str, list[Turn]]()
     for error in errors:
         report_bad(error, as_json)
     with progress_bar() as progress:
@@ -44,6 +52,7 @@ def diarize(
                     people,
                     speakers,
                     channel=channel,
+                    embedder=fused,
                     false_accept=false_accept,
                     progress=lambda task, *_, done=done: progress(task, done, len(files)),
                 )

@@ -6,6 +6,7 @@ from jaxgmm.speakers.backend.background import Background
 from jaxgmm.speakers.backend.training import train_background
 from jaxgmm.speakers.diarization.rttm import to_rttm
 from jaxgmm.speakers.diarization.turns import diarize
+from jaxgmm.speakers.embedders import Embedder, embedder, register_embedder
 from jaxgmm.speakers.evaluation import evaluate
 from jaxgmm.speakers.evaluation.metrics import Evaluation
 from jaxgmm.speakers.evaluation.trials import write_trials
@@ -17,6 +18,7 @@ __all__ = [
     "Background",
     "BadRecording",
     "BadRecordings",
+    "Embedder",
     "Enrolment",
     "Evaluation",
     "Identification",
@@ -24,8 +26,10 @@ __all__ = [
     "Turn",
     "Verification",
     "diarize",
+    "embedder",
     "evaluate",
     "features",
+    "register_embedder",
     "to_rttm",
     "train_background",
     "write_trials",

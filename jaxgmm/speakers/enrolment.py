@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -171,7 +171,7 @@ def extract_all(
     ]
     jobs = [(person, index) for person in pending for index in person.recordings.largest_first()]
 
-    extractor = Extractor(background.ubms, keeps_pauses=False, keeps_frames=background.scorer.takes_frames)
+    extractor = replace(Extractor.of(background), keeps_pauses=False)
 
     def extract(job: tuple[PendingEnrolment, int]) -> Extracted:
         stream, envelope = Stream(job[0].recordings.sources[job[1]], RATE, channel), Envelope()

@@ -1,7 +1,7 @@
 """One unchanging set of enrolled people, and the decision on a clip."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.backend.background import Background
-from jaxgmm.speakers.backend.scorers import ScorerChoice
+from jaxgmm.speakers.backend.choices import ScorerChoice
 from jaxgmm.speakers.backend.scoring import SpeakerModels
 from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.speakers.duplicates import Fingerprints
@@ -41,7 +41,7 @@ class Comparison(NamedTuple):
 
     Attributes:
         bands: the one that each pair was compared in, or "".
-        scores: by the background's scorer, which decides whether the closest person is named.
+        scores: by the background's scorer and embedder, which decide whether the closest person is named.
         ranking: by the roster's own scorer, which says who is closest.
         impostor_means: what the calibration expects an impostor to score.
         reliabilities: from the two sides' durations.
@@ -74,10 +74,9 @@ class EnrolmentSet:
     @cached_property
     def extractor(self) -> Extractor:
         """Gives clips what ``compare`` needs."""
-        return Extractor(
-            self.background.ubms,
+        return replace(
+            Extractor.of(self.background),
             every_band=any(own.bands[0] == "telephone" for own in self._speech),
-            keeps_pauses=bool(self.people),
             keeps_frames=self.scorer.takes_frames or self.background.scorer.takes_frames,
         )
 
@@ -162,6 +161,17 @@ class EnrolmentSet:
                 accepted[row, is_in_band] = own.scores >= thresholds
         return accepted
 
+    def z_scores(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each person's speech as a clip against each: the standardised scores, and their reliabilities."""
+        comparisons = self.compare(self._speech, ranks=False)
+        bands, scores, _, means, reliabilities = map(np.array, zip(*comparisons, strict=True))
+        z_scores = np.zeros(scores.shape)
+        for name, band in self.background.bands.items():
+            z_scores = np.where(
+                bands == name, band.calibration.z_scores(scores, means, reliabilities), z_scores
+            )
+        return z_scores, reliabilities
+
     def resembles(self, name: str) -> list[str]:
         """The others whom this person's enrolment is plainly accepted as."""
         index = list(self.people).index(name)
@@ -211,5 +221,5 @@ class EnrolmentSet:
     def _models_in(self, band: str) -> SpeakerModels:
         if band not in self._models:
             people = list(compress(self._speech, self._members[band]))
-            self._models[band] = SpeakerModels(self.background.bands[band], people)
+            self._models[band] = SpeakerModels(self.background.bands[band], people, self.background.fusion)
         return self._models[band]

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.audio import RATE, Source
+from jaxgmm.speakers.audio import RATE, Source, augmentation
+from jaxgmm.speakers.backend.background import Background
 from jaxgmm.speakers.backend.speech import FrameSample, Speech
 from jaxgmm.speakers.backend.ubm import UBM
+from jaxgmm.speakers.embedders import Embedder, embed_frames
 from jaxgmm.speakers.features.bandwidth import is_wideband
 from jaxgmm.speakers.features.noise import pauses_of, snr_db
 from jaxgmm.speakers.features.spectra import spectra_of
@@ -18,6 +20,7 @@ from jaxgmm.speakers.features.vad import speech_frames
 from jaxgmm.speakers.work import one_blas_thread
 
 LEAST_SECONDS = 0.1
+TELEPHONE_HERTZ = 300, 3400  # all that an embedder hears in that band, so that a line changes little
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,20 @@ class Extractor:
         every_band: whether wideband speech is wanted in the telephone band too, as it is for enrolment.
         keeps_pauses: whether the speech is to be scored, which needs the statistics of its pauses.
         keeps_frames: whether a scorer needs them.
+        embedder: the background's, if it has one.
     """
 
     ubms: Mapping[str, UBM]
     every_band: bool = True
     keeps_pauses: bool = True
     keeps_frames: bool = False
+    embedder: Embedder | None = None
+
+    @classmethod
+    def of(cls, background: Background) -> "Extractor":
+        """One that gives all that this background scores by."""
+        embedder = background.fusion.embedder.create() if background.fusion else None
+        return cls(background.ubms, keeps_frames=background.scorer.takes_frames, embedder=embedder)
 
     def of_source(self, source: Source, channel: int | None = None) -> Speech:
         return self.of_chunks(audio.Stream(source, RATE, channel))
@@ -46,7 +57,9 @@ class Extractor:
             with one_blas_thread():
                 spectra = spectra_of(samples)
                 if len(rows := speech_frames(spectra)):
-                    speech += self.of_segments(spectra, segments_of(rows), self.bands_for(spectra[rows]))
+                    segments, bands = segments_of(rows), self.bands_for(spectra[rows])
+                    speech += self.of_segments(spectra, segments, bands)
+                    speech += self._embedded(samples, segments, bands)
         return replace(speech, recordings=frozenset([digest.hexdigest()[:16]]))
 
     def bands_for(self, spectra: np.ndarray) -> list[str]:
@@ -65,6 +78,16 @@ class Extractor:
         for band in bands:
             speech += self._in_band(band, spectra, segments, pauses)
         return speech
+
+    def _embedded(self, samples: np.ndarray, segments: Sequence[np.ndarray], bands: Iterable[str]) -> Speech:
+        if (embedder := self.embedder) is None:
+            return Speech()
+
+        def embedding(band: str) -> np.ndarray:
+            heard = samples if band == "wide" else augmentation.band_pass(samples, *TELEPHONE_HERTZ)
+            return np.sum([len(rows) * embed_frames(embedder, heard, rows) for rows in segments], axis=0)
+
+        return Speech(embeddings={band: embedding(band) for band in bands})
 
     def _in_band(
         self, band: str, spectra: np.ndarray, segments: Sequence[np.ndarray], pauses: Sequence[np.ndarray]

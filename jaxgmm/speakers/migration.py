@@ -13,8 +13,8 @@ import numpy as np
 
 from jaxgmm import GMM, Stats, storage
 from jaxgmm.speakers.backend.calibration import Calibration
+from jaxgmm.speakers.backend.choices import DEFAULT_SCORER
 from jaxgmm.speakers.backend.quantisation import Quantised
-from jaxgmm.speakers.backend.scorers import DEFAULT_SCORER
 from jaxgmm.speakers.backend.sessions import occupancy_vector
 from jaxgmm.speakers.backend.supervectors import DAMPING, supervector
 from jaxgmm.speakers.backend.ubm import PACKAGED

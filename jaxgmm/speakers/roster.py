@@ -15,10 +15,11 @@ from jaxgmm.speakers import audio, roster_file
 from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import RATE, BadRecording
 from jaxgmm.speakers.audio.corpus import canonical, recordings_of
-from jaxgmm.speakers.backend.background import Background, packaged_background, telephone_only
+from jaxgmm.speakers.backend.background import Background, background_for, telephone_only
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
-from jaxgmm.speakers.backend.scorers import ScorerChoice
+from jaxgmm.speakers.backend.choices import ScorerChoice
 from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.embedders import Embedder
 from jaxgmm.speakers.enrolment import PendingEnrolment, Recordings, extract_all
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.names import check_names, known_name
@@ -39,11 +40,13 @@ class Roster:
     (samples,) or (samples, channels), at any scale. ``len(roster)`` and ``name in roster`` work too.
 
     Args:
-        background: a ``Background`` or its file; by default the packaged one.
+        background: a ``Background`` or its file; by default the embedder's, or else the packaged one.
         scorer: the name or an instance of a registered scorer, which says who is closest. By default it is
             the one that the background was calibrated with, ``cosine``, which always decides whether to name
             them.
         telephone: use only the band below 4 kHz. By default each recording is used in the band that it has.
+        embedder: the name or an instance of a registered embedder, whose cosine is fused with the score. The
+            background must have been fitted with it. By default it is the background's, if that has one.
 
     Example:
         >>> roster = jaxgmm.speakers.Roster()
@@ -57,9 +60,9 @@ class Roster:
         background: Background | PathLike | None = None,
         scorer: str | jaxgmm.Scorer | None = None,
         telephone: bool | None = None,
+        embedder: str | Embedder | None = None,
     ) -> None:
-        if not isinstance(background, Background):
-            background = packaged_background() if background is None else Background.load(background)
+        background = background_for(background, embedder)
         background = telephone_only(background) if telephone else background
         self._enrolled = EnrolmentSet(background, ScorerChoice.of(scorer or background.scorer), {})
         self._provenance = Provenance()
@@ -141,6 +144,11 @@ class Roster:
     def background(self) -> Background:
         """The background that people are adapted from."""
         return self._enrolled.background
+
+    @property
+    def embedder(self) -> str | None:
+        """The name of its embedder, installed or not, if it has one."""
+        return self.background.fusion.embedder.name if self.background.fusion else None
 
     @property
     def names(self) -> list[str]:
@@ -426,7 +434,7 @@ class Roster:
             channel: the only one to use, counting from 1. By default they are averaged.
 
         Yields:
-            An ``Identification`` for each, with its ``start`` and ``end``.
+            An ``Identification`` for each, with its ``start`` and ``end`` as a player shows them.
 
         Example:
             >>> [(found.start, found.speaker) for found in roster.identify_every("call.wav", 2)]
@@ -437,11 +445,8 @@ class Roster:
             raise ValueError(
                 f"a segment must last from {SHORTEST_SEGMENT} s to {audio.MOST_HOURS} hours; got {seconds}"
             )
-        stream, size, done = (
-            audio.Stream(audio.as_source(recording, rate), RATE, channel),
-            round(seconds * RATE),
-            0,
-        )
+        stream = audio.Stream(audio.as_source(recording, rate), RATE, channel, timed=True)
+        size, done = round(seconds * RATE), 0
         for samples in audio.regroup(stream, size, size // 4):
             (found,) = enrolled.identify([enrolled.extractor.of_chunks([samples])], false_accept)
             yield changed(found, start=done / RATE, end=(done + len(samples)) / RATE)

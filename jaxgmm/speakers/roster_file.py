@@ -13,7 +13,7 @@ import numpy as np
 from jaxgmm import storage
 from jaxgmm.speakers import migration
 from jaxgmm.speakers.backend.background import Background, from_contents, to_contents
-from jaxgmm.speakers.backend.scorers import ScorerChoice
+from jaxgmm.speakers.backend.choices import ScorerChoice
 from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.speakers.duplicates import Fingerprints
 from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
@@ -28,6 +28,7 @@ def write(path: storage.PathLike, enrolled: EnrolmentSet) -> None:
         speech, own = person.speech, dict(vars(person.fingerprints))
         for band, stats in speech.stats.items():
             own |= {f"{band}.counts": stats.counts, f"{band}.first": stats.first}
+        own |= {f"{band}.embedding": embedding for band, embedding in speech.embeddings.items()}
         arrays |= {f"{index}.{key}": array for key, array in own.items()}
         recordings = sorted(speech.recordings)
         entries.append(
@@ -81,8 +82,13 @@ def _person(
     fingerprints = {
         name: arrays[prefix + name] for name in ("excerpts", "extents") if prefix + name in arrays
     }
+    embeddings = {band: arrays[f"{prefix}{band}.embedding"] for band in stats if background.fusion}
     speech = Speech(
-        int(entry["frames"]), stats, snr_db=float(entry["snr_db"]), recordings=frozenset(entry["recordings"])
+        int(entry["frames"]),
+        stats,
+        embeddings=embeddings,
+        snr_db=float(entry["snr_db"]),
+        recordings=frozenset(entry["recordings"]),
     )
     return Person(speech, Fingerprints(**fingerprints))
 

@@ -1,6 +1,7 @@
 from collections import Counter
 from contextlib import suppress
 from functools import cache
+from itertools import cycle, zip_longest
 
 import numpy as np
 import pytest
@@ -335,3 +336,48 @@ def test_a_clip_from_another_session_is_enrolled_and_an_impostor_s_is_not(speech
         refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE)[:, 0])
     is_own = np.array(list(people))[:, None] == owners[::2]
     assert np.mean(np.array(refused)[is_own]) <= 0.04 and np.mean(np.array(refused)[~is_own]) >= 0.9
+
+
+def head_count(samples):
+    return len({turn.speaker for turn in diarize(samples, rate=RATE)})
+
+
+def in_turns(people):
+    """Each person's clips in rotation, at one level."""
+    clips = [clip for turn in zip_longest(*people) for clip in turn if clip is not None]
+    return np.concatenate([np.pad(clip / clip.std(), (0, RATE // 4)) for clip in clips])
+
+
+def test_a_reader_stays_one_speaker_when_rain_starts(speech):
+    corpus, random = find_corpus(speech / "librispeech"), np.random.default_rng(0)
+    rains, counts = files_in(speech / "sounds" / "test" / "rain"), []
+    for name, rain in zip(list(corpus.train)[1:20:2], cycle(rains)):
+        before, during, after = np.array_split(
+            max((audio.read(file, RATE) for file in corpus.train[name]), key=len), 3
+        )
+        during = augmentation.add_noise(during, audio.read(rain, RATE), 15, random)
+        counts.append(head_count(np.concatenate([before, during, after])))
+    assert counts == [1] * 10
+
+
+def test_readers_cut_from_several_chapters_are_one_speaker_each(speech):
+    corpus = find_corpus(speech / "librispeech")
+    readers = [files for files in list(corpus.train.values())[1::2] if len(files) > 1]
+
+    def clips(files):
+        chapters = [audio.read(file, RATE) for file in files]
+        return [clip for own in chapters for clip in np.array_split(own, max(1, len(own) // (4 * RATE)))]
+
+    groups = [readers[begin : begin + 4] for begin in range(0, len(readers) - 3, 4)]
+    assert [head_count(in_turns(map(clips, group))) for group in groups] == [4] * len(groups)
+
+
+def test_five_minutes_of_other_sounds_are_no_speaker(speech):
+    corpus = find_corpus(speech / "librispeech")
+    sounds = np.concatenate([audio.read(file, RATE) for file in files_in(speech / "sounds" / "test")])
+    talk = in_turns(
+        [audio.read(file, RATE) for file in corpus.test[name]] for name in list(corpus.test)[1:4:2]
+    )
+    for ambience in (sounds[: 300 * RATE], sounds[-300 * RATE :]):
+        turns = diarize(np.concatenate([ambience, 0.05 * talk]), rate=RATE)
+        assert len({turn.speaker for turn in turns}) == 2 and turns[0].start > 299.5

@@ -1,12 +1,13 @@
-from itertools import pairwise, product
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from speakers.synthesis import RATE, speak
 
 from jaxgmm.speakers import Roster, Turn, diarize, to_rttm
-from jaxgmm.speakers.diarization import turns
-from jaxgmm.speakers.diarization.clustering import _viterbi, label_segments
+from jaxgmm.speakers.audio import augmentation
+from jaxgmm.speakers.diarization import linking, voices
 from jaxgmm.speakers.timeline import plot_turns
 
 ORDER = ["ann", "bob", "dee", "ann", "dee", "bob"]
@@ -43,9 +44,10 @@ def test_a_head_count_is_kept(count):
     assert len(set(speakers(diarize((TALK, RATE), speakers=count)))) == count
 
 
-@pytest.mark.parametrize("count", [None, 3])
-def test_voices_are_linked_across_the_parts_of_a_long_recording(monkeypatch, count):
-    monkeypatch.setattr(turns, "SEGMENTS_A_PART", 22)
+@pytest.mark.parametrize(("count", "most_voices"), [(None, 120), (3, 120), (None, 6)])
+def test_voices_are_linked_across_the_parts_of_a_long_recording(monkeypatch, count, most_voices):
+    monkeypatch.setattr(linking, "MOST_VOICES", most_voices)
+    monkeypatch.setattr(voices, "SEGMENTS_A_PART", 22)
     again = [np.pad(speak(name, 3.7, 20 + take), (0, 3 * RATE // 10)) for take, name in enumerate(ORDER)]
     found = diarize(np.concatenate([TALK, *again]), Roster(), count, rate=RATE)
     assert speakers(found) == [f"unknown-{number}" for number in (1, 2, 3, 1, 3, 2) * 2]
@@ -84,23 +86,21 @@ def test_a_bad_count_is_refused(count):
         diarize(TALK, speakers=count, rate=RATE)
 
 
-@pytest.mark.parametrize("shared", [0, 1])
-def test_planted_voices_are_found_whatever_they_share(shared):
-    random, truth, seconds = np.random.default_rng(0), np.repeat([0, 1, 2, 0, 2, 1] * 2, 6), np.ones(72)
-    voices = random.normal(size=(3, 20_000)) + shared * random.normal(size=20_000)
-    prints = voices[truth] + 18**0.5 * random.normal(size=(72, 20_000))
-    labels = label_segments(np.corrcoef(prints), seconds, np.zeros(72, bool), None)
-    assert len(set(zip(truth, labels, strict=True))) == len(set(labels)) == 3
+def test_thumps_before_a_talk_are_no_speaker():
+    random, thumps = np.random.default_rng(0), np.zeros(25 * RATE, np.float32)
+    for begin in random.integers(24 * RATE, size=120):
+        length, low = int(random.uniform(0.05, 0.5) * RATE), random.uniform(30, 300)
+        thump = augmentation.band_pass(augmentation.coloured_noise(length, random), low, 6 * low)
+        thumps[begin : begin + length] += 0.02 * thump / thump.std() * np.hanning(2 * length)[length:]
+    found = diarize(np.concatenate([thumps, TALK]), rate=RATE)
+    assert found[0].start > 24 and len(set(speakers(found))) == 3
 
 
-def test_the_best_path_is_the_best_of_all():
-    random = np.random.default_rng(0)
-    scores, costs = random.normal(size=(6, 3)), random.uniform(0, 2, 6)
-    best = max(
-        product(range(3), repeat=6),
-        key=lambda path: scores[range(6), path].sum() - costs[1:] @ (np.diff(path) != 0),
-    )
-    assert tuple(_viterbi(scores, costs)) == best
+def test_a_roster_whose_background_has_no_plda_is_served_by_the_packaged_one(enrolled):
+    bands = {name: replace(band, plda=None) for name, band in enrolled.background.bands.items()}
+    roster = Roster(replace(enrolled.background, **bands))
+    roster.enroll_many({name: [speak(name, 8, 0), speak(name, 8, 1)] for name in enrolled.names}, RATE)
+    assert diarize(TALK, roster, rate=RATE) == diarize(TALK, enrolled, rate=RATE)
 
 
 def test_rttm_keeps_its_fields_and_keeps_names_apart():

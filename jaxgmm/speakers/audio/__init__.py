@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -79,11 +79,16 @@ def name_of(source: Source) -> str:
 
 
 class Stream:
-    """Iterates over float32 chunks at ``rate``: of one ``channel``, counted from 1, or else of their mean."""
+    """Iterates over float32 chunks at ``rate``: of one ``channel``, counted from 1, or else of their mean.
 
-    def __init__(self, source: Source, rate: int, channel: int | None = None) -> None:
+    One that is ``timed`` has silence wherever a player would, so that counting its samples gives the time.
+    """
+
+    def __init__(self, source: Source, rate: int, channel: int | None = None, timed: bool = False) -> None:
         check_channel(channel)
-        self.source, self.rate, self.channel, self.name = source, rate, channel, name_of(source)
+        self.source, self.name = source, name_of(source)
+        self.rate, self.channel, self.timed = rate, channel, timed
+        self.seconds_read = 0.0
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(_mono, self.by_channel())
@@ -94,19 +99,26 @@ class Stream:
 
         source, count = self.source, 0
         with self._naming_errors():
-            frames = _array_frames(source) if isinstance(source, Samples) else file_frames(source, MOST_HOURS)
+            frames: Iterable[tuple[av.AudioFrame, float]]
+            if isinstance(source, Samples):
+                frames = zip(_array_frames(source), repeat(0.0))
+            else:
+                frames = file_frames(source, MOST_HOURS, self.timed)
             for chunk in self._resampled(frames):
                 count += len(chunk)
-                check_length(count / self.rate, MOST_HOURS)
+                self.seconds_read = count / self.rate
+                check_length(self.seconds_read, MOST_HOURS)
                 if not np.isfinite(chunk).all():
                     raise ValueError("has samples that are NaN or infinite")
                 yield chunk
 
-    def _resampled(self, frames: Iterable[av.AudioFrame]) -> Iterator[np.ndarray]:
+    def _resampled(self, frames: Iterable[tuple[av.AudioFrame, float]]) -> Iterator[np.ndarray]:
         import av
 
+        inserted = 0  # samples of silence
         # Joined files and broadcasts change their format midway, and a resampler serves only one.
-        for index, ((rate, channels, *_), run) in enumerate(groupby(frames, _format_of)):
+        runs = groupby(frames, lambda pair: (pair[1], _format_of(pair[0])))
+        for index, ((silence, (rate, channels, *_)), run) in enumerate(runs):
             try:
                 _check_format(rate, channels, self.channel)
             except ValueError:
@@ -114,9 +126,13 @@ class Stream:
                     raise
                 continue  # damage may decode to a frame of any format
             kept = slice(self.channel - 1, self.channel) if self.channel else slice(None)
+            while length := min(round(silence * self.rate) - inserted, CHUNK_SAMPLES):
+                inserted += length
+                yield np.zeros((length, channels), np.float32)[:, kept]
+
             # One channel is the same either way, and planar is what most decoders give.
             resampler = av.AudioResampler("fltp" if channels == 1 else "flt", rate=self.rate)
-            for frame in chain(_gathered(run), [None]):
+            for frame in chain(_gathered(frame for frame, _ in run), [None]):
                 for converted in resampler.resample(frame):
                     yield converted.to_ndarray().reshape(-1, channels)[:, kept]
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
 import av
+
+from jaxgmm.speakers.audio.clock import with_silences
 
 _FORMATS = """aa aac ac3 act aiff amr amrnb amrwb ape asf au avi caf dhav dsf dss dts dtshd dv eac3 flac flv
 g722 g723_1 g729 gsm iff ilbc ircam loas matroska mlp mov mp3 mpc mpc8 mpeg mpegts mxf nistsphere nsp nut ogg
@@ -18,22 +20,33 @@ TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.st
 MOST_FAILED_READS = 1000  # in a row; each moves on by some kilobytes, unless the demuxer is stuck
 
 
-def file_frames(path: Path, most_hours: float) -> Iterator[av.AudioFrame]:
-    """All that can be decoded of the first audio track. If that is nothing, the decoder's error is raised."""
+def file_frames(path: Path, most_hours: float, timed: bool) -> Iterator[tuple[av.AudioFrame, float]]:
+    """All that can be decoded of the first audio track. If that is nothing, the decoder's error is raised.
+
+    With each frame come the seconds of silence so far by the container's clock, or 0 unless it is ``timed``.
+    """
     with _opened(path) as track:
         if (track.container.duration or 0) > most_hours * 3600 * av.time_base and path.is_file():
             _check_packets(path, most_hours)
-        error, has_sound = None, False
-        for packet in _packets(track):
-            try:
-                frames = packet.decode()
-            except av.FFmpegError as raised:
-                error = raised.with_traceback(None)
-                continue
-            has_sound |= bool(frames)
-            yield from frames
-        if not has_sound and (error or not track.sample_rate):
-            raise error or ValueError("is not audio in a supported format")
+        if timed:
+            start = (track.container.start_time or 0) / av.time_base
+            yield from with_silences(_decoded(track), start, longest_gap=most_hours * 3600)
+        else:
+            yield from zip(_decoded(track), repeat(0.0))
+
+
+def _decoded(track: Any) -> Iterator[av.AudioFrame]:
+    error, has_sound = None, False
+    for packet in _packets(track):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError as raised:
+            error = raised.with_traceback(None)
+            continue
+        has_sound |= bool(frames)
+        yield from frames
+    if not has_sound and (error or not track.sample_rate):
+        raise error or ValueError("is not audio in a supported format")
 
 
 def holds_audio(path: Path) -> bool:

@@ -11,11 +11,14 @@ import numpy as np
 from jaxgmm import Stats, storage
 from jaxgmm.speakers import migration
 from jaxgmm.speakers.backend.calibration import Calibration
+from jaxgmm.speakers.backend.choices import DEFAULT_SCORER, EmbedderChoice, ScorerChoice
+from jaxgmm.speakers.backend.fusion import Fusion
+from jaxgmm.speakers.backend.plda import PLDA
 from jaxgmm.speakers.backend.quantisation import Quantised
-from jaxgmm.speakers.backend.scorers import DEFAULT_SCORER, ScorerChoice
 from jaxgmm.speakers.backend.sessions import SessionModel, occupancy_vector
 from jaxgmm.speakers.backend.supervectors import NAP, supervector
 from jaxgmm.speakers.backend.ubm import PACKAGED, UBM
+from jaxgmm.speakers.embedders import Embedder
 from jaxgmm.speakers.features.streams import FrontEnd
 
 BACKGROUND_FORMAT = 3
@@ -24,12 +27,16 @@ BATCH = 64  # supervectors that are compensated at once
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """All that is known of speech in one range of frequencies."""
+    """All that is known of speech in one range of frequencies.
+
+    It has a ``plda``, of NAP's principal components, only if it was trained on enough speakers.
+    """
 
     ubm: UBM
     nap: NAP
     sessions: SessionModel
     calibration: Calibration
+    plda: PLDA | None = None
 
     def __post_init__(self) -> None:
         mixtures, sessions = self.ubm.mixtures, self.sessions
@@ -54,6 +61,11 @@ class Band:
             embeddings[begin : begin + BATCH] = self.nap.embeddings(supervectors)
         return embeddings
 
+    def principal_components(self, spectra: np.ndarray, segments: Sequence[np.ndarray]) -> np.ndarray:
+        """(segments, rank) what its PLDA models, for segments that are given by their frames' indices."""
+        stats = [self.ubm.e_step(self.ubm.frames(spectra, frames)) for frames in segments]
+        return self.nap.principal_components(np.stack([supervector(own) for own in stats]))
+
     def settings(self) -> dict[str, Any]:
         return {
             "front_end": asdict(self.ubm.front_end),
@@ -69,6 +81,7 @@ class Band:
             "occupancy_mean": self.sessions.mean,
             **self.sessions.whitening.arrays("occupancy_whitening"),
             "session_axes": self.sessions.axes,
+            **(self.plda.arrays("plda.") if self.plda else {}),
         }
 
     @classmethod
@@ -80,6 +93,7 @@ class Band:
             NAP(arrays["supervector_mean"], Quantised.restore(arrays, "nuisances")),
             SessionModel(arrays["occupancy_mean"], whitening, arrays["session_axes"]),
             Calibration(**settings["calibration"]),
+            PLDA(**plda) if (plda := storage.with_prefix(arrays, "plda.")) else None,
         )
 
 
@@ -93,6 +107,7 @@ class Background:
         telephone: the model of the band below 4 kHz.
         wide: that of 16 kHz speech; None if it was trained on telephone speech alone.
         scorer: the scorer that it was calibrated with, which decides whether a clip gets a name.
+        fusion: with an embedder, if it was fitted with one. The calibration is then of the fused score.
 
     Example:
         >>> list(jaxgmm.speakers.Roster().background.bands)
@@ -102,6 +117,7 @@ class Background:
     telephone: Band
     wide: Band | None = None
     scorer: ScorerChoice = DEFAULT_SCORER
+    fusion: Fusion | None = None
 
     @property
     def bands(self) -> dict[str, Band]:
@@ -157,7 +173,10 @@ def to_contents(background: Background) -> tuple[dict[str, np.ndarray], dict[str
     bands = background.bands
     arrays = {f"{name}.{key}": array for name, band in bands.items() for key, array in band.arrays().items()}
     settings = {name: band.settings() for name, band in bands.items()}
-    return arrays, {"bands": settings, "calibrated_scorer": asdict(background.scorer)}
+    header = {"bands": settings, "calibrated_scorer": asdict(background.scorer)}
+    if fusion := background.fusion:
+        return arrays | fusion.arrays(), header | {"fusion": fusion.settings()}
+    return arrays, header
 
 
 def from_contents(arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -> Background:
@@ -165,7 +184,8 @@ def from_contents(arrays: Mapping[str, np.ndarray], header: Mapping[str, Any]) -
         name: Band.restore(storage.with_prefix(arrays, f"{name}."), settings)
         for name, settings in header["bands"].items()
     }
-    return Background(**bands, scorer=ScorerChoice(**header["calibrated_scorer"]))
+    fusion = Fusion.restore(arrays, header["fusion"]) if "fusion" in header else None
+    return Background(**bands, scorer=ScorerChoice(**header["calibrated_scorer"]), fusion=fusion)
 
 
 def telephone_only(background: Background) -> Background:
@@ -173,9 +193,32 @@ def telephone_only(background: Background) -> Background:
 
 
 def is_part_of(one: Background, other: Background) -> bool:
-    """Whether the first one's widest band is one of the other's."""
+    """Whether the first one's widest band is one of the other's, and they have the same embedder."""
     means = (one.wide or one.telephone).ubm.mixtures.means
-    return any(np.array_equal(means, band.ubm.mixtures.means) for band in other.bands.values())
+    has_band = any(np.array_equal(means, band.ubm.mixtures.means) for band in other.bands.values())
+    return has_band and (one.fusion and one.fusion.embedder) == (other.fusion and other.fusion.embedder)
+
+
+def background_for(
+    given: Background | storage.PathLike | None, embedder: str | Embedder | None
+) -> Background:
+    """From those two arguments. The default is the embedder's own, or else the packaged one."""
+    if embedder is None:
+        return _loaded(given or packaged_background())
+    choice = EmbedderChoice.of(embedder)
+    plugin = choice.create()
+    background = _loaded(given or plugin.background or packaged_background())
+    if background.fusion is None or background.fusion.embedder.create() != plugin:
+        raise ValueError(
+            f"the background was not fitted with the embedder {plugin}. Fit one on other people's speech, by "
+            f"`jaxgmm background OUT FOLDER --embedder {choice.name}` or train_background, and give that as "
+            "the background"
+        )
+    return background
+
+
+def _loaded(background: Background | storage.PathLike) -> Background:
+    return background if isinstance(background, Background) else Background.load(background)
 
 
 @cache

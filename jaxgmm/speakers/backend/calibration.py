@@ -85,6 +85,10 @@ class Calibration:
     def impostor_means(self, quality: Quality) -> np.ndarray:
         return self.baseline + quality.regressors @ [self.channel, self.steady_noise, self.transients]
 
+    def z_scores(self, scores: np.ndarray, means: np.ndarray, reliabilities: np.ndarray) -> np.ndarray:
+        """How many standard deviations of impostors of these means the scores lie above them."""
+        return (scores - means) / self._std(means, reliabilities)
+
     def threshold(self, mean: Any, reliability: Any, false_accept: float) -> Any:
         """The score that impostors of this mean reach at this rate, against one person."""
         return self._quantile(mean, self._std(mean, reliability), false_accept)

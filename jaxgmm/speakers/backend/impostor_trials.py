@@ -1,20 +1,19 @@
 """Calibrating a background, on simulated households whose members are each other's impostors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
 
-from jaxgmm.display import Progress
 from jaxgmm.speakers.audio import RATE, augmentation
 from jaxgmm.speakers.audio.augmentation import Session
 from jaxgmm.speakers.backend.background import Background, Band
 from jaxgmm.speakers.backend.calibration import Calibration
-from jaxgmm.speakers.backend.scorers import ScorerChoice
 from jaxgmm.speakers.backend.scoring import SpeakerModels, Trials
 from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.backend.training_corpus import TrainingCorpus
 from jaxgmm.speakers.extraction import Extractor, shortfall
 from jaxgmm.speakers.work import require_each
 
@@ -26,39 +25,32 @@ ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
 SHARED = ((), ("session",), ("reflections",), ("session", "reflections"), ("noise",))
 
 
-def calibrated(
-    background: Background,
-    voice: Callable[[int], np.ndarray],
-    speakers: int,
-    noises: Sequence[np.ndarray],
-    seed: int,
-    progress: Progress,
-) -> Background:
-    """The background with each band's calibration fitted. ``voice`` gives a speaker's samples by number."""
-    extractor = Extractor(background.ubms, keeps_frames=background.scorer.takes_frames)
+def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequence[int]) -> Background:
+    """The background with each band's calibration fitted, on these speakers of the corpus."""
+    extractor = Extractor.of(background)
 
     def household(index: int) -> dict[str, Trials]:
-        random = np.random.default_rng([seed, index])
-        identities = np.resize(random.permutation(speakers), HOUSEHOLD_SIZE)
-        voices = [voice(member)[: ENROLMENT_SECONDS * RATE] for member in identities.tolist()]
-        if speakers < HOUSEHOLD_SIZE:  # other speeds make more voices out of a few
+        random = np.random.default_rng([corpus.seed, index])
+        identities = np.resize(random.permutation(len(speakers)), HOUSEHOLD_SIZE)
+        voices = [corpus.samples(speakers[member], ENROLMENT_SECONDS) for member in identities.tolist()]
+        if len(speakers) < HOUSEHOLD_SIZE:  # other speeds make more voices out of a few
             voices = [augmentation.at_speed(own, random, (0.9, 1.1)) for own in voices]
-        if speakers == 1:
+        if len(speakers) == 1:
             identities = np.arange(HOUSEHOLD_SIZE)
-        recordings = _recorded(voices, SHARED[index % len(SHARED)], noises, random)
+        recordings = _recorded(voices, SHARED[index % len(SHARED)], corpus.noises, random)
         people, clips = ([extractor.of_chunks([own]) for own in part] for part in recordings)
         by_band = {
-            name: _impostor_trials(band, background.scorer, people, clips, identities)
+            name: _impostor_trials(background, band, people, clips, identities)
             for name, band in background.bands.items()
         }
         return {name: trials for name, trials in by_band.items() if trials is not None}
 
-    count = max(3 * speakers // 2, FEWEST_HOUSEHOLDS)
-    households = require_each(household, range(count), "Calibrating", progress)
-    bands = {
+    count = max(3 * len(speakers) // 2, FEWEST_HOUSEHOLDS)
+    households = require_each(household, range(count), "Calibrating", corpus.progress)
+    bands: dict[str, Any] = {
         name: replace(band, calibration=_fitted(name, households)) for name, band in background.bands.items()
     }
-    return Background(**bands, scorer=background.scorer)
+    return replace(background, **bands)
 
 
 def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
@@ -79,7 +71,7 @@ def _recorded(
     random: np.random.Generator,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each member's enrolment, and a clip of theirs."""
-    clips = [_excerpt(samples, random) for samples in voices]
+    clips = [excerpt(samples, random) for samples in voices]
     if not shared:
         return voices, [augmentation.augment(clip, random, noises) for clip in clips]
 
@@ -102,23 +94,25 @@ def _recorded(
     return [record(own) for own in voices], [record(own) for own in clips]
 
 
-def _excerpt(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def excerpt(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
     seconds = np.exp(random.uniform(*np.log(CLIP_SECONDS)))
     length = min(len(samples), round(RATE * seconds))
     begin = random.integers(len(samples) - length + 1)
     return samples[begin : begin + length]
 
 
-def _impostor_trials(
-    band: Band, scorer: ScorerChoice, people: list[Speech], clips: list[Speech], identities: np.ndarray
-) -> Trials | None:
-    def usable(speech: list[Speech]) -> list[int]:
-        return [n for n, own in enumerate(speech) if band.name in own.stats and not shortfall(own.seconds)]
+def usable_in(band: Band, speech: Sequence[Speech]) -> list[int]:
+    """The indices of those that can be scored in this band."""
+    return [n for n, own in enumerate(speech) if band.name in own.stats and not shortfall(own.seconds)]
 
-    rows, columns = usable(clips), usable(people)
+
+def _impostor_trials(
+    background: Background, band: Band, people: list[Speech], clips: list[Speech], identities: np.ndarray
+) -> Trials | None:
+    rows, columns = usable_in(band, clips), usable_in(band, people)
     is_impostor = identities[rows][:, None] != identities[columns][None]
     if is_impostor.sum() < 2:
         return None
-    models = SpeakerModels(band, [people[index] for index in columns])
-    trials = models.trials([clips[index] for index in rows], scorer)
+    models = SpeakerModels(band, [people[index] for index in columns], background.fusion)
+    trials = models.trials([clips[index] for index in rows], background.scorer)
     return cast(Trials, jax.tree.map(lambda leaf: leaf[is_impostor], trials))

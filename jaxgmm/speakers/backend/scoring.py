@@ -10,8 +10,9 @@ import jaxgmm
 from jaxgmm import GMM, LinearScorer, Stats
 from jaxgmm.speakers.backend.background import Band
 from jaxgmm.speakers.backend.calibration import Quality
+from jaxgmm.speakers.backend.choices import DEFAULT_SCORER, ScorerChoice
+from jaxgmm.speakers.backend.fusion import Fusion
 from jaxgmm.speakers.backend.quality import Side, quality_of
-from jaxgmm.speakers.backend.scorers import DEFAULT_SCORER, ScorerChoice
 from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.speakers.backend.supervectors import FEW_FRAMES, unit, with_supervector
 
@@ -30,17 +31,23 @@ class Trials(NamedTuple):
 class SpeakerModels:
     """People's models in one band."""
 
-    def __init__(self, band: Band, people: Sequence[Speech]) -> None:
+    def __init__(self, band: Band, people: Sequence[Speech], fusion: Fusion | None = None) -> None:
         self.band, self._people = band, [own.stats[band.name] for own in people]
         self._side = Side.of(band, people)
+        self._fusion = fusion
+        self._embeddings = fusion.vectors(band.name, people) if fusion else np.zeros(0)
         self._scorings: list[tuple[ScorerChoice, Scoring]] = []
 
     def trials(self, clips: Sequence[Speech], scorer: ScorerChoice) -> Trials:
+        """By the scorer that the background was calibrated with, fused with its embedder if it has one."""
         side = Side.of(self.band, clips)
         quality = quality_of(self.band, side, self._pause_embeddings(clips), self._side)
-        if scorer == DEFAULT_SCORER:
-            return Trials(side.vectors @ self._side.vectors.T, quality)
-        return Trials(self.scores(clips, scorer), quality)
+        scores = (
+            side.vectors @ self._side.vectors.T if scorer == DEFAULT_SCORER else self.scores(clips, scorer)
+        )
+        if self._fusion:
+            scores = scores + self._fusion.vectors(self.band.name, clips) @ self._embeddings.T
+        return Trials(scores, quality)
 
     def scores(self, clips: Sequence[Speech], choice: ScorerChoice) -> np.ndarray:
         """(clips, people) by any scorer, whose models are made when they are first needed."""

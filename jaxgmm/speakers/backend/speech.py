@@ -44,6 +44,7 @@ class Speech:
         stats: the sufficient statistics, for each band that some of it has.
         pauses: those of the quietest frames around it, if it is to be scored.
         samples: frames in those bands, if a scorer needs them.
+        embeddings: in those bands, the sum of an embedder's vectors, each times its number of frames.
         snr_db: its signal-to-noise ratio, as a mean over its frames.
         recordings: a short hash of each recording's samples.
     """
@@ -52,6 +53,7 @@ class Speech:
     stats: Mapping[str, Stats] = field(default_factory=dict)
     pauses: Mapping[str, Stats] = field(default_factory=dict)
     samples: Mapping[str, FrameSample] = field(default_factory=dict)
+    embeddings: Mapping[str, np.ndarray] = field(default_factory=dict)
     snr_db: float = HIGHEST_SNR_DB
     recordings: frozenset[str] = frozenset()
 
@@ -73,6 +75,7 @@ class Speech:
             stats=_merged(self.stats, other.stats, operator.add),
             pauses=_merged(self.pauses, other.pauses, operator.add),
             samples=_merged(self.samples, other.samples, FrameSample.joined),
+            embeddings=_merged(self.embeddings, other.embeddings, operator.add),
             snr_db=self.snr_db + (other.snr_db - self.snr_db) * other.frames / max(frames, 1),
             recordings=self.recordings | other.recordings,
         )

@@ -74,6 +74,10 @@ class NAP:
             blocks[:, block] -= (blocks[:, block] @ rows.T) @ rows
         return blocks.reshape(len(supervectors), -1)
 
+    def principal_components(self, supervectors: np.ndarray) -> np.ndarray:
+        """(N, rank) along its directions. Speakers differ most in those too, so PLDA is fitted there."""
+        return (supervectors - self.mean) @ self.directions.values[0].T
+
 
 def nuisance_rows(supervectors: np.ndarray, speakers: int) -> np.ndarray:
     """From one speaker's, rows whose scatter is that within speakers plus some of that between them."""

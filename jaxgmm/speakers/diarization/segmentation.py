@@ -1,12 +1,26 @@
 """Each channel's own speech, in segments short enough to hold one voice."""
 
 from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio import RATE
-from jaxgmm.speakers.features.spectra import MEL_KNEE, SIZE, filterbank, moving_average, spectra_of
-from jaxgmm.speakers.features.vad import ENERGY_WEIGHTS, speech_frames
+from jaxgmm.speakers.extraction import LEAST_SECONDS
+from jaxgmm.speakers.features.bandwidth import is_wideband
+from jaxgmm.speakers.features.spectra import (
+    FRAME_RATE,
+    HOP,
+    MEL_KNEE,
+    SIZE,
+    WINDOW,
+    filterbank,
+    moving_average,
+    spectra_of,
+)
+from jaxgmm.speakers.features.vad import ENERGY_WEIGHTS, voice_activity
 
 # Lengths are in frames.
 LONG_PAUSE = 25  # no segment spans one
@@ -17,29 +31,86 @@ FIRST_CHANNEL_DB = 3  # it keeps a voice that is about as loud in others, so tha
 BANDS, FLOOR = 16, 1e-4
 
 
-def tracks_of(samples: np.ndarray, highest: np.ndarray) -> Iterator[tuple[int, np.ndarray, list[np.ndarray]]]:
-    """For each channel of (samples, channels) that has any: its index, its spectra, and its segments.
+class Track(NamedTuple):
+    """One channel of one block.
 
-    ``highest`` holds each channel's highest level so far, and is updated.
+    Attributes:
+        start: the block's time in the recording, in seconds.
+        is_own: for each frame, false where it only has crosstalk from another channel.
     """
-    peaks = np.array([np.abs(own - own.mean()).max() for own in samples.T], np.float64)
-    spectra = [spectra_of(own) for own in samples.T]
-    if not len(spectra[0]):
-        return
-    own_frames = (
-        _without_crosstalk(spectra, peaks, highest)
-        if len(spectra) > 1
-        else np.ones((1, len(spectra[0])), bool)
-    )
-    for channel in np.flatnonzero(own_frames.any(1)):
-        speech, energy = speech_frames(spectra[channel]), spectra[channel] @ ENERGY_WEIGHTS
-        speech = speech[own_frames[channel, speech]]
-        runs = np.split(speech, np.flatnonzero(np.diff(speech) > LONG_PAUSE) + 1)
-        yield (
-            int(channel),
-            spectra[channel],
-            [segment for run in runs if len(run) for segment in _segments(run, energy)],
-        )
+
+    channel: int
+    start: float
+    samples: np.ndarray
+    spectra: np.ndarray
+    is_own: np.ndarray
+
+
+class Span(NamedTuple):
+    channel: int
+    start: float
+    end: float
+
+
+class Segment(NamedTuple):
+    """About a second of speech.
+
+    Attributes:
+        frames: the indices of its speech frames in their track.
+        samples: with the pause that follows, from which a roster estimates the noise.
+        log_odds: the VAD's, as a mean over the frames.
+        is_wideband: whether its track is.
+    """
+
+    span: Span
+    frames: np.ndarray
+    samples: np.ndarray
+    log_odds: float
+    is_wideband: bool
+
+    @property
+    def seconds(self) -> float:
+        return len(self.frames) / FRAME_RATE
+
+
+def tracks_of(stream: audio.Stream) -> Iterator[Track]:
+    """Those that have any sound of their own, in order of time."""
+    done = 0
+    for channels, chunks in groupby(stream.by_channel(), lambda chunk: chunk.shape[1]):
+        highest = np.zeros(channels)
+        for samples in audio.blocks(chunks):
+            if len(samples) > WINDOW and samples.any():
+                yield from _tracks(samples.T, done / RATE, highest)
+            done += len(samples)
+
+
+def _tracks(channels: np.ndarray, start: float, highest: np.ndarray) -> Iterator[Track]:
+    """``highest`` holds each channel's highest level so far, and is updated."""
+    spectra = [spectra_of(own) for own in channels]
+    is_own = np.ones((1, len(spectra[0])), bool)
+    if len(channels) > 1:
+        peaks = np.array([np.abs(own - own.mean()).max() for own in channels], np.float64)
+        is_own = _without_crosstalk(spectra, peaks, highest)
+    for channel in np.flatnonzero(is_own.any(1)).tolist():
+        yield Track(channel, start, channels[channel], spectra[channel], is_own[channel])
+
+
+def segments_in(track: Track) -> list[Segment]:
+    speech, log_odds = voice_activity(track.spectra)
+    if not len(speech := speech[track.is_own[speech]]):
+        return []
+    energy, is_wide = track.spectra @ ENERGY_WEIGHTS, is_wideband(track.spectra[speech])
+    runs = np.split(speech, np.flatnonzero(np.diff(speech) > LONG_PAUSE) + 1)
+    pieces = [piece for run in runs for piece in _cut(run, energy)]
+
+    def segment(frames: np.ndarray, next_frame: int) -> Segment:
+        begin, end = frames[0] * HOP, frames[-1] * HOP + WINDOW
+        span = Span(track.channel, track.start + begin / RATE, track.start + end / RATE)
+        samples = track.samples[begin : min(next_frame, frames[-1] + LONG_PAUSE) * HOP].copy()
+        return Segment(span, frames, samples, float(log_odds[frames].mean()), is_wide)
+
+    segments = map(segment, pieces, [*(piece[0] for piece in pieces[1:]), len(energy)])
+    return [own for own in segments if own.seconds >= LEAST_SECONDS]
 
 
 def _without_crosstalk(spectra: list[np.ndarray], peaks: np.ndarray, highest: np.ndarray) -> np.ndarray:
@@ -61,10 +132,10 @@ def _without_crosstalk(spectra: list[np.ndarray], peaks: np.ndarray, highest: np
     return distinct.T
 
 
-def _segments(rows: np.ndarray, energy: np.ndarray) -> list[np.ndarray]:
+def _cut(rows: np.ndarray, energy: np.ndarray) -> list[np.ndarray]:
     """Cut at the longest pause, or else at the quietest frame, until every segment is short."""
     if len(rows) <= LONGEST_SEGMENT:
         return [rows]
     cuts = np.arange(SHORTEST_CUT, len(rows) - SHORTEST_CUT)
     cut = cuts[np.lexsort((energy[rows[cuts]], rows[cuts - 1] - rows[cuts]))[0]]
-    return _segments(rows[:cut], energy) + _segments(rows[cut:], energy)
+    return _cut(rows[:cut], energy) + _cut(rows[cut:], energy)

@@ -13,6 +13,7 @@ from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers.audio.corpus import Corpus, find_corpus, is_features, japanese_vowels, speakers_of
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.backend.training import COMPONENTS, TRAINER
+from jaxgmm.speakers.embedders import Embedder
 from jaxgmm.speakers.evaluation.adapted import evaluate_adapted
 from jaxgmm.speakers.evaluation.classic import evaluate_classic
 from jaxgmm.speakers.evaluation.experiments import Grid, label
@@ -40,6 +41,7 @@ def evaluate(
     scorer: str | jaxgmm.Scorer | None = None,
     start: str | None = None,
     background: Any = None,
+    embedder: str | Embedder | None = None,
     false_accept: float = FALSE_ACCEPT,
     rate: float | None = None,
     frame_rate: float | None = None,
@@ -59,7 +61,7 @@ def evaluate(
         scorer: a name or an instance; by default ``likelihood`` for classic, and the background's for
             adapted.
         start: for the classic recipe; "lbg" by default.
-        background, false_accept: for the adapted recipe, as in ``Roster``.
+        background, embedder, false_accept: for the adapted recipe, as in ``Roster``.
         rate: the sample rate of arrays of audio. Without it, a 2-D array is features.
         frame_rate: frames of features a second, for the lengths; 100 by default.
         speaker_depth: how many folders down the speakers are, such as 2 for ``train/region/speaker``. By
@@ -81,7 +83,10 @@ def evaluate(
     has_features = any(is_features(item) for own in corpus.train.values() for item in own)
     chosen = dict(trainers) if isinstance(trainers, Mapping) else {label(t): t for t in _listed(trainers)}
     sizes = [int(k) for k in _listed(components)]
-    recipe = recipe or ("classic" if chosen or sizes or start or has_features else "adapted")
+    is_classic = embedder is None and (chosen or sizes or start or has_features)
+    recipe = recipe or ("classic" if is_classic else "adapted")
+    if embedder is not None and recipe == "classic":
+        raise ValueError("an embedder goes with the adapted recipe")
     _check_recipe(recipe, has_features, start, background, bool(chosen or sizes))
     if recipe == "classic" or chosen or sizes:
         usual_trainers, usual_sizes = DEFAULTS["vowels" if train is None else recipe]
@@ -99,7 +104,7 @@ def evaluate(
         check_speakers(corpus, progress)
     if recipe == "classic":
         return list(evaluate_classic(corpus, grid, progress))
-    return list(evaluate_adapted(corpus, grid, background, false_accept, progress))
+    return list(evaluate_adapted(corpus, grid, background, embedder, false_accept, progress))
 
 
 def _listed(value: Any) -> list[Any]:

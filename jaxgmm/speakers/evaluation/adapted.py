@@ -11,7 +11,7 @@ from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.audio import RATE, BadRecording, Unreadable
 from jaxgmm.speakers.audio.corpus import Corpus, Speakers
-from jaxgmm.speakers.backend.background import Background
+from jaxgmm.speakers.backend.background import Background, background_for
 from jaxgmm.speakers.backend.training import train_background
 from jaxgmm.speakers.evaluation.experiments import Grid, beginnings, clip_names, pieces, too_short, truth_of
 from jaxgmm.speakers.evaluation.metrics import Evaluation
@@ -21,11 +21,11 @@ from jaxgmm.speakers.work import BadRecordings, require_each
 
 
 def evaluate_adapted(
-    corpus: Corpus, grid: Grid, background: Any, false_accept: float, progress: Progress
+    corpus: Corpus, grid: Grid, background: Any, embedder: Any, false_accept: float, progress: Progress
 ) -> Iterator[Evaluation]:
     corpus, short = _long_enough(corpus, progress)
     for (trainer, model), amount in product(
-        _backgrounds(corpus, grid, background, progress), grid.train_seconds
+        _backgrounds(corpus, grid, background, embedder, progress), grid.train_seconds
     ):
         roster = Roster(model, grid.scorer)
         speechless = _enroll(roster, _cut(corpus.train, beginnings, amount, progress), progress)
@@ -38,7 +38,7 @@ def evaluate_adapted(
             yield Evaluation(
                 *(
                     "adapted",
-                    trainer,
+                    f"{trainer}+{roster.embedder}" if roster.embedder else trainer,
                     roster.background.telephone.ubm.mixtures.num_components,
                     amount,
                     seconds,
@@ -103,12 +103,15 @@ def _enroll(roster: Roster, speakers: Speakers, progress: Progress) -> list[BadR
 
 
 def _backgrounds(
-    corpus: Corpus, grid: Grid, given: Any, progress: Progress
-) -> Iterator[tuple[str, Background | None]]:
+    corpus: Corpus, grid: Grid, given: Any, embedder: Any, progress: Progress
+) -> Iterator[tuple[str, Background]]:
     if not grid.trainers:
-        yield "packaged" if given is None else "given", given
+        yield "packaged" if given is None else "given", background_for(given, embedder)
     for k, (name, trainer) in product(grid.components, grid.trainers.items()):
-        yield name, train_background(corpus.train, trainer, k, seed=grid.seed, progress=progress)
+        yield (
+            name,
+            train_background(corpus.train, trainer, k, embedder=embedder, seed=grid.seed, progress=progress),
+        )
 
 
 def _cut(speakers: Speakers, cutter: Any, seconds: float | None, progress: Progress) -> Speakers:

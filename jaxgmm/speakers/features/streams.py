@@ -151,9 +151,9 @@ def _mean_row(values: np.ndarray) -> np.ndarray:
     return np.full(len(values), 1 / len(values), np.float32) @ values
 
 
-def segments_of(speech: np.ndarray) -> list[np.ndarray]:
+def segments_of(speech: np.ndarray, frames: int = SEGMENT_FRAMES) -> list[np.ndarray]:
     """The indices of speech frames, in the runs that are normalised together."""
-    return np.array_split(speech, max(1, round(len(speech) / SEGMENT_FRAMES))) if len(speech) else []
+    return np.array_split(speech, max(1, round(len(speech) / frames))) if len(speech) else []
 
 
 WIDE = FrontEnd(

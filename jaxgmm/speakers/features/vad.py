@@ -41,14 +41,13 @@ class Detector:
     projection: np.ndarray
     mixtures: GMM
 
-    def is_speech(self, spectra: np.ndarray) -> np.ndarray:
-        """Whether each frame is speech, on the Viterbi path."""
+    def log_odds(self, spectra: np.ndarray) -> np.ndarray:
+        """Of speech, for each step by itself."""
         non_speech, speech = np.asarray(
             jaxgmm.log_prob(self.mixtures, vad_features(spectra) @ self.projection)
         )
         prior = np.interp(len(spectra) / FRAME_RATE, PRIOR_SECONDS, PRIOR_LOG_ODDS)
-        log_odds = np.clip(speech - non_speech + prior, -MOST_LOG_ODDS, MOST_LOG_ODDS)
-        return np.repeat(viterbi(log_odds), STEP)[: len(spectra)]
+        return np.clip(speech - non_speech + prior, -MOST_LOG_ODDS, MOST_LOG_ODDS)
 
     def save(self, path: storage.PathLike) -> None:
         arrays = {"projection": self.projection, **storage.model_to_arrays(self.mixtures)}
@@ -76,9 +75,13 @@ def packaged_detector() -> Detector:
 
 def speech_frames(spectra: np.ndarray) -> np.ndarray:
     """The indices of the frames that hold speech."""
-    if not len(spectra):
-        return np.zeros(0, int)
-    return energy_gate(spectra, packaged_detector().is_speech(spectra))
+    return voice_activity(spectra)[0] if len(spectra) else np.zeros(0, int)
+
+
+def voice_activity(spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the frames that hold speech, and every frame's log odds. There must be a frame."""
+    log_odds, steps = packaged_detector().log_odds(spectra), np.arange(len(spectra)) // STEP
+    return energy_gate(spectra, viterbi(log_odds)[steps]), log_odds[steps]
 
 
 def energy_gate(spectra: np.ndarray, is_speech: np.ndarray | bool = True) -> np.ndarray:

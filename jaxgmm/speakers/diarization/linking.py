@@ -1,0 +1,66 @@
+"""Which of a recording's voices are one speaker.
+
+VBx tells sessions apart as well as speakers, and sees only a few minutes. So its clusters are linked by
+average linkage, on a fusion of two scores: PLDA's, and the calibrated one that a roster would verify them by.
+"""
+
+import operator
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+import scipy
+
+from jaxgmm.speakers.diarization.space import SpeakerSpace
+from jaxgmm.speakers.diarization.voices import Voice
+from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
+
+# A logistic regression for one speaker, fitted on conversations that were cut from the development speakers.
+# The more speech two voices have, the higher one speaker would score, so the more it takes to link them.
+PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 0.1, 1.4, -12.5
+INTERCEPTS = {"wide": 6.6, "telephone": 4.8}
+MOST_VOICES = 120  # beyond it the closest are merged until half are left, which bounds the memory
+
+
+def speakers_of(voices: Iterable[Voice], space: SpeakerSpace, count: int | None) -> list[Voice]:
+    """Each speaker's voices as one, in the order in which they first speak."""
+    held: list[Voice] = []
+    for voice in voices:
+        held.append(voice)
+        if len(held) > MOST_VOICES:
+            held = _linked(held, space, MOST_VOICES // 2)
+    return sorted(_linked(held, space, count), key=lambda speaker: min(span.start for span in speaker.spans))
+
+
+def _linked(voices: list[Voice], space: SpeakerSpace, count: int | None) -> list[Voice]:
+    if len(voices) < 2:
+        return voices
+    labels = average_linkage(same_speaker_log_odds(voices, space), count)
+    groups = [[voices[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
+    return [reduce(operator.add, group) for group in groups]
+
+
+def same_speaker_log_odds(voices: list[Voice], space: SpeakerSpace) -> np.ndarray:
+    """(N, N) for each pair."""
+    seconds = np.array([voice.seconds for voice in voices])
+    band = space.best_band(sum(voice.wide_seconds for voice in voices) / seconds.sum())
+    means = np.stack([voice.sums[band] for voice in voices]) / seconds[:, None]
+    ratios = space.pldas[band].log_likelihood_ratios(means, seconds)
+
+    people = {str(index): Person(voice.speech) for index, voice in enumerate(voices)}
+    z_scores, reliabilities = EnrolmentSet(space.background, space.background.scorer, people).z_scores()
+    return (
+        INTERCEPTS[band]
+        + PLDA_WEIGHT * ratios
+        + Z_SCORE_WEIGHT * (z_scores + z_scores.T) / 2
+        + RELIABILITY_WEIGHT * reliabilities
+    )
+
+
+def average_linkage(log_odds: np.ndarray, count: int | None) -> np.ndarray:
+    """(N,) labels, of ``count`` groups; or of those between which the mean log odds are negative."""
+    pairs = log_odds[np.triu_indices(len(log_odds), 1)]
+    tree = scipy.cluster.hierarchy.average(pairs.max() - pairs)
+    if count is None:
+        return scipy.cluster.hierarchy.fcluster(tree, pairs.max(), "distance")
+    return scipy.cluster.hierarchy.cut_tree(tree, min(count, len(log_odds)))[:, 0]

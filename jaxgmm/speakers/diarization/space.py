@@ -1,0 +1,52 @@
+"""The PLDA space that segments are clustered in."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxgmm.speakers.backend.background import Background, packaged_background, telephone_only
+from jaxgmm.speakers.diarization.segmentation import Track
+from jaxgmm.speakers.embedders import embed_frames
+from jaxgmm.speakers.features.spectra import FRAME_RATE
+
+LEAST_WIDE_SHARE = 0.7  # of the speech, for the wide band to be used
+
+
+class SpeakerSpace:
+    """The mixtures' PLDA, and beside it that of the background's embedder, if it has one.
+
+    Attributes:
+        background: the one given, or the packaged one if that has no PLDA.
+        pldas: by band.
+    """
+
+    def __init__(self, given: Background) -> None:
+        packaged = packaged_background() if given.wide else telephone_only(packaged_background())
+        self.background = given if all(band.plda for band in given.bands.values()) else packaged
+        self._of_mixtures = {name: band.plda for name, band in self.background.bands.items() if band.plda}
+        self._embedder = (given.fusion.embedder.create(), given.fusion.plda) if given.fusion else None
+        self.pldas = {
+            name: plda.joined(given.fusion.plda) if given.fusion else plda
+            for name, plda in self._of_mixtures.items()
+        }
+
+    def best_band(self, wide_share: float) -> str:
+        return "wide" if "wide" in self.pldas and wide_share >= LEAST_WIDE_SHARE else "telephone"
+
+    def coordinates(self, track: Track, segments: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
+        """For each segment, given by the indices of its frames, its coordinates in each band."""
+        if not segments:
+            return []
+        seconds = np.array([len(frames) for frames in segments]) / FRAME_RATE
+        by_band = {
+            name: plda.coordinates(
+                self.background.bands[name].principal_components(track.spectra, segments), seconds
+            )
+            for name, plda in self._of_mixtures.items()
+        }
+        if self._embedder:
+            embedder, plda = self._embedder
+            embeddings = np.stack([embed_frames(embedder, track.samples, frames) for frames in segments])
+            embedded = plda.coordinates(embeddings, seconds)
+            by_band = {name: np.hstack([own, embedded]) for name, own in by_band.items()}
+        return [dict(zip(by_band, row, strict=True)) for row in zip(*by_band.values(), strict=True)]

@@ -1,0 +1,149 @@
+"""From a recording to its voices: the clusters of each few minutes of each channel."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxgmm.display import Progress, quiet
+from jaxgmm.speakers import audio
+from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.diarization.clustering import cluster_segments
+from jaxgmm.speakers.diarization.segmentation import Segment, Span, Track, segments_in, tracks_of
+from jaxgmm.speakers.diarization.space import SpeakerSpace
+from jaxgmm.speakers.enrolment_set import EnrolmentSet
+from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.features.voicing import is_voiced
+from jaxgmm.speakers.work import MOST_THREADS, require_each
+
+SEGMENTS_A_PART = 300  # about five minutes
+SCORED_SEGMENTS = 30  # of a cluster, which is enough to verify it by
+CLEAR_LOG_ODDS = 3.0  # by the VAD; barks and rustles that pass it mostly have less
+# In seconds.
+PAUSE = 0.06  # the shortest
+LONGEST_PAUSE_IN_A_TURN = 1.0
+ISOLATING_PAUSE = 5.0
+SUSTAINED_SPEECH = 2.0
+
+
+@dataclass(frozen=True)
+class Voice:
+    """The summary of one cluster. Adding two gives that of both.
+
+    Attributes:
+        spans: of its segments.
+        seconds: of speech in them.
+        wide_seconds: of those, how many are wideband.
+        sums: for each band, of its segments' coordinates, each times its seconds.
+        speech: under the background that it was clustered by.
+        roster_speech: under the roster's, which may be another; empty without a roster.
+    """
+
+    spans: list[Span]
+    seconds: float
+    wide_seconds: float
+    sums: dict[str, np.ndarray]
+    speech: Speech
+    roster_speech: Speech
+
+    def __add__(self, other: "Voice") -> "Voice":
+        return Voice(
+            self.spans + other.spans,
+            self.seconds + other.seconds,
+            self.wide_seconds + other.wide_seconds,
+            {band: own + other.sums[band] for band, own in self.sums.items()},
+            self.speech + other.speech,
+            self.roster_speech + other.roster_speech,
+        )
+
+
+class Located(NamedTuple):
+    """A segment, and its coordinates in each band's PLDA space."""
+
+    segment: Segment
+    coordinates: dict[str, np.ndarray]
+
+
+def voices_of(
+    stream: audio.Stream, space: SpeakerSpace, enrolled: EnrolmentSet, fewest: int, progress: Progress
+) -> Iterator[Voice]:
+    """Each part has ``fewest`` clusters or more, if its speech allows."""
+    for part in _parts(_located(tracks_of(stream), space, progress)):
+        clusters = _clusters(part, space, fewest)
+        voices = require_each(lambda own: _summary(own, space, enrolled), clusters, "Scoring", quiet)
+        yield from (voice for voice in voices if not shortfall(voice.speech.seconds))
+
+
+def _located(tracks: Iterator[Track], space: SpeakerSpace, progress: Progress) -> Iterator[Located]:
+    def locate(track: Track) -> list[Located]:
+        segments = segments_in(track)
+        return list(map(Located, segments, space.coordinates(track, [own.frames for own in segments])))
+
+    while batch := list(islice(tracks, 2 * MOST_THREADS)):
+        progress(f"Segmenting, minute {int(batch[0].start // 60) + 1}", 0, 1)
+        for located in require_each(locate, batch, "Segmenting", quiet):
+            yield from located
+
+
+def _parts(located: Iterator[Located]) -> Iterator[list[Located]]:
+    by_channel: dict[int, list[Located]] = {}
+    for each in located:
+        waiting = by_channel.setdefault(each.segment.span.channel, [])
+        waiting.append(each)
+        if len(waiting) == 1.5 * SEGMENTS_A_PART:  # so that no part is left very short
+            yield waiting[:SEGMENTS_A_PART]
+            del waiting[:SEGMENTS_A_PART]
+    yield from by_channel.values()
+
+
+def _clusters(part: list[Located], space: SpeakerSpace, fewest: int) -> list[list[Located]]:
+    part = [each for passage in _runs(part, ISOLATING_PAUSE) if _is_speech(passage) for each in passage]
+    if not part:
+        return []
+    seconds = np.array([each.segment.seconds for each in part])
+    band = space.best_band(np.average([each.segment.is_wideband for each in part], weights=seconds))
+    x = np.stack([each.coordinates[band] for each in part])
+    labels = cluster_segments(space.pldas[band], x, seconds, _pauses_before(part) > PAUSE, fewest)
+    clusters = [[part[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
+    return [cluster for cluster in clusters if _is_speech(cluster)]
+
+
+def _summary(cluster: list[Located], space: SpeakerSpace, enrolled: EnrolmentSet) -> Voice:
+    segments = [each.segment for each in cluster]
+    seconds = np.array([segment.seconds for segment in segments])
+    clip = [segment.samples for segment in segments[:: math.ceil(len(segments) / SCORED_SEGMENTS)]]
+    speech = roster_speech = Extractor.of(space.background).of_chunks(clip)
+    if not enrolled.people:
+        roster_speech = Speech()
+    elif enrolled.background is not space.background or enrolled.scorer.takes_frames:
+        roster_speech = enrolled.extractor.of_chunks(clip)
+    return Voice(
+        spans=[segment.span for segment in segments],
+        seconds=seconds.sum(),
+        wide_seconds=seconds @ [segment.is_wideband for segment in segments],
+        sums={band: seconds @ [each.coordinates[band] for each in cluster] for band in space.pldas},
+        speech=speech,
+        roster_speech=roster_speech,
+    )
+
+
+def _is_speech(group: Sequence[Located]) -> bool:
+    """Where the VAD is in doubt, as it is in noise, speech must be sustained and voiced."""
+    seconds, log_odds = np.array([(each.segment.seconds, each.segment.log_odds) for each in group]).T
+    if np.average(log_odds, weights=seconds) >= CLEAR_LOG_ODDS:
+        return True
+    longest = max(sum(each.segment.seconds for each in run) for run in _runs(group, LONGEST_PAUSE_IN_A_TURN))
+    return longest >= SUSTAINED_SPEECH and is_voiced(np.concatenate([each.segment.samples for each in group]))
+
+
+def _runs(group: Sequence[Located], longest_pause: float) -> list[Sequence[Located]]:
+    begins = np.flatnonzero(_pauses_before(group) > longest_pause)
+    return [group[begin:end] for begin, end in pairwise([*begins, len(group)])]
+
+
+def _pauses_before(group: Sequence[Located]) -> np.ndarray:
+    _, starts, ends = np.array([each.segment.span for each in group]).T
+    return starts - np.append(-np.inf, ends[:-1])
