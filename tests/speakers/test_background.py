@@ -87,7 +87,7 @@ def test_a_match_in_few_components_is_a_transient_and_one_in_all_is_not():
 
 def test_a_calibration_recovers_its_parameters_and_keeps_its_rate():
     random, count = np.random.default_rng(0), 200_000
-    quality = Quality(random.uniform(0.2, 0.9, count), *random.exponential(0.01, (3, count)))
+    quality = Quality(random.uniform(0.2, 0.9, count), *random.exponential(0.01, (3, count)), np.zeros(count))
     offsets = quality.reliability * (quality.channel + 3 * quality.steady_noise + 2 * quality.transients)
     roots = np.sqrt(quality.reliability)
     scores = random.normal(

@@ -94,7 +94,7 @@ def test_a_segment_is_scored_by_the_posterior_of_the_others():
 def test_planted_speakers_are_found_whatever_they_share(people, shared):
     random, truth = np.random.default_rng(0), np.repeat([0, 1, 2, 0, 2, 1] * 2, 6) % people
     x = drawn(random, MODEL.speaker / 3, people)[truth] + drawn(random, 1, 72) + shared
-    labels = cluster_segments(MODEL, x, np.ones(72), np.arange(72) % 3 == 0, fewest=1)
+    labels = cluster_segments(x, np.ones(72), MODEL.speaker, np.arange(72) % 3 == 0, fewest=1)
     assert len(set(zip(truth, labels, strict=True))) == len(set(labels)) == people
 
 

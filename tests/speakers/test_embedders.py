@@ -11,7 +11,7 @@ from speakers.synthesis import ENROLLED, RATE, VOICES, speak, write_wav
 import jaxgmm
 from jaxgmm.speakers import Background, Embedder, Roster, diarize, evaluate, train_background
 from jaxgmm.speakers.audio import augmentation
-from jaxgmm.speakers.backend.fusion import MOST_WEIGHT, fusion_weight
+from jaxgmm.speakers.backend.fusion import fusion_weight
 from jaxgmm.speakers.embedders import LEVEL, embed_frames
 from jaxgmm.speakers.roster import enrolment_set
 from jaxgmm.testing import check_embedder
@@ -158,7 +158,7 @@ def test_the_classic_recipe_refuses_it(corpus):
         evaluate(corpus, recipe="classic", embedder="spectrum")
 
 
-@pytest.mark.parametrize(("gain", "weight"), [(0, 0), (-1, 0), (2, 2 / 3), (300, MOST_WEIGHT)])
+@pytest.mark.parametrize(("gain", "weight"), [(0, 0), (-1, 0), (2, 2 / 3), (300, 1)])
 def test_the_weight_is_the_likelihood_ratio_s(gain, weight):
     random, is_target = np.random.default_rng(0), np.arange(100_000) % 2 == 0
     scores, cosines = random.normal(size=(2, len(is_target))) + np.outer([3, gain], is_target)

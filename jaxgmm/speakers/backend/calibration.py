@@ -6,7 +6,7 @@ to it, then update that mean and variance, as in T-norm.
 """
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
@@ -22,18 +22,22 @@ class Quality(NamedTuple):
     Attributes:
         reliability: the share of any similarity that the two sides' durations leave in the score.
         channel, steady_noise, transients: the signs that the two sides share each of these.
+        embedded_session: an embedder's sign that they share a session; 0 without one.
     """
 
     reliability: np.ndarray
     channel: np.ndarray
     steady_noise: np.ndarray
     transients: np.ndarray
+    embedded_session: np.ndarray
 
     @property
     def regressors(self) -> np.ndarray:
-        """(..., 3) what the offset is linear in."""
+        """(..., 4) what the offset is linear in."""
         signs = np.stack([self.channel, self.steady_noise, self.transients], axis=-1)
-        return self.reliability[..., None] * signs
+        return np.concatenate(
+            [self.reliability[..., None] * signs, self.embedded_session[..., None]], axis=-1
+        )
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Calibration:
 
     Attributes:
         baseline: their mean when the two sides share nothing.
-        channel, steady_noise, transients: the slope on each of those measures.
+        channel, steady_noise, transients, embedded_session: the slope on each of those measures.
         std, std_slope: their standard deviation with no offset, and its growth with the offset.
         saturation: the offset at which that growth stops, for sides of unlimited length.
         skew: a quantile lies ``z + skew * z**2`` standard deviations above the mean, for a normal deviate z.
@@ -56,6 +60,7 @@ class Calibration:
     std_slope: float = 0.0
     saturation: float = 0.0
     skew: float = 0.0
+    embedded_session: float = 0.0
 
     def __post_init__(self) -> None:
         if not np.isfinite(astuple(self)).all() or self.std <= 0:
@@ -80,10 +85,14 @@ class Calibration:
 
         deviate = NormalDist().inv_cdf(0.99)
         skew = max(np.quantile(residuals / stds, 0.99) - deviate, 0) / deviate**2
-        return cls(*map(float, (baseline, *slopes, std, std_slope, saturation, skew)))
+        return cls(*map(float, (baseline, *slopes[:3], std, std_slope, saturation, skew, slopes[3])))
+
+    def widened(self, factor: float) -> "Calibration":
+        return replace(self, std=factor * self.std, std_slope=factor * self.std_slope)
 
     def impostor_means(self, quality: Quality) -> np.ndarray:
-        return self.baseline + quality.regressors @ [self.channel, self.steady_noise, self.transients]
+        slopes = [self.channel, self.steady_noise, self.transients, self.embedded_session]
+        return self.baseline + quality.regressors @ slopes
 
     def z_scores(self, scores: np.ndarray, means: np.ndarray, reliabilities: np.ndarray) -> np.ndarray:
         """How many standard deviations of impostors of these means the scores lie above them."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxgmm.speakers.backend.plda import PLDA
 from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.speakers.backend.supervectors import unit
 
-MOST_WEIGHT = 4.0  # of the embedder against the mixtures, when their impostors' scores have equal spread
+SEGMENT_SECONDS = 3  # about what a roster's embeddings are of
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +36,21 @@ class Fusion:
         if any(mean.shape != self.plda.mean.shape for mean in self.means.values()):
             raise ValueError("the shapes of its embedder's means do not fit each other")
 
-    def vectors(self, band: str, speech: Sequence[Speech]) -> np.ndarray:
-        """(N, E) whose products are the embedder's part of the scores."""
-        embeddings = unit(np.stack([own.embeddings[band] for own in speech]))
-        return self.weights[band] ** 0.5 * unit(embeddings - self.means[band])
+    def embeddings(self, band: str, speech: Sequence[Speech]) -> np.ndarray:
+        """(N, E) centred, and of length 1."""
+        return unit(unit(np.stack([own.embeddings[band] for own in speech])) - self.means[band])
+
+    def compare(self, band: str, clips: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(clips, people) the embedder's part of the scores, and its sign of a shared session."""
+        sessions = (clips @ self._session_filter) @ (people @ self._session_filter).T
+        return self.weights[band] * clips @ people.T, np.maximum(sessions, 0)
+
+    @cached_property
+    def _session_filter(self) -> np.ndarray:
+        """(E, E) from an embedding to the posterior mean of its session term."""
+        plda = self.plda
+        total = np.diag(plda.speaker + 1 / SEGMENT_SECONDS) + plda.session
+        return plda.transform @ np.linalg.solve(total, plda.session) @ np.linalg.pinv(plda.transform)
 
     def arrays(self) -> dict[str, np.ndarray]:
         means = {f"fusion.means.{band}": mean for band, mean in self.means.items()}
@@ -58,7 +70,11 @@ class Fusion:
 
 
 def fusion_weight(scores: np.ndarray, cosines: np.ndarray, is_target: np.ndarray) -> float:
-    """By Fisher's linear discriminant between target and impostor trials. A useless embedder gets about 0."""
+    """By Fisher's linear discriminant between target and impostor trials, so a useless embedder gets about 0.
+
+    It is at most that which gives both scores the same spread. The trials that it is fitted on have short
+    enrolments and harsh sessions, which understate what the mixtures do in use.
+    """
     trials = np.stack([scores, cosines], axis=-1)
     spreads = trials[~is_target].std(0) + 1e-12
     targets, impostors = trials[is_target] / spreads, trials[~is_target] / spreads
@@ -66,4 +82,4 @@ def fusion_weight(scores: np.ndarray, cosines: np.ndarray, is_target: np.ndarray
     of_scores, of_cosines = np.linalg.lstsq(covariance, targets.mean(0) - impostors.mean(0))[0]
     if of_cosines <= 0:
         return 0.0
-    return float(of_cosines / max(of_scores, of_cosines / MOST_WEIGHT) * spreads[0] / spreads[1])
+    return float(of_cosines / max(of_scores, of_cosines) * spreads[0] / spreads[1])

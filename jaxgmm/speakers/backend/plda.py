@@ -52,15 +52,6 @@ class PLDA:
             np.float32
         )
 
-    def joined(self, other: "PLDA") -> "PLDA":
-        """The model of both kinds of coordinates side by side, which takes them to be independent."""
-        return PLDA(
-            mean=np.concatenate([self.mean, other.mean]),
-            transform=scipy.linalg.block_diag(self.transform, other.transform),
-            speaker=np.concatenate([self.speaker, other.speaker]),
-            session=scipy.linalg.block_diag(self.session, other.session),
-        )
-
     def log_likelihood_ratios(self, means: np.ndarray, seconds: np.ndarray) -> np.ndarray:
         """(N, N) for one speaker in two sessions, against two speakers.
 

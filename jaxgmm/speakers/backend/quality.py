@@ -63,6 +63,7 @@ def quality_of(band: Band, clips: Side, pauses: np.ndarray, people: Side) -> Qua
         channel=_shared_channel(band, clips, people),
         steady_noise=_shared_steady_noise(pauses, people),
         transients=shared_transients(clips.embeddings, people.embeddings),
+        embedded_session=np.zeros((len(pauses), len(people.embeddings))),
     )
 
 

@@ -35,7 +35,7 @@ class SpeakerModels:
         self.band, self._people = band, [own.stats[band.name] for own in people]
         self._side = Side.of(band, people)
         self._fusion = fusion
-        self._embeddings = fusion.vectors(band.name, people) if fusion else np.zeros(0)
+        self._embeddings = fusion.embeddings(band.name, people) if fusion else np.zeros(0)
         self._scorings: list[tuple[ScorerChoice, Scoring]] = []
 
     def trials(self, clips: Sequence[Speech], scorer: ScorerChoice) -> Trials:
@@ -46,7 +46,9 @@ class SpeakerModels:
             side.vectors @ self._side.vectors.T if scorer == DEFAULT_SCORER else self.scores(clips, scorer)
         )
         if self._fusion:
-            scores = scores + self._fusion.vectors(self.band.name, clips) @ self._embeddings.T
+            embeddings = self._fusion.embeddings(self.band.name, clips)
+            cosines, sessions = self._fusion.compare(self.band.name, embeddings, self._embeddings)
+            return Trials(scores + cosines, quality._replace(embedded_session=sessions))
         return Trials(scores, quality)
 
     def scores(self, clips: Sequence[Speech], choice: ScorerChoice) -> np.ndarray:

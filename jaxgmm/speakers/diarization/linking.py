@@ -17,8 +17,8 @@ from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
 
 # A logistic regression for one speaker, fitted on conversations that were cut from the development speakers.
 # The more speech two voices have, the higher one speaker would score, so the more it takes to link them.
-PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 0.1, 1.4, -12.5
-INTERCEPTS = {"wide": 6.6, "telephone": 4.8}
+PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 0.084, 1.37, -14.7
+INTERCEPTS = {"wide": 7.9, "telephone": 5.8}
 MOST_VOICES = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
 
@@ -45,7 +45,9 @@ def same_speaker_log_odds(voices: list[Voice], space: SpeakerSpace) -> np.ndarra
     seconds = np.array([voice.seconds for voice in voices])
     band = space.best_band(sum(voice.wide_seconds for voice in voices) / seconds.sum())
     means = np.stack([voice.sums[band] for voice in voices]) / seconds[:, None]
-    ratios = space.pldas[band].log_likelihood_ratios(means, seconds)
+    # An embedder's coordinates are left out, since it has its say in the calibrated score.
+    plda = space.pldas[band]
+    ratios = plda.log_likelihood_ratios(means[:, : len(plda.speaker)], seconds)
 
     people = {str(index): Person(voice.speech) for index, voice in enumerate(voices)}
     z_scores, reliabilities = EnrolmentSet(space.background, space.background.scorer, people).z_scores()

@@ -13,22 +13,23 @@ LEAST_WIDE_SHARE = 0.7  # of the speech, for the wide band to be used
 
 
 class SpeakerSpace:
-    """The mixtures' PLDA, and beside it that of the background's embedder, if it has one.
+    """The coordinates of the mixtures' PLDA, followed by those of the background's embedder, if it has one.
 
     Attributes:
         background: the one given, or the packaged one if that has no PLDA.
-        pldas: by band.
+        pldas: the mixtures', by band.
     """
 
     def __init__(self, given: Background) -> None:
         packaged = packaged_background() if given.wide else telephone_only(packaged_background())
         self.background = given if all(band.plda for band in given.bands.values()) else packaged
-        self._of_mixtures = {name: band.plda for name, band in self.background.bands.items() if band.plda}
+        self.pldas = {name: band.plda for name, band in self.background.bands.items() if band.plda}
         self._embedder = (given.fusion.embedder.create(), given.fusion.plda) if given.fusion else None
-        self.pldas = {
-            name: plda.joined(given.fusion.plda) if given.fusion else plda
-            for name, plda in self._of_mixtures.items()
-        }
+
+    def variances(self, band: str) -> np.ndarray:
+        """Between speakers, in each coordinate."""
+        own = self.pldas[band].speaker
+        return np.concatenate([own, self._embedder[1].speaker]) if self._embedder else own
 
     def best_band(self, wide_share: float) -> str:
         return "wide" if "wide" in self.pldas and wide_share >= LEAST_WIDE_SHARE else "telephone"
@@ -42,7 +43,7 @@ class SpeakerSpace:
             name: plda.coordinates(
                 self.background.bands[name].principal_components(track.spectra, segments), seconds
             )
-            for name, plda in self._of_mixtures.items()
+            for name, plda in self.pldas.items()
         }
         if self._embedder:
             embedder, plda = self._embedder

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -100,15 +100,21 @@ def _parts(located: Iterator[Located]) -> Iterator[list[Located]]:
 
 
 def _clusters(part: list[Located], space: SpeakerSpace, fewest: int) -> list[list[Located]]:
-    part = [each for passage in _runs(part, ISOLATING_PAUSE) if _is_speech(passage) for each in passage]
-    if not part:
-        return []
+    """Those of speech, without any passage that lies by itself and is not speech."""
     seconds = np.array([each.segment.seconds for each in part])
     band = space.best_band(np.average([each.segment.is_wideband for each in part], weights=seconds))
     x = np.stack([each.coordinates[band] for each in part])
-    labels = cluster_segments(space.pldas[band], x, seconds, _pauses_before(part) > PAUSE, fewest)
+    labels = cluster_segments(x, seconds, space.variances(band), _pauses_before(part) > PAUSE, fewest)
     clusters = [[part[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
-    return [cluster for cluster in clusters if _is_speech(cluster)]
+    clusters = [cluster for cluster in clusters if _is_speech(cluster)]
+    if not clusters:
+        return []
+
+    passages = _runs(sorted(chain(*clusters), key=lambda each: each.segment.span), ISOLATING_PAUSE)
+    spoken = {each.segment.span for passage in passages if _is_speech(passage) for each in passage}
+    return [
+        kept for cluster in clusters if (kept := [each for each in cluster if each.segment.span in spoken])
+    ]
 
 
 def _summary(cluster: list[Located], space: SpeakerSpace, enrolled: EnrolmentSet) -> Voice:
@@ -131,12 +137,14 @@ def _summary(cluster: list[Located], space: SpeakerSpace, enrolled: EnrolmentSet
 
 
 def _is_speech(group: Sequence[Located]) -> bool:
-    """Where the VAD is in doubt, as it is in noise, speech must be sustained and voiced."""
+    """Speech is clear to the VAD, sustained and voiced. Noise, brevity or a whisper may take away one."""
     seconds, log_odds = np.array([(each.segment.seconds, each.segment.log_odds) for each in group]).T
-    if np.average(log_odds, weights=seconds) >= CLEAR_LOG_ODDS:
-        return True
-    longest = max(sum(each.segment.seconds for each in run) for run in _runs(group, LONGEST_PAUSE_IN_A_TURN))
-    return longest >= SUSTAINED_SPEECH and is_voiced(np.concatenate([each.segment.samples for each in group]))
+    is_clear = bool(np.average(log_odds, weights=seconds) >= CLEAR_LOG_ODDS)
+    runs = _runs(group, LONGEST_PAUSE_IN_A_TURN)
+    is_sustained = any(sum(each.segment.seconds for each in run) >= SUSTAINED_SPEECH for run in runs)
+    if is_clear == is_sustained:
+        return is_clear
+    return is_voiced(np.concatenate([each.segment.samples for each in group]))
 
 
 def _runs(group: Sequence[Located], longest_pause: float) -> list[Sequence[Located]]:
