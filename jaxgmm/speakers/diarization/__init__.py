@@ -1,1 +1,1 @@
-"""Who spoke when: segmentation, clustering, turns, and their RTTM."""
+"""Who spoke when: segmentation, clustering, linking, turns, and their RTTM."""
