@@ -31,8 +31,10 @@ def plugin(create: Callable[..., Any], text: str) -> Any:
         raise UsageError(str(error)) from None
 
 
-def embedder(text: str | None) -> speakers.Embedder | None:
-    return plugin(speakers.embedder, text) if text else None
+def embedder(text: str | None) -> str | speakers.Embedder | None:
+    """A bare name stays one, since an instance that a function made does not tell its name."""
+    instance = plugin(speakers.embedder, text) if text else None
+    return instance if text and ":" in text else text
 
 
 def check_picture(path: Path) -> None:

@@ -87,10 +87,10 @@ def enroll(
 
 
 def _check_unchanged(
-    roster: Roster, path: Path, background: Path | None, telephone: bool, embedder: Embedder | None
+    roster: Roster, path: Path, background: Path | None, telephone: bool, embedder: str | Embedder | None
 ) -> None:
     own = roster.background
-    if embedder and embedder != (own.fusion and own.fusion.embedder.create()):
+    if embedder and jaxgmm.speakers.embedder(embedder) != (own.fusion and own.fusion.embedder.create()):
         raise UsageError(f"{path} was made without that embedder, which cannot change; make a new roster")
     if (background and not is_part_of(own, Background.load(background))) or (telephone and own.wide):
         raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")

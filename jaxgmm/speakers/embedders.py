@@ -97,14 +97,22 @@ def register_embedder(name: str, factory: Callable[..., Embedder]) -> None:
     registry.plugins().register("embedder", name, factory)
 
 
-def embed_frames(plugin: Embedder, samples: np.ndarray, frames: np.ndarray) -> np.ndarray:
-    """The embedding, of length 1, of these speech frames of a block."""
+def embed_frames(
+    plugin: Embedder, samples: np.ndarray, frames: np.ndarray, size: int | None = None
+) -> np.ndarray:
+    """The embedding, of length 1, of these speech frames of a block. It must have any ``size`` given."""
     kept = np.unique(frames[:, None] + np.arange(1 - MARGIN_FRAMES, 2 + MARGIN_FRAMES))
     hops = samples[: len(samples) // HOP * HOP].reshape(-1, HOP)
     speech = hops[kept[(kept >= 0) & (kept < len(hops))]].ravel().astype(np.float64)
     speech = np.resize(speech, max(len(speech), LEAST_SAMPLES))
     speech = LEVEL * (speech - speech.mean()) / (speech.std() or 1)
-    return unit_embedding(plugin, speech.astype(np.float32))
+    vector = unit_embedding(plugin, speech.astype(np.float32))
+    if size not in (None, len(vector)):
+        raise ValueError(
+            f"{type(plugin).__name__} now gives {len(vector)} numbers, but gave {size} when the background "
+            "was fitted; install the model that it was fitted with"
+        )
+    return vector
 
 
 def unit_embedding(plugin: Embedder, samples: np.ndarray) -> np.ndarray:

@@ -33,6 +33,7 @@ class Extractor:
         keeps_pauses: whether the speech is to be scored, which needs the statistics of its pauses.
         keeps_frames: whether a scorer needs them.
         embedder: the background's, if it has one.
+        embedding_size: what the background expects of it.
     """
 
     ubms: Mapping[str, UBM]
@@ -40,12 +41,15 @@ class Extractor:
     keeps_pauses: bool = True
     keeps_frames: bool = False
     embedder: Embedder | None = None
+    embedding_size: int | None = None
 
     @classmethod
     def of(cls, background: Background) -> "Extractor":
         """One that gives all that this background scores by."""
-        embedder = background.fusion.embedder.create() if background.fusion else None
-        return cls(background.ubms, keeps_frames=background.scorer.takes_frames, embedder=embedder)
+        extractor = cls(background.ubms, keeps_frames=background.scorer.takes_frames)
+        if fusion := background.fusion:
+            return replace(extractor, embedder=fusion.embedder.create(), embedding_size=len(fusion.plda.mean))
+        return extractor
 
     def of_source(self, source: Source, channel: int | None = None) -> Speech:
         return self.of_chunks(audio.Stream(source, RATE, channel))
@@ -85,7 +89,10 @@ class Extractor:
 
         def embedding(band: str) -> np.ndarray:
             heard = samples if band == "wide" else augmentation.band_pass(samples, *TELEPHONE_HERTZ)
-            return np.sum([len(rows) * embed_frames(embedder, heard, rows) for rows in segments], axis=0)
+            weighted = [
+                len(rows) * embed_frames(embedder, heard, rows, self.embedding_size) for rows in segments
+            ]
+            return np.sum(weighted, axis=0)
 
         return Speech(embeddings={band: embedding(band) for band in bands})
 

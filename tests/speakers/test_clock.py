@@ -78,3 +78,19 @@ def test_only_true_gaps_become_silence(times, silence):
     found = list(with_silences(frames, 0, longest_gap=3600))
     assert [frame for frame, _ in found] == frames
     assert found[-1][1] == pytest.approx(silence)
+
+
+def test_a_stretch_that_lacks_the_channel_counts_as_silence(tmp_path):
+    def adts(layout, seconds):
+        with av.open(str(tmp_path / "part.aac"), "w") as container:
+            track = container.add_stream("aac", RATE, layout=layout)
+            frame = av.AudioFrame.from_ndarray(
+                speak("ann", seconds)[None].copy(), format="flt", layout="mono"
+            )
+            frame.sample_rate, frame.pts = RATE, 0
+            container.mux(track.encode(frame) + track.encode(None))
+        return (tmp_path / "part.aac").read_bytes()
+
+    (path := tmp_path / "joined.aac").write_bytes(adts("stereo", 2) + adts("mono", 5) + adts("stereo", 2))
+    left, right = (sum(map(len, audio.Stream(path, RATE, channel, timed=True))) for channel in (1, 2))
+    assert left == right > 9 * RATE

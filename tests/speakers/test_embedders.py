@@ -96,7 +96,11 @@ def test_a_saved_roster_answers_alike_and_takes_more_speech(fused, tmp_path):
     assert loaded.enroll("ann", speak("ann", 4, 11), RATE).added_seconds > 2
 
 
-def test_diarize_clusters_with_it(fused, enrolled, fitted, monkeypatch):
+@pytest.mark.parametrize("clusters", [False, True])
+def test_diarize_uses_it(fused, enrolled, clusters, tmp_path, monkeypatch):
+    fitted = tmp_path / "background"
+    assert not fused.background.fusion.clusters
+    replace(fused.background, fusion=replace(fused.background.fusion, clusters=clusters)).save(fitted)
     calls, embed = [], Spectrum.embed
     monkeypatch.setattr(Spectrum, "embed", lambda self, samples: calls.append(1) or embed(self, samples))
     monkeypatch.setattr(Spectrum, "background", fitted)
@@ -115,6 +119,18 @@ def test_one_without_a_fitted_fusion_is_refused(call):
 def test_other_options_need_their_own_fusion(fitted):
     with pytest.raises(ValueError, match=r"not fitted with the embedder Spectrum\(size=64\)"):
         Roster(fitted, embedder=Spectrum(64))
+
+
+def test_a_model_that_has_changed_is_refused_before_anyone_is_enrolled(fused, monkeypatch):
+    monkeypatch.setattr(Spectrum, "embed", lambda self, samples: samples[:9])
+    with pytest.raises(ValueError, match="now gives 9 numbers, but gave 65"):
+        fused.enroll("dee", speak("dee", 4), RATE)
+    assert "dee" not in fused
+
+
+def test_options_that_no_file_can_hold_are_refused_before_training(tmp_path):
+    with pytest.raises(ValueError, match="must be numbers or text"):
+        train_background(tmp_path / "absent", embedder=Spectrum(tmp_path))
 
 
 def test_too_few_speakers_to_fit_on_are_refused():

@@ -383,3 +383,7 @@ def test_five_minutes_of_other_sounds_are_no_speaker(speech):
     for ambience in (sounds[: 300 * RATE], sounds[-300 * RATE :]):
         turns = diarize(np.concatenate([ambience, 0.05 * talk]), rate=RATE)
         assert len({turn.speaker for turn in turns}) == 2 and turns[0].start > 299.5
+
+
+def test_a_recording_of_one_word_has_a_turn(speech):
+    assert np.mean([len(diarize(file)) == 1 for file in files_in(speech / "words" / "test")[::4]]) >= 0.95

@@ -223,7 +223,7 @@ def test_another_scorer_ranks_and_the_calibrated_one_decides(roster, enrolled, m
         plain.scores,
     )
     person = sum(extracted(enrolled, speak("ann", 8, take)).stats["wide"] for take in (0, 1))
-    one, other = unit(roster.background.wide.embeddings([person, extracted(enrolled, CLIP).stats["wide"]]))
+    one, other = unit(roster.background.wide.supervectors([person, extracted(enrolled, CLIP).stats["wide"]]))
     assert found.scores["ann"] == pytest.approx(100 * one @ other, rel=0.1)
     assert roster.verify("bob", CLIP, RATE).score == plain.scores["bob"]
 

@@ -86,6 +86,12 @@ def test_a_bad_count_is_refused(count):
         diarize(TALK, speakers=count, rate=RATE)
 
 
+@pytest.mark.parametrize("take", [10, 11, 12])
+def test_two_enrolled_people_who_say_little_keep_their_own_names(enrolled, take):
+    talk = np.concatenate([speak("ann", 4, take), np.zeros(10 * RATE), speak("bob", 4, take)])
+    assert speakers(diarize(talk, enrolled, rate=RATE)) == ["ann", "bob"]
+
+
 def test_thumps_before_a_talk_are_no_speaker():
     random, thumps = np.random.default_rng(0), np.zeros(25 * RATE, np.float32)
     for begin in random.integers(24 * RATE, size=120):

@@ -115,7 +115,7 @@ class Stream:
     def _resampled(self, frames: Iterable[tuple[av.AudioFrame, float]]) -> Iterator[np.ndarray]:
         import av
 
-        inserted = 0  # samples of silence
+        inserted, skipped = 0, 0.0  # samples of silence, and seconds that lack the channel
         # Joined files and broadcasts change their format midway, and a resampler serves only one.
         runs = groupby(frames, lambda pair: (pair[1], _format_of(pair[0])))
         for index, ((silence, (rate, channels, *_)), run) in enumerate(runs):
@@ -124,9 +124,11 @@ class Stream:
             except ValueError:
                 if index == 0:
                     raise
+                if self.timed and rate >= LOWEST_RATE:
+                    skipped += sum(frame.samples for frame, _ in run) / rate
                 continue  # damage may decode to a frame of any format
             kept = slice(self.channel - 1, self.channel) if self.channel else slice(None)
-            while length := min(round(silence * self.rate) - inserted, CHUNK_SAMPLES):
+            while length := min(round((silence + skipped) * self.rate) - inserted, CHUNK_SAMPLES):
                 inserted += length
                 yield np.zeros((length, channels), np.float32)[:, kept]
 

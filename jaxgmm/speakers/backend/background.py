@@ -53,13 +53,13 @@ class Band:
     def name(self) -> str:
         return self.ubm.front_end.band
 
-    def embeddings(self, stats: Sequence[Stats]) -> np.ndarray:
-        """(N, E) supervectors after NAP, whose products are the ``cosine`` scores."""
-        embeddings = np.empty((len(stats), len(self.nap.mean)), np.float32)
+    def supervectors(self, stats: Sequence[Stats]) -> np.ndarray:
+        """(N, E) after NAP, so that their products are the ``cosine`` scores."""
+        compensated = np.empty((len(stats), len(self.nap.mean)), np.float32)
         for begin in range(0, len(stats), BATCH):
-            supervectors = np.stack([supervector(own) for own in stats[begin : begin + BATCH]])
-            embeddings[begin : begin + BATCH] = self.nap.embeddings(supervectors)
-        return embeddings
+            batch = np.stack([supervector(own) for own in stats[begin : begin + BATCH]])
+            compensated[begin : begin + BATCH] = self.nap.compensate(batch)
+        return compensated
 
     def principal_components(self, spectra: np.ndarray, segments: Sequence[np.ndarray]) -> np.ndarray:
         """(segments, rank) what its PLDA models, for segments that are given by their frames' indices."""
@@ -211,8 +211,8 @@ def background_for(
     if background.fusion is None or background.fusion.embedder.create() != plugin:
         raise ValueError(
             f"the background was not fitted with the embedder {plugin}. Fit one on other people's speech, by "
-            f"`jaxgmm background OUT FOLDER --embedder {choice.name}` or train_background, and give that as "
-            "the background"
+            f"`jaxgmm background OUT FOLDER --embedder {choice.name}` or train_background, and make the "
+            "roster with that background"
         )
     return background
 

@@ -1,5 +1,6 @@
 """The choice of a plugin, as files hold it."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -15,6 +16,14 @@ class _Choice:
 
     name: str
     options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        try:
+            json.dumps(self.options)
+        except TypeError as error:
+            raise ValueError(
+                f"files save the options of {self.name!r}, so they must be numbers or text: {error}"
+            ) from None
 
     @classmethod
     def _naming(cls, given: Any, instance: Any, entries: Mapping[str, Entry]) -> Self:

@@ -24,13 +24,15 @@ class Fusion:
         embedder: which one.
         means: for each band, the (E,) mean embedding, which is subtracted before the cosine.
         weights: for each band, that of the cosine.
-        plda: of the embeddings of short segments in any band, for diarization.
+        plda: of the embeddings of short segments in any band.
+        clusters: whether that was fitted on enough speakers for diarization to cluster by it.
     """
 
     embedder: EmbedderChoice
     means: Mapping[str, np.ndarray]
     weights: Mapping[str, float]
     plda: PLDA
+    clusters: bool
 
     def __post_init__(self) -> None:
         if any(mean.shape != self.plda.mean.shape for mean in self.means.values()):
@@ -57,7 +59,7 @@ class Fusion:
         return means | self.plda.arrays("fusion.plda.")
 
     def settings(self) -> dict[str, Any]:
-        return {"embedder": asdict(self.embedder), "weights": dict(self.weights)}
+        return {"embedder": asdict(self.embedder), "weights": dict(self.weights), "clusters": self.clusters}
 
     @classmethod
     def restore(cls, arrays: Mapping[str, np.ndarray], settings: Mapping[str, Any]) -> "Fusion":
@@ -66,6 +68,7 @@ class Fusion:
             {band: arrays[f"fusion.means.{band}"] for band in settings["weights"]},
             settings["weights"],
             PLDA(**storage.with_prefix(arrays, "fusion.plda.")),
+            settings["clusters"],
         )
 
 

@@ -23,6 +23,7 @@ from jaxgmm.speakers.work import require_each
 
 CLIPS_A_SPEAKER = 4
 FEWEST_SPEAKERS = 3
+FEWEST_TO_CLUSTER_BY = 100  # with fewer speakers, PLDA takes chance differences for those of voices
 
 
 def fit_fusion(
@@ -50,7 +51,9 @@ def fit_fusion(
     means, weights = {}, {}
     for name, band in background.bands.items():
         means[name], weights[name] = _mean_and_weight(band, background.scorer, people, clips)
-    return Fusion(choice, means, weights, _plda(embedder, corpus, training))
+    return Fusion(
+        choice, means, weights, _plda(embedder, corpus, training), len(training) >= FEWEST_TO_CLUSTER_BY
+    )
 
 
 def _mean_and_weight(

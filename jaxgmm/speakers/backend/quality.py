@@ -16,7 +16,7 @@ from jaxgmm.speakers.backend.speech import Speech, seconds_in
 from jaxgmm.speakers.features.noise import HIGHEST_SNR_DB
 
 # These were chosen on the development speakers. What each measure is worth is fitted with the background.
-HALF_RELIABLE_SECONDS = 5.0  # in this much speech, the voice is half of an embedding's variance
+HALF_RELIABLE_SECONDS = 5.0  # in this much speech, the voice is half of a supervector's variance
 SESSION_SLOPE = 1.5  # of the log odds that two recordings share a session
 MOST_NATURAL_NOVELTY = 0.15  # beyond it lie synthesisers' voices, all of which are much alike
 OUTLYING_COSINE = 0.3  # above the trial's mean over the components: twice what chance moves one by
@@ -28,13 +28,13 @@ class Side(NamedTuple):
     """What the measures need of N enrolments, or of N clips, in one band.
 
     Attributes:
-        embeddings: (N, components, D), with the components of every stream.
-        reliabilities: (N,) the correlation of each embedding with that of unlimited speech.
+        supervectors: (N, components, D), with the components of every stream.
+        reliabilities: (N,) the correlation of each supervector with that of unlimited speech.
         occupancies: (N, O) the occupancy vectors.
         noise_levels: (N,) from 0 in quiet, to 1 at a signal-to-noise ratio of 0 dB.
     """
 
-    embeddings: np.ndarray
+    supervectors: np.ndarray
     reliabilities: np.ndarray
     occupancies: np.ndarray
     noise_levels: np.ndarray
@@ -44,7 +44,7 @@ class Side(NamedTuple):
         stats = [own.stats[band.name] for own in speech]
         seconds = np.array([seconds_in(own) for own in stats])
         return cls(
-            embeddings=band.embeddings(stats).reshape(len(stats), stats[0].counts.size, -1),
+            supervectors=band.supervectors(stats).reshape(len(stats), stats[0].counts.size, -1),
             reliabilities=np.sqrt(seconds / (seconds + HALF_RELIABLE_SECONDS)),
             occupancies=np.stack([occupancy_vector(own) for own in stats]),
             noise_levels=np.array([1 - own.snr_db / HIGHEST_SNR_DB for own in speech]),
@@ -52,18 +52,18 @@ class Side(NamedTuple):
 
     @property
     def vectors(self) -> np.ndarray:
-        """(N, E) the embeddings, flat."""
-        return self.embeddings.reshape(len(self.embeddings), -1)
+        """(N, E) the supervectors, flat."""
+        return self.supervectors.reshape(len(self.supervectors), -1)
 
 
 def quality_of(band: Band, clips: Side, pauses: np.ndarray, people: Side) -> Quality:
-    """(clips, people) measures. ``pauses`` are the (clips, E) embeddings of the clips' pauses."""
+    """(clips, people) measures. ``pauses`` are the (clips, E) supervectors of the clips' pauses."""
     return Quality(
         reliability=np.outer(clips.reliabilities, people.reliabilities),
         channel=_shared_channel(band, clips, people),
         steady_noise=_shared_steady_noise(pauses, people),
-        transients=shared_transients(clips.embeddings, people.embeddings),
-        embedded_session=np.zeros((len(pauses), len(people.embeddings))),
+        transients=shared_transients(clips.supervectors, people.supervectors),
+        embedded_session=np.zeros((len(pauses), len(people.supervectors))),
     )
 
 

@@ -41,14 +41,14 @@ class SpeakerModels:
     def trials(self, clips: Sequence[Speech], scorer: ScorerChoice) -> Trials:
         """By the scorer that the background was calibrated with, fused with its embedder if it has one."""
         side = Side.of(self.band, clips)
-        quality = quality_of(self.band, side, self._pause_embeddings(clips), self._side)
+        quality = quality_of(self.band, side, self._pause_supervectors(clips), self._side)
         scores = (
             side.vectors @ self._side.vectors.T if scorer == DEFAULT_SCORER else self.scores(clips, scorer)
         )
         if self._fusion:
             embeddings = self._fusion.embeddings(self.band.name, clips)
-            cosines, sessions = self._fusion.compare(self.band.name, embeddings, self._embeddings)
-            return Trials(scores + cosines, quality._replace(embedded_session=sessions))
+            weighted_cosines, sessions = self._fusion.compare(self.band.name, embeddings, self._embeddings)
+            return Trials(scores + weighted_cosines, quality._replace(embedded_session=sessions))
         return Trials(scores, quality)
 
     def scores(self, clips: Sequence[Speech], choice: ScorerChoice) -> np.ndarray:
@@ -68,19 +68,19 @@ class SpeakerModels:
             raise ValueError(f"the {choice.name} scorer must give one finite score a model")
         return scores
 
-    def _pause_embeddings(self, clips: Sequence[Speech]) -> np.ndarray:
+    def _pause_supervectors(self, clips: Sequence[Speech]) -> np.ndarray:
         """Zeros for an enrolment, since a roster does not keep its pauses."""
         name = self.band.name
-        embeddings = np.zeros((len(clips), len(self.band.nap.mean)), np.float32)
+        supervectors = np.zeros((len(clips), len(self.band.nap.mean)), np.float32)
         rows = [row for row, clip in enumerate(clips) if name in clip.pauses]
-        embeddings[rows] = self.band.embeddings([clips[row].pauses[name] for row in rows])
-        return embeddings
+        supervectors[rows] = self.band.supervectors([clips[row].pauses[name] for row in rows])
+        return supervectors
 
     def _of_statistics(self, scorer: LinearScorer) -> Scoring:
         """The mean over the streams, for statistics that NAP has compensated."""
 
         def compensated(stats: Sequence[Stats]) -> list[Stats]:
-            return list(map(with_supervector, stats, unit(self.band.embeddings(stats))))
+            return list(map(with_supervector, stats, unit(self.band.supervectors(stats))))
 
         def clip_vector(stats: Stats) -> np.ndarray:
             return np.hstack([scorer.stats_vector(_stream(stats, index)) for index in range(len(ubms))])

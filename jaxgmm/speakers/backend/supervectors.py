@@ -63,7 +63,7 @@ class NAP:
     mean: np.ndarray
     directions: Quantised
 
-    def embeddings(self, supervectors: np.ndarray) -> np.ndarray:
+    def compensate(self, supervectors: np.ndarray) -> np.ndarray:
         """(N, E) centred and compensated.
 
         They are not scaled to length 1 again, since one that is mostly nuisance should count for less.

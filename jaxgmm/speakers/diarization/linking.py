@@ -5,7 +5,7 @@ average linkage, on a fusion of two scores: PLDA's, and the calibrated one that 
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 import numpy as np
@@ -19,23 +19,32 @@ from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
 # The more speech two voices have, the higher one speaker would score, so the more it takes to link them.
 PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 0.084, 1.37, -14.7
 INTERCEPTS = {"wide": 7.9, "telephone": 5.8}
+DIFFERENT_NAMES = -20.0  # the most log odds for two voices that a roster identifies as different people
 MOST_VOICES = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
+Naming = Callable[[list[Voice]], list[str | None]]  # by a roster, which gives None for a stranger
 
-def speakers_of(voices: Iterable[Voice], space: SpeakerSpace, count: int | None) -> list[Voice]:
+
+def speakers_of(
+    voices: Iterable[Voice], space: SpeakerSpace, names_of: Naming, count: int | None
+) -> list[Voice]:
     """Each speaker's voices as one, in the order in which they first speak."""
     held: list[Voice] = []
     for voice in voices:
         held.append(voice)
         if len(held) > MOST_VOICES:
-            held = _linked(held, space, MOST_VOICES // 2)
-    return sorted(_linked(held, space, count), key=lambda speaker: min(span.start for span in speaker.spans))
+            held = _linked(held, space, names_of, MOST_VOICES // 2)
+    return sorted(
+        _linked(held, space, names_of, count), key=lambda speaker: min(span.start for span in speaker.spans)
+    )
 
 
-def _linked(voices: list[Voice], space: SpeakerSpace, count: int | None) -> list[Voice]:
+def _linked(voices: list[Voice], space: SpeakerSpace, names_of: Naming, count: int | None) -> list[Voice]:
     if len(voices) < 2:
         return voices
-    labels = average_linkage(same_speaker_log_odds(voices, space), count)
+    log_odds, names = same_speaker_log_odds(voices, space), names_of(voices)
+    are_others = np.array([[None not in (one, other) and one != other for other in names] for one in names])
+    labels = average_linkage(np.where(are_others, np.minimum(log_odds, DIFFERENT_NAMES), log_odds), count)
     groups = [[voices[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
     return [reduce(operator.add, group) for group in groups]
 
@@ -45,7 +54,7 @@ def same_speaker_log_odds(voices: list[Voice], space: SpeakerSpace) -> np.ndarra
     seconds = np.array([voice.seconds for voice in voices])
     band = space.best_band(sum(voice.wide_seconds for voice in voices) / seconds.sum())
     means = np.stack([voice.sums[band] for voice in voices]) / seconds[:, None]
-    # An embedder's coordinates are left out, since it has its say in the calibrated score.
+    # An embedder's coordinates are left out, since they take a shared microphone for a shared voice.
     plda = space.pldas[band]
     ratios = plda.log_likelihood_ratios(means[:, : len(plda.speaker)], seconds)
 

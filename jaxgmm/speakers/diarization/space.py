@@ -9,7 +9,7 @@ from jaxgmm.speakers.diarization.segmentation import Track
 from jaxgmm.speakers.embedders import embed_frames
 from jaxgmm.speakers.features.spectra import FRAME_RATE
 
-LEAST_WIDE_SHARE = 0.7  # of the speech, for the wide band to be used
+MOSTLY_WIDE = 0.7  # of the speech, for the wide band to be used
 
 
 class SpeakerSpace:
@@ -24,7 +24,8 @@ class SpeakerSpace:
         packaged = packaged_background() if given.wide else telephone_only(packaged_background())
         self.background = given if all(band.plda for band in given.bands.values()) else packaged
         self.pldas = {name: band.plda for name, band in self.background.bands.items() if band.plda}
-        self._embedder = (given.fusion.embedder.create(), given.fusion.plda) if given.fusion else None
+        fusion = given.fusion
+        self._embedder = (fusion.embedder.create(), fusion.plda) if fusion and fusion.clusters else None
 
     def variances(self, band: str) -> np.ndarray:
         """Between speakers, in each coordinate."""
@@ -32,7 +33,7 @@ class SpeakerSpace:
         return np.concatenate([own, self._embedder[1].speaker]) if self._embedder else own
 
     def best_band(self, wide_share: float) -> str:
-        return "wide" if "wide" in self.pldas and wide_share >= LEAST_WIDE_SHARE else "telephone"
+        return "wide" if "wide" in self.pldas and wide_share >= MOSTLY_WIDE else "telephone"
 
     def coordinates(self, track: Track, segments: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
         """For each segment, given by the indices of its frames, its coordinates in each band."""
@@ -47,7 +48,9 @@ class SpeakerSpace:
         }
         if self._embedder:
             embedder, plda = self._embedder
-            embeddings = np.stack([embed_frames(embedder, track.samples, frames) for frames in segments])
+            embeddings = np.stack(
+                [embed_frames(embedder, track.samples, frames, len(plda.mean)) for frames in segments]
+            )
             embedded = plda.coordinates(embeddings, seconds)
             by_band = {name: np.hstack([own, embedded]) for name, own in by_band.items()}
         return [dict(zip(by_band, row, strict=True)) for row in zip(*by_band.values(), strict=True)]

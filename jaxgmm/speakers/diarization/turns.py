@@ -9,14 +9,13 @@ from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Turn
 from jaxgmm.speakers.audio import RATE
-from jaxgmm.speakers.backend.background import background_for
+from jaxgmm.speakers.backend.background import background_for, telephone_only
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.diarization.linking import speakers_of
 from jaxgmm.speakers.diarization.segmentation import Span
 from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.diarization.voices import LONGEST_PAUSE_IN_A_TURN, Voice, voices_of
 from jaxgmm.speakers.embedders import Embedder
-from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.names import passes_for
 from jaxgmm.speakers.roster import Roster, enrolment_set
 from jaxgmm.speakers.work import one_blas_thread
@@ -67,26 +66,32 @@ def diarize(
             f"speakers must be a whole number from 1 to {MOST_SPEAKERS}, or None; got {speakers!r}"
         )
     people = roster if isinstance(roster, Roster) else Roster() if roster is None else Roster.load(roster)
-    enrolled = enrolment_set(people)
-    # A roster that has no embedder can still name the speakers that one has told apart.
-    brings_its_own = embedder is not None and people.embedder is None
-    space = SpeakerSpace(background_for(None if brings_its_own else people.background, embedder))
+    enrolled, space = enrolment_set(people), _space(people, embedder)
+
+    def names_of(voices: list[Voice]) -> list[str | None]:
+        if not enrolled.people:
+            return [None] * len(voices)
+        return [
+            found.speaker for found in enrolled.identify([own.roster_speech for own in voices], false_accept)
+        ]
+
     stream = audio.Stream(audio.as_source(recording, rate), RATE, channel, timed=True)
     with one_blas_thread():
-        found = speakers_of(voices_of(stream, space, enrolled, speakers or 1, progress), space, speakers)
-    names = _names(found, enrolled, false_accept)
-    spans = [(span, name) for voice, name in zip(found, names, strict=True) for span in voice.spans]
+        voices = voices_of(stream, space, enrolled, speakers or 1, progress)
+        linked = speakers_of(voices, space, names_of, speakers)
+    labels = (f"unknown-{number}" for number in count(1))
+    strangers = (label for label in labels if not passes_for(label, people.names))
+    names = [name or next(strangers) for name in names_of(linked)]
+    spans = [(span, name) for voice, name in zip(linked, names, strict=True) for span in voice.spans]
     return _turns(spans, stream.seconds_read)
 
 
-def _names(speakers: list[Voice], enrolled: EnrolmentSet, false_accept: float) -> list[str]:
-    """Strangers are numbered in order."""
-    labels = (f"unknown-{number}" for number in count(1))
-    strangers = (label for label in labels if not passes_for(label, enrolled.people))
-    if not enrolled.people:
-        return [next(strangers) for _ in speakers]
-    answers = enrolled.identify([voice.roster_speech for voice in speakers], false_accept)
-    return [answer.speaker or next(strangers) for answer in answers]
+def _space(roster: Roster, embedder: str | Embedder | None) -> SpeakerSpace:
+    """A roster that has no embedder can still name the speakers that one has told apart."""
+    if embedder is None or roster.embedder:
+        return SpeakerSpace(background_for(roster.background, embedder))
+    brought = background_for(None, embedder)
+    return SpeakerSpace(brought if roster.background.wide else telephone_only(brought))
 
 
 def _turns(spans: list[tuple[Span, str]], seconds: float) -> list[Turn]:

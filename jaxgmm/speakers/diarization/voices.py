@@ -106,12 +106,13 @@ def _clusters(part: list[Located], space: SpeakerSpace, fewest: int) -> list[lis
     x = np.stack([each.coordinates[band] for each in part])
     labels = cluster_segments(x, seconds, space.variances(band), _pauses_before(part) > PAUSE, fewest)
     clusters = [[part[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
-    clusters = [cluster for cluster in clusters if _is_speech(cluster)]
+    sustained = min(SUSTAINED_SPEECH, part[-1].segment.span.end / 10)  # a recording may be only a word
+    clusters = [cluster for cluster in clusters if _is_speech(cluster, sustained)]
     if not clusters:
         return []
 
     passages = _runs(sorted(chain(*clusters), key=lambda each: each.segment.span), ISOLATING_PAUSE)
-    spoken = {each.segment.span for passage in passages if _is_speech(passage) for each in passage}
+    spoken = {each.segment.span for passage in passages if _is_speech(passage, sustained) for each in passage}
     return [
         kept for cluster in clusters if (kept := [each for each in cluster if each.segment.span in spoken])
     ]
@@ -136,12 +137,12 @@ def _summary(cluster: list[Located], space: SpeakerSpace, enrolled: EnrolmentSet
     )
 
 
-def _is_speech(group: Sequence[Located]) -> bool:
+def _is_speech(group: Sequence[Located], sustained: float) -> bool:
     """Speech is clear to the VAD, sustained and voiced. Noise, brevity or a whisper may take away one."""
     seconds, log_odds = np.array([(each.segment.seconds, each.segment.log_odds) for each in group]).T
     is_clear = bool(np.average(log_odds, weights=seconds) >= CLEAR_LOG_ODDS)
     runs = _runs(group, LONGEST_PAUSE_IN_A_TURN)
-    is_sustained = any(sum(each.segment.seconds for each in run) >= SUSTAINED_SPEECH for run in runs)
+    is_sustained = any(sum(each.segment.seconds for each in run) >= sustained for run in runs)
     if is_clear == is_sustained:
         return is_clear
     return is_voiced(np.concatenate([each.segment.samples for each in group]))
