@@ -20,7 +20,7 @@ from jaxgmm.speakers.work import require_each
 HOUSEHOLD_SIZE = 8
 FEWEST_HOUSEHOLDS = 20  # and otherwise there are three for every two speakers
 ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
-FUSED_WIDENING = 1.1  # an embedder's scores vary more among real sessions than among simulated ones
+FUSED_WIDENING = 1.2  # an embedder's scores vary more among real sessions than among simulated ones
 # What a household's recordings share. NAP was not trained on early reflections, nor on the noises at these
 # speeds, so they stand for the channels and sounds that it has not heard.
 SHARED = ((), ("session",), ("reflections",), ("session", "reflections"), ("noise",))
