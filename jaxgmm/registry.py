@@ -121,11 +121,9 @@ class Registry:
         if clash := self._clashes.get((kind, name)):
             raise ValueError(f"{clash}; uninstall one of them")
         if name not in self._tables[kind]:
-            none = "none" if self.trainers else "none (is jaxgmm installed?)"
-            known = ", ".join(sorted(self._tables[kind])) or none
-            raise ValueError(
-                "; ".join([f"unknown {kind} {name!r}; the known ones are {known}", *self.problems])
-            )
+            names = ", ".join(sorted(self._tables[kind]))
+            known = f"the known ones are {names}" if names else f"no {kind} is installed: install its package"
+            raise ValueError("; ".join([f"unknown {kind} {name!r}; {known}", *self.problems]))
         factory = self._tables[kind][name].factory
         signature = inspect.signature(factory)
         try:

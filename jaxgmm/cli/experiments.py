@@ -182,6 +182,12 @@ def background(
     else:
         fusion = f", fused with {embedder}" if embedder else ""
         say(f"Wrote {out}: {size} components{fusion}, for speech at {' and '.join(map(str, rates))} Hz.")
+    if model.fusion and not model.fusion.clusters:
+        warn(
+            "a fusion that is fitted on so few speakers may do worse than none; "
+            "compare `jaxgmm evaluate` with this --background and without",
+            "warning",
+        )
 
 
 def plugins(as_json: Json = False) -> None:

@@ -258,7 +258,7 @@ def verify(
     """Check that each recording is NAME, or exit with 3. A replayed or cloned voice may pass."""
     roster, statuses = Roster.load(path), set()
     if name not in roster:
-        raise ValueError(f"nobody named {name!r} is enrolled in {path}")
+        raise ValueError(f"nobody named {name!r} is enrolled in {path}; `jaxgmm list` shows the names")
     with progress_bar() as progress:
         for file, found in _answers(roster, paths, false_accept, None, channel, progress):
             if isinstance(found, BadRecording):
@@ -295,6 +295,8 @@ def list_people(path: RosterFile, as_json: Json = False) -> None:
         )
     else:
         say("Nobody is enrolled.")
+    if roster.embedder and not as_json:
+        say(f"Embedder: {roster.embedder}")
 
 
 def remove(path: RosterFile, name: Name, as_json: Json = False) -> None:

@@ -112,12 +112,12 @@ def test_diarize_uses_it(fused, enrolled, clusters, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("call", [Roster, lambda embedder: diarize(TALK, rate=RATE, embedder=embedder)])
 def test_one_without_a_fitted_fusion_is_refused(call):
-    with pytest.raises(ValueError, match="jaxgmm background OUT FOLDER --embedder spectrum"):
+    with pytest.raises(ValueError, match="jaxgmm background FILE FOLDER --embedder spectrum"):
         call(embedder="spectrum")
 
 
 def test_other_options_need_their_own_fusion(fitted):
-    with pytest.raises(ValueError, match=r"not fitted with the embedder Spectrum\(size=64\)"):
+    with pytest.raises(ValueError, match=r"with Spectrum\(size=128\), and not with Spectrum\(size=64\)"):
         Roster(fitted, embedder=Spectrum(64))
 
 
@@ -144,7 +144,7 @@ def test_a_roster_whose_embedder_is_missing_says_so_and_loses_nothing(fused, tmp
     with monkeypatch.context() as uninstalled:
         uninstalled.delitem(jaxgmm.plugins().embedders, "spectrum")
         listed = run("list", path)
-        assert "cy" in listed.stdout and "'spectrum' is not installed" in listed.stderr
+        assert "Embedder: spectrum" in listed.stdout and "'spectrum' is not installed" in listed.stderr
         for command in [
             ("identify", path, clip),
             ("enroll", path, clip.parent),

@@ -208,11 +208,12 @@ def background_for(
     choice = EmbedderChoice.of(embedder)
     plugin = choice.create()
     background = _loaded(given or plugin.background or packaged_background())
-    if background.fusion is None or background.fusion.embedder.create() != plugin:
+    fitted = background.fusion.embedder.create() if background.fusion else "no embedder"
+    if fitted != plugin:
         raise ValueError(
-            f"the background was not fitted with the embedder {plugin}. Fit one on other people's speech, by "
-            f"`jaxgmm background OUT FOLDER --embedder {choice.name}` or train_background, and make the "
-            "roster with that background"
+            f"the background was fitted with {fitted}, and not with {plugin}. Give one that was, as "
+            "`--background FILE` or `Roster(FILE)`; `jaxgmm background FILE FOLDER --embedder "
+            f"{choice.name}` fits one on other people's speech, and takes the embedder's options too"
         )
     return background
 
