@@ -1,8 +1,8 @@
 """The speaker commands as whole processes, beside the same jobs written with other libraries. For Linux.
 
     python benchmarks/speakers_speed.py classic CORPUS [--components K] [--trainer NAME]...
-    python benchmarks/speakers_speed.py roster CORPUS [--resemblyzer PYTHON]
-    python benchmarks/speakers_speed.py scale CORPUS
+    python benchmarks/speakers_speed.py roster CORPUS [--resemblyzer PYTHON] [--embedder NAME]
+    python benchmarks/speakers_speed.py scale CORPUS [--embedder NAME]
 
 CORPUS has train/ and test/. Each time is the median of runs that follow one to fill the caches.
 """
@@ -54,7 +54,7 @@ def classic(options, _):
 
 def roster(options, scratch):
     path, test = scratch / "roster", options.corpus / "test"
-    enroll = [*JAXGMM, "enroll", path, *sorted((options.corpus / "train").iterdir())]
+    enroll = [*JAXGMM, "enroll", path, *sorted((options.corpus / "train").iterdir()), *options.fused]
     jobs = {
         "enroll and identify": [["rm", "-f", path], enroll, [*JAXGMM, "identify", path, test]],
         "identify one clip": [[*JAXGMM, "identify", path, min(test.rglob("*.*"))]],
@@ -72,7 +72,7 @@ def scale(options, scratch):
         scratch / "roster",
         scratch / "long.wav",
     )
-    run([*JAXGMM, "enroll", path, *sorted((options.corpus / "train").iterdir())[:5]])
+    run([*JAXGMM, "enroll", path, *sorted((options.corpus / "train").iterdir())[:5], *options.fused])
     with wave.open(str(long), "wb") as file:
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         clips = cycle(
@@ -82,7 +82,7 @@ def scale(options, scratch):
             file.writeframes(next(clips))
     for words in (
         ["identify", path, long, "--every", 3],
-        ["diarize", long],
+        ["diarize", long, *options.fused],
         ["diarize", long, "--roster", path],
     ):
         print(
@@ -108,8 +108,10 @@ def main():
     parser.add_argument("--components", type=int, default=8)
     parser.add_argument("--trainer", action="append")
     parser.add_argument("--resemblyzer", metavar="PYTHON", help="an interpreter that has Resemblyzer")
+    parser.add_argument("--embedder")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
+    options.fused = ["--embedder", options.embedder] if options.embedder else []
     with tempfile.TemporaryDirectory() as scratch:
         jobs[options.job](options, Path(scratch))
 
