@@ -45,7 +45,7 @@ def _decoded(track: Any) -> Iterator[av.AudioFrame]:
             continue
         has_sound |= bool(frames)
         yield from frames
-    if not has_sound and (error or not track.sample_rate):
+    if not has_sound and (error or not track.codec_context.sample_rate):
         raise error or ValueError("is not audio in a supported format")
 
 
