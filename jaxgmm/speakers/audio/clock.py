@@ -1,13 +1,9 @@
 """The container's clock: where a player is silent because a track starts late, or its timestamps jump."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import av
+import av
 
 # In seconds.
 JITTER = 0.05  # containers round their timestamps, and recorders' clocks waver

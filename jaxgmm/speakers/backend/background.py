@@ -202,7 +202,7 @@ def is_part_of(one: Background, other: Background) -> bool:
 def background_for(
     given: Background | storage.PathLike | None, embedder: str | Embedder | None
 ) -> Background:
-    """From those two arguments. The default is the embedder's own, or else the packaged one."""
+    """The one given, else the embedder's, else the packaged one. It must be fitted with the embedder."""
     if embedder is None:
         return _loaded(given or packaged_background())
     choice = EmbedderChoice.of(embedder)

@@ -85,7 +85,8 @@ class Calibration:
 
         deviate = NormalDist().inv_cdf(0.99)
         skew = max(np.quantile(residuals / stds, 0.99) - deviate, 0) / deviate**2
-        return cls(*map(float, (baseline, *slopes[:3], std, std_slope, saturation, skew, slopes[3])))
+        *of_mixtures, of_embedder = slopes
+        return cls(*map(float, (baseline, *of_mixtures, std, std_slope, saturation, skew, of_embedder)))
 
     def widened(self, factor: float) -> "Calibration":
         return replace(self, std=factor * self.std, std_slope=factor * self.std_slope)

@@ -42,9 +42,10 @@ class SpeakerModels:
         """By the scorer that the background was calibrated with, fused with its embedder if it has one."""
         side = Side.of(self.band, clips)
         quality = quality_of(self.band, side, self._pause_supervectors(clips), self._side)
-        scores = (
-            side.vectors @ self._side.vectors.T if scorer == DEFAULT_SCORER else self.scores(clips, scorer)
-        )
+        if scorer == DEFAULT_SCORER:
+            scores = side.vectors @ self._side.vectors.T
+        else:
+            scores = self.scores(clips, scorer)
         if self._fusion:
             embeddings = self._fusion.embeddings(self.band.name, clips)
             weighted_cosines, sessions = self._fusion.compare(self.band.name, embeddings, self._embeddings)

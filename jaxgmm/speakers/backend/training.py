@@ -35,7 +35,7 @@ from jaxgmm.speakers.work import attempt_each, require_each
 
 TRAINER, COMPONENTS = "common-axes", 128
 MOST_HELD_OUT = 200  # speakers, for the calibration
-FEWEST_PLDA_SPEAKERS = 450  # with fewer, diarization does better with the packaged background's PLDA
+FEWEST_PLDA_SPEAKERS = 450  # three for each dimension; with fewer, the packaged background's PLDA serves
 UBM_FRAMES = 2**18
 FRAMES_PER_COMPONENT = 20
 RELATIVE_FLOOR = 0.01

@@ -21,8 +21,10 @@ class SpeakerSpace:
     """
 
     def __init__(self, given: Background) -> None:
-        packaged = packaged_background() if given.wide else telephone_only(packaged_background())
-        self.background = given if all(band.plda for band in given.bands.values()) else packaged
+        if all(band.plda for band in given.bands.values()):
+            self.background = given
+        else:
+            self.background = packaged_background() if given.wide else telephone_only(packaged_background())
         self.pldas = {name: band.plda for name, band in self.background.bands.items() if band.plda}
         fusion = given.fusion
         self._embedder = (fusion.embedder.create(), fusion.plda) if fusion and fusion.clusters else None
