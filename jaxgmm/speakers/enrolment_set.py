@@ -43,15 +43,14 @@ class Comparison(NamedTuple):
         bands: the one that each pair was compared in, or "".
         scores: by the background's scorer and embedder, which decide whether the closest person is named.
         ranking: by the roster's own scorer, which says who is closest.
-        impostor_means: what the calibration expects an impostor to score.
-        reliabilities: from the two sides' durations.
+        impostor_means, impostor_stds: of an impostor's score, by the calibration.
     """
 
     bands: np.ndarray
     scores: np.ndarray
     ranking: np.ndarray
     impostor_means: np.ndarray
-    reliabilities: np.ndarray
+    impostor_stds: np.ndarray
 
     def of_people(self, chosen: np.ndarray) -> "Comparison":
         return Comparison(*(own[chosen] for own in self))
@@ -113,7 +112,8 @@ class EnrolmentSet:
         scores, quality = models.trials(clips, self.background.scorer)
         has_own_scorer = ranks and self.scorer != self.background.scorer
         ranking = models.scores(clips, self.scorer) if has_own_scorer else scores
-        return scores, ranking, models.band.calibration.impostor_means(quality), quality.reliability
+        calibration = models.band.calibration
+        return scores, ranking, calibration.means(quality), calibration.stds(quality)
 
     def decide(self, comparison: Comparison, seconds: float, false_accept: float) -> Identification:
         """The closest person is named if their score reaches the threshold."""
@@ -142,12 +142,10 @@ class EnrolmentSet:
         """Every other voice on the roster is an impostor to the clip, and counts once."""
         stands_for_a_voice = self._voices == np.arange(len(self._voices))
         is_other = (comparison.bands != "") & stands_for_a_voice & (self._voices != self._voices[best])
-        others = np.flatnonzero(is_other)
-        return self.background.bands[comparison.bands[best]].calibration.roster_threshold(
-            means=comparison.impostor_means[np.append(best, others)],
-            reliability=comparison.reliabilities[best],
-            false_accept=false_accept,
-            others=comparison.scores[others],
+        _, scores, _, means, stds = comparison.of_people(np.append(best, np.flatnonzero(is_other)))
+        calibration = self.background.bands[comparison.bands[best]].calibration
+        return calibration.roster_threshold(
+            means, stds, scores[1:], self._speech[best].noise_level, false_accept
         )
 
     def accepts(self, speech: Sequence[Speech], false_accept: float) -> np.ndarray:
@@ -157,20 +155,14 @@ class EnrolmentSet:
             for name, band in self.background.bands.items():
                 is_in_band = comparison.bands == name
                 own = comparison.of_people(is_in_band)
-                thresholds = band.calibration.threshold(own.impostor_means, own.reliabilities, false_accept)
+                thresholds = band.calibration.threshold(own.impostor_means, own.impostor_stds, false_accept)
                 accepted[row, is_in_band] = own.scores >= thresholds
         return accepted
 
-    def z_scores(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each person's speech as a clip against each: the standardised scores, and their reliabilities."""
+    def z_scores(self) -> np.ndarray:
+        """(people, people) each one's speech as a clip, standardised; 0 where two share no band."""
         comparisons = self.compare(self._speech, ranks=False)
-        bands, scores, _, means, reliabilities = map(np.array, zip(*comparisons, strict=True))
-        z_scores = np.zeros(scores.shape)
-        for name, band in self.background.bands.items():
-            z_scores = np.where(
-                bands == name, band.calibration.z_scores(scores, means, reliabilities), z_scores
-            )
-        return z_scores, reliabilities
+        return np.nan_to_num([(own.scores - own.impostor_means) / own.impostor_stds for own in comparisons])
 
     def resembles(self, name: str) -> list[str]:
         """The others whom this person's enrolment is plainly accepted as."""

@@ -28,11 +28,12 @@ RENAMED = {"slopes": "deltas", "curves": "delta_deltas", "centring": "mean_subtr
 FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "many": 50}}
 # By format and by the band's sample rate, for the packaged UBMs. They were fitted so that rosters of the
 # development speakers accept as many targets and impostors as in the release that saved them.
+_NOISE = {"steady_noise": 1.7, "transients": 6.3, "noise_std": 0.04}  # about those of today's backgrounds
 CALIBRATIONS = {
-    (1, 8_000): Calibration(-0.006, 0.51, 3.5, 4.6, 0.031, 0.30, 0.107, 0.031),
-    (1, 16_000): Calibration(-0.012, 0.69, 3.5, 7.8, 0.043, 0.53, 0.019, 0.034),
-    (2, 8_000): Calibration(-0.029, 3.10, 3.5, 6.1, 0.027, 0.0, 0.0, 0.057),
-    (2, 16_000): Calibration(-0.0176, 2.39, 3.5, 6.1, 0.018, 0.12, 0.085, 0.099),
+    (1, 8_000): Calibration(0.026, 0.37, std=0.027, channel_std=0.089, saturation=0.075, skew=0.06, **_NOISE),
+    (1, 16_000): Calibration(0.001, 0.86, std=0.027, channel_std=0.045, saturation=0.021, **_NOISE),
+    (2, 8_000): Calibration(0.012, 1.70, std=0.018, channel_std=0.040, saturation=0.047, skew=0.15, **_NOISE),
+    (2, 16_000): Calibration(-0.017, 3.03, std=0.032, channel_std=0.043, saturation=0.060, **_NOISE),
 }
 EIGENCHANNEL_SHARE = 0.85  # taken out along each of format 1's directions
 

@@ -88,29 +88,39 @@ def test_a_match_in_few_components_is_a_transient_and_one_in_all_is_not():
 def test_a_calibration_recovers_its_parameters_and_keeps_its_rate():
     random, count = np.random.default_rng(0), 200_000
     quality = Quality(random.uniform(0.2, 0.9, count), *random.exponential(0.01, (3, count)), np.zeros(count))
-    offsets = quality.reliability * (quality.channel + 3 * quality.steady_noise + 2 * quality.transients)
-    roots = np.sqrt(quality.reliability)
-    scores = random.normal(
-        0.01 + offsets, 0.01 + 0.5 * np.minimum(offsets, np.median(offsets / roots) * roots)
-    )
+    channel, noise = 2 * quality.channel, 3 * quality.steady_noise + quality.transients
+    means = 0.01 + channel + noise
+    # The saturation is the scores' own standard deviation, which is about this.
+    stds = 0.01 + 0.03 * np.tanh(channel / 0.048) + 0.02 * quality.reliability * np.tanh(noise / 0.048)
+    scores = random.normal(means, stds)
     fitted = Calibration.fit(scores, quality, baseline=0.01)
-    assert (fitted.channel, fitted.steady_noise, fitted.transients) == pytest.approx((1, 3, 2), rel=0.05)
-    assert (fitted.std, fitted.std_slope) == pytest.approx((0.01, 0.5), rel=0.05)
-    thresholds = fitted.threshold(fitted.impostor_means(quality), quality.reliability, 0.05)
+    assert (fitted.channel, fitted.steady_noise, fitted.transients) == pytest.approx((2, 3, 1), rel=0.05)
+    assert (fitted.std, fitted.channel_std, fitted.noise_std) == pytest.approx((0.01, 0.03, 0.02), rel=0.05)
+    thresholds = fitted.threshold(fitted.means(quality), fitted.stds(quality), 0.05)
     assert np.mean(scores >= thresholds) == pytest.approx(0.05, abs=0.003)
 
 
 def test_the_others_on_a_roster_update_the_threshold():
     calibration = Calibration(std=0.02)
-    among_five = calibration.roster_threshold(np.zeros(5), 0.5, 0.05, np.full(4, 0.09))
+    among_five = calibration.roster_threshold(np.zeros(5), np.full(5, 0.02), np.full(4, 0.09), 0, 0.05)
     mean, std = 4 * 0.09 / (PRIOR_SCORES + 4), 0.02 * np.sqrt(PRIOR_SCORES / (PRIOR_SCORES + 3))
     assert NormalDist(mean, std).cdf(among_five) ** 5 == pytest.approx(0.95)
-    alone = calibration.roster_threshold(np.zeros(1), 0.5, 0.05, np.zeros(0))
-    assert alone == pytest.approx(calibration.threshold(0, 0.5, 0.05))
+    alone = calibration.roster_threshold(np.zeros(1), np.full(1, 0.02), np.zeros(0), 0, 0.05)
+    assert alone == pytest.approx(NormalDist(0, 0.02).inv_cdf(0.95))
+
+
+def test_low_scores_for_the_others_take_away_the_spread_of_an_offset_that_was_predicted():
+    means, share = np.r_[0, np.full(19, 0.04)], PRIOR_SCORES / (PRIOR_SCORES + 19)
+    threshold = Calibration(std=0.01).roster_threshold(means, 0.01 + means / 2, np.zeros(19), 0, 0.05)
+    mean = share * means.mean()
+    std = (0.01 + mean / 2) * np.sqrt(PRIOR_SCORES / (PRIOR_SCORES + 18))
+    assert NormalDist(mean, std).cdf(threshold) ** 20 == pytest.approx(0.95)
 
 
 def test_people_enrolled_in_quiet_do_not_hide_the_noise_that_one_was_enrolled_in():
-    assert Calibration(std=0.02).roster_threshold(np.array([0.2, 0, 0, 0, 0]), 0.5, 0.05, np.zeros(4)) > 0.22
+    means, stds = np.array([0.2, 0, 0, 0, 0]), np.full(5, 0.02)
+    threshold = Calibration(std=0.02).roster_threshold(means, stds, np.zeros(4), 1, 0.05)
+    assert threshold == pytest.approx(NormalDist(0.2, 0.02).inv_cdf(0.95))
 
 
 def test_quantising_is_within_half_a_step_and_keeps_zeros():

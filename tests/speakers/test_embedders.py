@@ -17,7 +17,7 @@ from jaxgmm.speakers.roster import enrolment_set
 from jaxgmm.testing import check_embedder
 
 PEOPLE = {name: [speak(name, 8, 0), speak(name, 8, 1)] for name in ENROLLED}
-TALK = np.concatenate([speak(name, 4, 10 + take) for take, name in enumerate(["ann", "bob", "ann", "bob"])])
+TALK = np.concatenate([speak(name, 6, 10 + take) for take, name in enumerate(["ann", "bob", "ann", "bob"])])
 
 
 @dataclass(frozen=True)

@@ -208,17 +208,18 @@ def test_enrolling_beside_a_machine_names_neither_it_nor_many_strangers_beside_i
 
 
 def test_an_enrolment_serves_alike_as_words_and_joined(speech):
-    corpus, results = find_corpus(speech / "an4"), []
+    corpus, apart, joined = find_corpus(speech / "an4"), [], []
     train, test = (
-        {name: [word for file in part[name] for word in words_of(file)] for name in list(part)[::9]}
+        {name: [word for file in own for word in words_of(file)] for name, own in part.items()}
         for part in (corpus.train, corpus.test)
     )
-    for enrolment in (train, {name: np.concatenate(words) for name, words in train.items()}):
-        (roster := Roster()).enroll_many(enrolment, RATE, skip_bad=True)
-        results.append(
-            [found.speaker == name for name in test for found in roster.identify_many(test[name], RATE)]
-        )
-    apart, joined = np.mean(results, axis=1)
+    for named, enrolment in [(apart, train), (joined, {n: np.concatenate(own) for n, own in train.items()})]:
+        (everyone := Roster()).enroll_many(enrolment, RATE, skip_bad=True)
+        for roster in (everyone.select(everyone.names[first::9]) for first in range(9)):
+            named += [
+                f.speaker == name for name in roster.names for f in roster.identify_many(test[name], RATE)
+            ]
+    apart, joined = np.mean(apart), np.mean(joined)
     assert abs(apart - joined) <= 0.05 and joined >= 0.45
 
 

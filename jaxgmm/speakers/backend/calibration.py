@@ -1,8 +1,7 @@
 """The distribution of impostors' scores, given a trial's quality measures; and so the threshold.
 
-An impostor's score is a baseline, plus an offset that is linear in the quality measures, plus noise whose
-standard deviation grows with that offset. The clip's scores for the others on the roster, who are impostors
-to it, then update that mean and variance, as in T-norm.
+An impostor's score is a baseline, plus an offset for a shared channel, plus one for a shared noise. Each
+offset is linear in the quality measures. It is uncertain, so the standard deviation grows with it.
 """
 
 import math
@@ -31,14 +30,6 @@ class Quality(NamedTuple):
     transients: np.ndarray
     embedded_session: np.ndarray
 
-    @property
-    def regressors(self) -> np.ndarray:
-        """(..., 4) what the offset is linear in."""
-        signs = np.stack([self.channel, self.steady_noise, self.transients], axis=-1)
-        return np.concatenate(
-            [self.reliability[..., None] * signs, self.embedded_session[..., None]], axis=-1
-        )
-
 
 @dataclass(frozen=True)
 class Calibration:
@@ -47,8 +38,9 @@ class Calibration:
     Attributes:
         baseline: their mean when the two sides share nothing.
         channel, steady_noise, transients, embedded_session: the slope on each of those measures.
-        std, std_slope: their standard deviation with no offset, and its growth with the offset.
-        saturation: the offset at which that growth stops, for sides of unlimited length.
+        std: their standard deviation with no offset.
+        channel_std, noise_std: the most that each offset adds to it.
+        saturation: the offset that adds three quarters of that; the growth is a hyperbolic tangent.
         skew: a quantile lies ``z + skew * z**2`` standard deviations above the mean, for a normal deviate z.
     """
 
@@ -56,87 +48,92 @@ class Calibration:
     channel: float = 0.0
     steady_noise: float = 0.0
     transients: float = 0.0
-    std: float = 1.0
-    std_slope: float = 0.0
-    saturation: float = 0.0
-    skew: float = 0.0
     embedded_session: float = 0.0
+    std: float = 1.0
+    channel_std: float = 0.0
+    noise_std: float = 0.0
+    saturation: float = 1.0
+    skew: float = 0.0
 
     def __post_init__(self) -> None:
-        if not np.isfinite(astuple(self)).all() or self.std <= 0:
+        if not np.isfinite(astuple(self)).all() or min(self.std, self.saturation) <= 0:
             raise ValueError("its calibration is not finite, or has no spread")
 
     @classmethod
     def fit(cls, scores: np.ndarray, quality: Quality, baseline: float) -> "Calibration":
-        """From flat impostor trials, by iteratively reweighted least squares."""
-        regressors, roots = quality.regressors, np.sqrt(quality.reliability)
-        stds = np.ones(len(scores))
-        for _ in range(3):
-            slopes = _regression(regressors, scores - baseline, stds)
-            offsets = regressors @ slopes
-            residuals = scores - baseline - offsets
+        """From flat impostor trials, by least squares: of the scores, and then of the residuals' sizes."""
+        slopes = _regression(np.stack(quality[1:], axis=-1), scores - baseline)
+        fitted = replace(cls(baseline, *slopes), saturation=float(scores.std()))
+        residuals = scores - fitted.means(quality)
 
-            saturation = np.median(offsets / roots)
-            design = np.column_stack([np.ones(len(scores)), np.minimum(offsets, saturation * roots)])
-            sizes = np.abs(residuals) * math.sqrt(math.pi / 2)  # whose mean is the standard deviation
-            std, std_slope = _regression(design, sizes, stds)
-            std = max(std, sizes.mean() / 4)  # a steep line could pass through zero
-            stds = design @ [std, std_slope]
+        sizes = np.abs(residuals) * math.sqrt(math.pi / 2)  # whose mean is the standard deviation
+        design, stds = fitted._std_regressors(quality), np.ones(len(scores))
+        for _ in range(3):  # reweighted, since a larger size is a noisier one
+            std, channel_std, noise_std = _regression(design / stds[:, None], sizes / stds)
+            std = max(std, float(sizes.mean()) / 4)  # a steep line could pass through zero
+            stds = design @ [std, channel_std, noise_std]
 
         deviate = NormalDist().inv_cdf(0.99)
-        skew = max(np.quantile(residuals / stds, 0.99) - deviate, 0) / deviate**2
-        *of_mixtures, of_embedder = slopes
-        return cls(*map(float, (baseline, *of_mixtures, std, std_slope, saturation, skew, of_embedder)))
+        skew = max(float(np.quantile(residuals / stds, 0.99)) - deviate, 0) / deviate**2
+        return replace(fitted, std=std, channel_std=channel_std, noise_std=noise_std, skew=skew)
 
-    def widened(self, factor: float) -> "Calibration":
-        return replace(self, std=factor * self.std, std_slope=factor * self.std_slope)
+    def means(self, quality: Quality) -> np.ndarray:
+        """Of impostors' scores in these trials."""
+        return self.baseline + self._channel_offsets(quality) + self._noise_offsets(quality)
 
-    def impostor_means(self, quality: Quality) -> np.ndarray:
-        slopes = [self.channel, self.steady_noise, self.transients, self.embedded_session]
-        return self.baseline + quality.regressors @ slopes
+    def stds(self, quality: Quality) -> np.ndarray:
+        """Of impostors' scores in these trials."""
+        return self._std_regressors(quality) @ [self.std, self.channel_std, self.noise_std]
 
-    def z_scores(self, scores: np.ndarray, means: np.ndarray, reliabilities: np.ndarray) -> np.ndarray:
-        """How many standard deviations of impostors of these means the scores lie above them."""
-        return (scores - means) / self._std(means, reliabilities)
+    def _channel_offsets(self, quality: Quality) -> np.ndarray:
+        return self.channel * quality.channel + self.embedded_session * quality.embedded_session
 
-    def threshold(self, mean: Any, reliability: Any, false_accept: float) -> Any:
-        """The score that impostors of this mean reach at this rate, against one person."""
-        return self._quantile(mean, self._std(mean, reliability), false_accept)
+    def _noise_offsets(self, quality: Quality) -> np.ndarray:
+        return self.steady_noise * quality.steady_noise + self.transients * quality.transients
+
+    def _std_regressors(self, quality: Quality) -> np.ndarray:
+        channel = np.tanh(self._channel_offsets(quality) / self.saturation)
+        noise = np.tanh(self._noise_offsets(quality) / self.saturation) * quality.reliability
+        return np.stack([np.ones_like(noise), channel, noise], axis=-1)
+
+    def threshold(self, mean: Any, std: Any, false_accept: float) -> Any:
+        """The score that impostors reach at this rate, against one person."""
+        deviate = -NormalDist().inv_cdf(min(max(false_accept, 1e-300), 1 - 1e-16))
+        return mean + std * (deviate + self.skew * max(deviate, 0) ** 2)
 
     def roster_threshold(
-        self, means: np.ndarray, reliability: float, false_accept: float, others: np.ndarray
+        self, means: np.ndarray, stds: np.ndarray, others: np.ndarray, noise_level: float, false_accept: float
     ) -> float:
         """The score that an impostor reaches at this rate, against any of N voices.
 
+        The others are impostors to the clip, so its scores for them update the prediction, as in T-norm.
+
         Args:
-            means: (N,) the impostors' predicted means, that for the closest voice first.
-            reliability: of the trial with the closest voice.
-            false_accept: for all the voices together.
+            means, stds: (N,) as predicted for the clip and each voice, the closest first.
             others: (N - 1,) the clip's scores for the other voices.
+            noise_level: of the closest voice's enrolment, from 0 to 1.
+            false_accept: for all the voices together.
         """
         mean = (PRIOR_SCORES * means.mean() + others.sum()) / (PRIOR_SCORES + len(others))
-        std = self._std(mean, reliability)
+        # As far as the predicted offset proves to be absent, so is the spread that comes with it.
+        predicted_offset = max(means.mean() - self.baseline, 1e-30)
+        confirmed = np.clip((mean - self.baseline) / predicted_offset, 0, 1)
+        variance = (self.std + confirmed * (stds.mean() - self.std)) ** 2
         if len(others) > 1:
-            squares = PRIOR_SCORES * std**2 + len(others) * others.var()
-            std = math.sqrt(squares / (PRIOR_SCORES + len(others) - 1))
+            squares = PRIOR_SCORES * variance + len(others) * others.var()
+            variance = squares / (PRIOR_SCORES + len(others) - 1)
         rate_per_voice = -math.expm1(math.log1p(-false_accept) / len(means))
+        together = self.threshold(mean, math.sqrt(variance), rate_per_voice)
 
-        # The others say nothing of a noise that only the closest person was enrolled in.
-        alone = self.threshold(means[0], reliability, false_accept * (2 - false_accept))
-        return float(max(self._quantile(mean, std, rate_per_voice), alone))
-
-    def _std(self, mean: Any, reliability: Any) -> Any:
-        offset = np.clip(mean - self.baseline, 0, self.saturation * np.sqrt(reliability))
-        return self.std + self.std_slope * offset
-
-    def _quantile(self, mean: Any, std: Any, rate: float) -> Any:
-        deviate = -NormalDist().inv_cdf(min(max(rate, 1e-300), 1 - 1e-16))
-        return mean + std * (deviate + self.skew * max(deviate, 0) ** 2)
+        # The others say nothing of a noise that only the closest person was enrolled in. So that person's
+        # own threshold is a floor: at twice the rate after a quiet enrolment, and at the rate in loud noise.
+        alone = self.threshold(means[0], stds[0], 1 - (1 - false_accept) ** (2 - noise_level))
+        return float(max(together, alone))
 
 
-def _regression(design: np.ndarray, targets: np.ndarray, stds: np.ndarray) -> np.ndarray:
-    """Weighted least-squares coefficients, with any negative one set to 0."""
-    return np.maximum(np.linalg.lstsq(design / stds[:, None], targets / stds)[0], 0)
+def _regression(design: np.ndarray, targets: np.ndarray) -> list[float]:
+    """Least-squares coefficients, with any negative one set to 0."""
+    return np.maximum(np.linalg.lstsq(design, targets)[0], 0).tolist()
 
 
 def check_rate(false_accept: float) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -18,12 +18,35 @@ from jaxgmm.speakers.extraction import Extractor, shortfall
 from jaxgmm.speakers.work import require_each
 
 HOUSEHOLD_SIZE = 8
-FEWEST_HOUSEHOLDS = 20  # and otherwise there are three for every two speakers
+FEWEST_HOUSEHOLDS = 24  # and otherwise there are two for each speaker
 ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
-FUSED_WIDENING = 1.2  # an embedder's scores vary more among real sessions than among simulated ones
-# What a household's recordings share. NAP was not trained on early reflections, nor on the noises at these
-# speeds, so they stand for the channels and sounds that it has not heard.
-SHARED = ((), ("session",), ("reflections",), ("session", "reflections"), ("noise",))
+
+
+class Sharing(NamedTuple):
+    """What a household's recordings have in common.
+
+    NAP was not trained on early reflections, nor on the noises at these speeds, so they stand for the
+    channels and sounds that it has not heard.
+
+    Attributes:
+        session, reflections, noise: whether one of each is applied to every recording.
+        own_sessions: whether enrolments that share nothing each get a session, as their clips do.
+    """
+
+    session: bool = False
+    reflections: bool = False
+    noise: bool = False
+    own_sessions: bool = False
+
+
+# Households take these in turn. With fewer that share a channel, impostors at one microphone pass too often.
+HOUSEHOLDS = (
+    *[Sharing(), Sharing(noise=True)] * 2,
+    Sharing(own_sessions=True),
+    Sharing(session=True),
+    Sharing(reflections=True),
+    Sharing(session=True, reflections=True),
+)
 
 
 def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequence[int]) -> Background:
@@ -38,7 +61,7 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
             voices = [augmentation.at_speed(own, random, (0.9, 1.1)) for own in voices]
         if len(speakers) == 1:
             identities = np.arange(HOUSEHOLD_SIZE)
-        recordings = _recorded(voices, SHARED[index % len(SHARED)], corpus.noises, random)
+        recordings = _recorded(voices, HOUSEHOLDS[index % len(HOUSEHOLDS)], corpus.noises, random)
         people, clips = ([extractor.of_chunks([own]) for own in part] for part in recordings)
         by_band = {
             name: _impostor_trials(background, band, people, clips, identities)
@@ -46,19 +69,17 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
         }
         return {name: trials for name, trials in by_band.items() if trials is not None}
 
-    count = max(3 * len(speakers) // 2, FEWEST_HOUSEHOLDS)
+    count = max(2 * len(speakers), FEWEST_HOUSEHOLDS)
     households = require_each(household, range(count), "Calibrating", corpus.progress)
-    widening = FUSED_WIDENING if background.fusion else 1
     bands: dict[str, Any] = {
-        name: replace(band, calibration=_fitted(name, households).widened(widening))
-        for name, band in background.bands.items()
+        name: replace(band, calibration=_fitted(name, households)) for name, band in background.bands.items()
     }
     return replace(background, **bands)
 
 
 def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
     every = [own[band] for own in households if band in own]
-    sharing_nothing = [own[band].scores for own in households[:: len(SHARED)] if band in own]
+    sharing_nothing = [own[band].scores for own in households[:: len(HOUSEHOLDS)] if band in own]
     if not sharing_nothing:
         raise ValueError(
             "too little speech was found to calibrate on; give more speakers, or longer recordings"
@@ -69,13 +90,15 @@ def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
 
 def _recorded(
     voices: list[np.ndarray],
-    shared: tuple[str, ...],
+    shared: Sharing,
     noises: Sequence[np.ndarray],
     random: np.random.Generator,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each member's enrolment, and a clip of theirs."""
     clips = [excerpt(samples, random) for samples in voices]
-    if not shared:
+    if shared.own_sessions:
+        voices = [augmentation.augment(samples, random, noises) for samples in voices]
+    if not (shared.session or shared.reflections or shared.noise):
         return voices, [augmentation.augment(clip, random, noises) for clip in clips]
 
     if len(noises):
@@ -86,11 +109,11 @@ def _recorded(
     reflections = augmentation.early_reflections(random)
 
     def record(samples: np.ndarray) -> np.ndarray:
-        if "session" in shared:
+        if shared.session:
             samples = session.record(samples, random)
-        if "reflections" in shared:
+        if shared.reflections:
             samples = np.convolve(samples, reflections)
-        if "noise" in shared:
+        if shared.noise:
             samples = augmentation.add_noise(samples, noise, snr_db, random)
         return samples
 

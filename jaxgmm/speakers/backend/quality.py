@@ -13,15 +13,21 @@ from jaxgmm.speakers.backend.background import Band
 from jaxgmm.speakers.backend.calibration import Quality
 from jaxgmm.speakers.backend.sessions import occupancy_vector
 from jaxgmm.speakers.backend.speech import Speech, seconds_in
-from jaxgmm.speakers.features.noise import HIGHEST_SNR_DB
 
 # These were chosen on the development speakers. What each measure is worth is fitted with the background.
 HALF_RELIABLE_SECONDS = 5.0  # in this much speech, the voice is half of a supervector's variance
-SESSION_SLOPE = 1.5  # of the log odds that two recordings share a session
-MOST_NATURAL_NOVELTY = 0.15  # beyond it lie synthesisers' voices, all of which are much alike
+HALF_NOVEL_SECONDS = 8.0  # in this much, chance is half of a typical distance from the background
+SESSION_SLOPE = 3.0  # of the log odds that two recordings share a session
+NOVELTY_POWER = 1.5  # the farther from the background a session lies, the less of it NAP removes
+MOST_NOVELTY = 0.3  # three times a real session's; synthesisers' voices lie farther, yet share no more
 OUTLYING_COSINE = 0.3  # above the trial's mean over the components: twice what chance moves one by
 OUTLYING_BY_CHANCE = 0.002  # the part of a score that then lies beyond it in any trial
 MOST_PAIRS = 4096  # whose components are compared at once
+
+
+def reliability(seconds: np.ndarray) -> np.ndarray:
+    """The correlation of a supervector of this much speech with that of unlimited speech."""
+    return np.sqrt(seconds / (seconds + HALF_RELIABLE_SECONDS))
 
 
 class Side(NamedTuple):
@@ -29,25 +35,24 @@ class Side(NamedTuple):
 
     Attributes:
         supervectors: (N, components, D), with the components of every stream.
-        reliabilities: (N,) the correlation of each supervector with that of unlimited speech.
+        seconds: (N,) of speech.
         occupancies: (N, O) the occupancy vectors.
         noise_levels: (N,) from 0 in quiet, to 1 at a signal-to-noise ratio of 0 dB.
     """
 
     supervectors: np.ndarray
-    reliabilities: np.ndarray
+    seconds: np.ndarray
     occupancies: np.ndarray
     noise_levels: np.ndarray
 
     @classmethod
     def of(cls, band: Band, speech: Sequence[Speech]) -> "Side":
         stats = [own.stats[band.name] for own in speech]
-        seconds = np.array([seconds_in(own) for own in stats])
         return cls(
             supervectors=band.supervectors(stats).reshape(len(stats), stats[0].counts.size, -1),
-            reliabilities=np.sqrt(seconds / (seconds + HALF_RELIABLE_SECONDS)),
+            seconds=np.array([seconds_in(own) for own in stats]),
             occupancies=np.stack([occupancy_vector(own) for own in stats]),
-            noise_levels=np.array([1 - own.snr_db / HIGHEST_SNR_DB for own in speech]),
+            noise_levels=np.array([own.noise_level for own in speech]),
         )
 
     @property
@@ -58,12 +63,13 @@ class Side(NamedTuple):
 
 def quality_of(band: Band, clips: Side, pauses: np.ndarray, people: Side) -> Quality:
     """(clips, people) measures. ``pauses`` are the (clips, E) supervectors of the clips' pauses."""
+    reliabilities = np.outer(reliability(clips.seconds), reliability(people.seconds))
     return Quality(
-        reliability=np.outer(clips.reliabilities, people.reliabilities),
-        channel=_shared_channel(band, clips, people),
+        reliability=reliabilities,
+        channel=reliabilities * _shared_channel(band, clips, people),
         steady_noise=_shared_steady_noise(pauses, people),
-        transients=shared_transients(clips.supervectors, people.supervectors),
-        embedded_session=np.zeros((len(pauses), len(people.supervectors))),
+        transients=reliabilities * shared_transients(clips.supervectors, people.supervectors),
+        embedded_session=np.zeros_like(reliabilities),
     )
 
 
@@ -74,8 +80,9 @@ def _shared_channel(band: Band, clips: Side, people: Side) -> np.ndarray:
     """
     sessions = band.sessions
     # A short enrolment lies far off by chance, so its distance is shrunk.
-    novelties = sessions.distances(people.occupancies) * people.reliabilities**2
-    novelties += np.maximum(novelties - MOST_NATURAL_NOVELTY, 0)
+    shrinkage = people.seconds / (people.seconds + HALF_NOVEL_SECONDS)
+    novelties = np.minimum(shrinkage * sessions.distances(people.occupancies), MOST_NOVELTY) ** NOVELTY_POWER
+    novelties *= 1 - people.noise_levels**2  # the rest is the noise's, which has measures of its own
     products = sessions.vectors(clips.occupancies) @ sessions.vectors(people.occupancies).T
     # Any two quiet recordings may share a session. In noise, it takes more evidence.
     quietness = 1 - clips.noise_levels[:, None] - people.noise_levels

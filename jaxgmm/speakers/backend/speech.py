@@ -61,6 +61,11 @@ class Speech:
     def seconds(self) -> float:
         return self.frames / FRAME_RATE
 
+    @property
+    def noise_level(self) -> float:
+        """From 0 in quiet, to 1 at a signal-to-noise ratio of 0 dB."""
+        return min(1 - self.snr_db / HIGHEST_SNR_DB, 1)
+
     @cached_property
     def bands(self) -> list[str]:
         """Those that it has statistics in, the best first."""

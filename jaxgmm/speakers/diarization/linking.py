@@ -11,6 +11,7 @@ from functools import reduce
 import numpy as np
 import scipy
 
+from jaxgmm.speakers.backend.quality import reliability
 from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.diarization.voices import Voice
 from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
@@ -59,12 +60,13 @@ def same_speaker_log_odds(voices: list[Voice], space: SpeakerSpace) -> np.ndarra
     ratios = plda.log_likelihood_ratios(means[:, : len(plda.speaker)], seconds)
 
     people = {str(index): Person(voice.speech) for index, voice in enumerate(voices)}
-    z_scores, reliabilities = EnrolmentSet(space.background, space.background.scorer, people).z_scores()
+    z_scores = EnrolmentSet(space.background, space.background.scorer, people).z_scores()
+    reliabilities = reliability(np.array([voice.speech.seconds for voice in voices]))
     return (
         INTERCEPTS[band]
         + PLDA_WEIGHT * ratios
         + Z_SCORE_WEIGHT * (z_scores + z_scores.T) / 2
-        + RELIABILITY_WEIGHT * reliabilities
+        + RELIABILITY_WEIGHT * np.outer(reliabilities, reliabilities)
     )
 
 

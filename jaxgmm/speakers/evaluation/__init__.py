@@ -61,7 +61,8 @@ def evaluate(
         scorer: a name or an instance; by default ``likelihood`` for classic, and the background's for
             adapted.
         start: for the classic recipe; "lbg" by default.
-        background, embedder, false_accept: for the adapted recipe, as in ``Roster``.
+        background, embedder: for the adapted recipe, as in ``Roster``.
+        false_accept: the share of impostors' clips that may get a name.
         rate: the sample rate of arrays of audio. Without it, a 2-D array is features.
         frame_rate: frames of features a second, for the lengths; 100 by default.
         speaker_depth: how many folders down the speakers are, such as 2 for ``train/region/speaker``. By
@@ -70,8 +71,8 @@ def evaluate(
         progress: called with the task, how much of it is done, and how much there is.
 
     Returns:
-        The evaluations, in order. Impostors' clips are scored by both recipes, but only the adapted one has a
-        threshold to accept or reject them by.
+        The evaluations, in order. The classic recipe has no threshold of its own. Given ``strangers``, it
+        takes the lowest that no more than ``false_accept`` of their clips pass.
 
     Example:
         >>> (result,) = jaxgmm.speakers.evaluate(trainers="common-axes")
@@ -103,7 +104,7 @@ def evaluate(
     if speaker_depth is None and isinstance(train, str | os.PathLike):
         check_speakers(corpus, progress)
     if recipe == "classic":
-        return list(evaluate_classic(corpus, grid, progress))
+        return list(evaluate_classic(corpus, grid, false_accept, progress))
     return list(evaluate_adapted(corpus, grid, background, embedder, false_accept, progress))
 
 

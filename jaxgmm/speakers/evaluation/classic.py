@@ -19,7 +19,7 @@ from jaxgmm.speakers.evaluation.experiments import (
     too_short,
     truth_of,
 )
-from jaxgmm.speakers.evaluation.metrics import Evaluation
+from jaxgmm.speakers.evaluation.metrics import Evaluation, comparable
 from jaxgmm.speakers.extraction import LEAST_SECONDS
 from jaxgmm.speakers.features import classic
 from jaxgmm.speakers.work import require_each
@@ -30,7 +30,9 @@ RELATIVE_FLOOR = 0.01
 LEAST_FRAMES = 1 + (round(LEAST_SECONDS * classic.RATE) - classic.WINDOW) // classic.HOP
 
 
-def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator[Evaluation]:
+def evaluate_classic(
+    corpus: Corpus, grid: Grid, false_accept: float, progress: Progress
+) -> Iterator[Evaluation]:
     skipped: list[BadRecording] = []
     (train, test, strangers), rate = load_frames(corpus, progress, skipped.append)
     names = list(train)
@@ -48,9 +50,12 @@ def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator
             frames = [clip for part in (clips, impostors) for own in part.values() for clip in own]
             every_score = np.asarray(jaxgmm.score_many(models, frames, grid.scorer or "likelihood"))
             scores, stranger_scores = np.split(every_score, [len(truths[seconds])])
+            named, strangers_named = _named(scores, stranger_scores, false_accept)
             yield Evaluation(
                 *("classic", trainer, k, amount, seconds, names, truths[seconds], scores),
                 train_log_likelihood=float(np.mean([float(fit.log_likelihood) for fit in fits])),
+                named=named,
+                strangers_named=strangers_named,
                 histories=[np.asarray(fit.history) for fit in fits],
                 skipped=skipped,
                 clips=clip_names(clips if seconds else _kept("test", corpus.test, skipped)),
@@ -59,6 +64,17 @@ def evaluate_classic(corpus: Corpus, grid: Grid, progress: Progress) -> Iterator
                 ),
                 stranger_scores=stranger_scores,
             )
+
+
+def _named(
+    scores: np.ndarray, stranger_scores: np.ndarray, false_accept: float
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Which clips pass a threshold that is set on the impostors themselves, since this recipe has none."""
+    if not len(stranger_scores):
+        return None, None
+    best, impostors_best = (comparable("classic", own).max(1) for own in (scores, stranger_scores))
+    threshold = np.quantile(impostors_best, 1 - false_accept, method="inverted_cdf")
+    return best > threshold, impostors_best > threshold
 
 
 def _kept(part: str, speakers: Speakers, skipped: list[BadRecording]) -> Speakers:

@@ -52,7 +52,8 @@ class Evaluation:
         truth: (C,) the speaker of each test clip, as an index into ``names``.
         scores: (C, S); a clip that could not be scored has a row of -inf, and counts as an error.
         train_log_likelihood: the mean over speakers of the mean over their training frames; classic only.
-        named, strangers_named: whether each clip, and each impostor's, got a name; adapted only.
+        named, strangers_named: whether each clip, and each impostor's, got a name. The classic recipe
+            has them only if there are impostors.
         histories: each speaker's likelihood by step; classic only.
         skipped: recordings that held too little to use, and are in no figure.
         clips, stranger_clips: the speaker and the name of each test clip, and of each impostor's.
@@ -109,12 +110,12 @@ class Evaluation:
 
     @property
     def enrolled_named_percent(self) -> float | None:
-        """Target clips that get the right name at the threshold; adapted only."""
+        """Target clips that get the right name at the threshold, if there is one."""
         return None if self.named is None else _percent(self.named & (self.guesses == self.truth))
 
     @property
     def strangers_accepted_percent(self) -> float | None:
-        """Impostors' clips that get a name; adapted only."""
+        """Impostors' clips that get a name."""
         return _percent(self.strangers_named)
 
     def most_confused(self, count: int = 3) -> list[tuple[str, str, int]]:
