@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 
 import jax
+import numpy as np
 import typer
 
 from jaxgmm.cli import bench, experiments, people, turns
@@ -36,6 +37,8 @@ for name, command in COMMANDS.items():
 
 def main() -> None:
     gc.freeze()  # spares the collector all of JAX's modules, now and at exit
+    # Once glibc has freed a block this large, it reuses smaller ones where it would map each afresh.
+    np.empty(31 * 2**20, np.uint8)
     sys.setswitchinterval(2e-4)  # decoding holds the interpreter, and threads back from NumPy would queue
     if _command(sys.argv[1:]) != "bench":
         _leave_accelerators_alone()

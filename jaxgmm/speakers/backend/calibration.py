@@ -77,6 +77,15 @@ class Calibration:
         skew = max(float(np.quantile(residuals / stds, 0.99)) - deviate, 0) / deviate**2
         return replace(fitted, std=std, channel_std=channel_std, noise_std=noise_std, skew=skew)
 
+    def widened(self, factor: float) -> "Calibration":
+        """With every standard deviation multiplied by this."""
+        return replace(
+            self,
+            std=factor * self.std,
+            channel_std=factor * self.channel_std,
+            noise_std=factor * self.noise_std,
+        )
+
     def means(self, quality: Quality) -> np.ndarray:
         """Of impostors' scores in these trials."""
         return self.baseline + self._channel_offsets(quality) + self._noise_offsets(quality)

@@ -20,6 +20,7 @@ from jaxgmm.speakers.work import require_each
 HOUSEHOLD_SIZE = 8
 FEWEST_HOUSEHOLDS = 24  # and otherwise there are two for each speaker
 ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
+FUSED_WIDENING = 1.35  # an embedder's scores vary more among real sessions than among simulated ones
 
 
 class Sharing(NamedTuple):
@@ -71,8 +72,10 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
 
     count = max(2 * len(speakers), FEWEST_HOUSEHOLDS)
     households = require_each(household, range(count), "Calibrating", corpus.progress)
+    widening = FUSED_WIDENING if background.fusion else 1
     bands: dict[str, Any] = {
-        name: replace(band, calibration=_fitted(name, households)) for name, band in background.bands.items()
+        name: replace(band, calibration=_fitted(name, households).widened(widening))
+        for name, band in background.bands.items()
     }
     return replace(background, **bands)
 
