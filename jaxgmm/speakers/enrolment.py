@@ -62,13 +62,8 @@ class PendingEnrolment:
     def __init__(
         self, name: str, background: Background, recordings: Recordings, known: Person | None, force: bool
     ) -> None:
-        self.name, self.background, self.recordings, self.known, self.force = (
-            name,
-            background,
-            recordings,
-            known,
-            force,
-        )
+        self.name, self.background, self.recordings = name, background, recordings
+        self.known, self.force = known, force
         self.added = Person()
         self.repeats: set[str] = set()  # their hashes
         earlier = known or self.added

@@ -19,7 +19,6 @@ from jaxgmm.speakers.work import one_blas_thread
 
 SAME_VOICE_RATE = 1e-4  # the false-accept rate at which two names are taken to share a voice
 MOST_COMPARED = 200  # among more people, a second name for one of them changes nothing
-NOT_CLOSE = "is not close enough to anyone enrolled"
 NO_BAND = (
     "has nothing above 4000 Hz, and some people here have no model of such speech; enrol more of their speech"
 )
@@ -65,6 +64,7 @@ class EnrolmentSet:
         self._members = {
             band: np.array([band in own.stats for own in self._speech]) for band in background.bands
         }
+        self._is_wideband = np.array([own.bands[0] == "wide" for own in self._speech], bool)
         self._models: dict[str, SpeakerModels] = {}
 
     def holding(self, people: Mapping[str, Person]) -> "EnrolmentSet":
@@ -122,7 +122,8 @@ class EnrolmentSet:
             return Identification(None, None, None, None, seconds, NO_BAND)
         names, best = list(self.people), int(np.nanargmax(comparison.ranking))
         score, threshold = float(comparison.scores[best]), self._threshold(comparison, best, false_accept)
-        reason = None if score >= threshold else NOT_CLOSE if is_scored.all() else NO_BAND
+        shortcoming = "is not close enough to anyone enrolled" if is_scored.all() else NO_BAND
+        reason = None if score >= threshold else shortcoming
 
         def by_name(scores: np.ndarray) -> dict[str, float]:
             return dict(compress(zip(names, scores.tolist(), strict=True), is_scored))
@@ -140,8 +141,9 @@ class EnrolmentSet:
 
     def _threshold(self, comparison: Comparison, best: int, false_accept: float) -> float:
         """Every other voice on the roster is an impostor to the clip, and counts once."""
-        stands_for_a_voice = self._voices == np.arange(len(self._voices))
-        is_other = (comparison.bands != "") & stands_for_a_voice & (self._voices != self._voices[best])
+        representatives = self._representatives
+        stands_for_a_voice = representatives == np.arange(len(representatives))
+        is_other = (comparison.bands != "") & stands_for_a_voice & (representatives != representatives[best])
         _, scores, _, means, stds = comparison.of_people(np.append(best, np.flatnonzero(is_other)))
         calibration = self.background.bands[comparison.bands[best]].calibration
         return calibration.roster_threshold(
@@ -185,8 +187,11 @@ class EnrolmentSet:
         return shares_a_band & self.accepts(speech, SAME_VOICE_RATE)
 
     @cached_property
-    def _voices(self) -> np.ndarray:
-        """Who stands for each person's voice. Names that share one count once, and change no threshold."""
+    def _representatives(self) -> np.ndarray:
+        """(people,) who stands for each one's voice, by verifying every enrolment against every other.
+
+        Names that share a voice count once, and so change no threshold.
+        """
         voices = np.arange(len(self._speech))
         if 1 < len(voices) <= MOST_COMPARED:
             is_same, leaders = self._same_voice, list[int]()
@@ -205,10 +210,6 @@ class EnrolmentSet:
         if clip.bands[0] == "wide":
             bands[self._is_wideband] = "wide"
         return bands
-
-    @cached_property
-    def _is_wideband(self) -> np.ndarray:
-        return np.array([own.bands[0] == "wide" for own in self._speech])
 
     def _models_in(self, band: str) -> SpeakerModels:
         if band not in self._models:

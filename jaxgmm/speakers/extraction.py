@@ -108,7 +108,7 @@ class Extractor:
         return Speech(
             stats={band: ubm.e_step(frames)},
             pauses={band: ubm.e_step(np.hstack(pause_parts))} if self.keeps_pauses else {},
-            samples={band: FrameSample.of(frames)} if self.keeps_frames else {},
+            frame_samples={band: FrameSample.of(frames)} if self.keeps_frames else {},
         )
 
 

@@ -19,16 +19,15 @@ from jaxgmm.speakers.backend.sessions import occupancy_vector
 from jaxgmm.speakers.backend.supervectors import DAMPING, supervector
 from jaxgmm.speakers.backend.ubm import PACKAGED
 from jaxgmm.speakers.features.noise import HIGHEST_SNR_DB
-from jaxgmm.speakers.features.streams import TELEPHONE
 
 Arrays = dict[str, np.ndarray]
 Header = dict[str, Any]
 
 RENAMED = {"slopes": "deltas", "curves": "delta_deltas", "centring": "mean_subtraction"}
 FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "many": 50}}
+_NOISE = {"steady_noise": 1.7, "transients": 6.3, "noise_std": 0.04}  # today's, at these scores' wider spread
 # By format and by the band's sample rate, for the packaged UBMs. They were fitted so that rosters of the
-# development speakers accept as many targets and impostors as in the release that saved them.
-_NOISE = {"steady_noise": 1.7, "transients": 6.3, "noise_std": 0.04}  # about those of today's backgrounds
+# development speakers accept about as many targets and impostors as in the release that saved them.
 CALIBRATIONS = {
     (1, 8_000): Calibration(0.026, 0.37, std=0.027, channel_std=0.089, saturation=0.075, skew=0.06, **_NOISE),
     (1, 16_000): Calibration(0.001, 0.86, std=0.027, channel_std=0.045, saturation=0.021, **_NOISE),
@@ -83,7 +82,7 @@ def _statistics(sums: np.ndarray, variances: np.ndarray) -> tuple[np.ndarray, np
 
 def _in_bands(arrays: Arrays, header: Header) -> tuple[Arrays, Header]:
     """A roster of format 1 had one band, with no name."""
-    is_narrowband = header["background"]["front_end"]["bandwidth_rate"] == TELEPHONE.bandwidth_rate
+    is_narrowband = header["background"]["front_end"]["bandwidth_rate"] == 8_000
     band = "telephone" if is_narrowband else "wide"
     named, people = arrays | _prefixed(storage.with_prefix(arrays, "background."), f"{band}."), []
     for index, entry in enumerate(header["people"]):

@@ -117,10 +117,11 @@ def test_low_scores_for_the_others_take_away_the_spread_of_an_offset_that_was_pr
     assert NormalDist(mean, std).cdf(threshold) ** 20 == pytest.approx(0.95)
 
 
-def test_people_enrolled_in_quiet_do_not_hide_the_noise_that_one_was_enrolled_in():
+@pytest.mark.parametrize(("noise_level", "rejected"), [(1, 0.95), (0, 0.95**2)])
+def test_the_others_do_not_hide_an_offset_that_only_the_closest_has(noise_level, rejected):
     means, stds = np.array([0.2, 0, 0, 0, 0]), np.full(5, 0.02)
-    threshold = Calibration(std=0.02).roster_threshold(means, stds, np.zeros(4), 1, 0.05)
-    assert threshold == pytest.approx(NormalDist(0.2, 0.02).inv_cdf(0.95))
+    threshold = Calibration(std=0.02).roster_threshold(means, stds, np.zeros(4), noise_level, 0.05)
+    assert threshold == pytest.approx(NormalDist(0.2, 0.02).inv_cdf(rejected))
 
 
 def test_quantising_is_within_half_a_step_and_keeps_zeros():

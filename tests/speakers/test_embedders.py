@@ -11,7 +11,7 @@ from speakers.synthesis import ENROLLED, RATE, VOICES, speak, write_wav
 import jaxgmm
 from jaxgmm.speakers import Background, Embedder, Roster, diarize, evaluate, train_background
 from jaxgmm.speakers.audio import augmentation
-from jaxgmm.speakers.backend.fusion import fusion_weight
+from jaxgmm.speakers.backend.fusion_training import fusion_weight
 from jaxgmm.speakers.embedders import LEVEL, embed_frames
 from jaxgmm.speakers.roster import enrolment_set
 from jaxgmm.testing import check_embedder

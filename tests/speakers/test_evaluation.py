@@ -224,16 +224,14 @@ def test_the_trials_give_the_figures_and_names_stay_text(options):
     np.testing.assert_array_equal(np.concatenate(scores), np.concatenate(result.trials))
 
 
-def test_the_classic_recipe_sets_its_threshold_on_the_strangers():
-    random = np.random.default_rng(0)
-    centres = dict(zip("abcdef", 4 * random.normal(size=(6, 5)), strict=True))
-
-    def clips(centre, count):
-        return list(centre + random.normal(size=(count, 50, 5)))
-
-    train, test = ({name: clips(centre, 4) for name, centre in centres.items()} for _ in range(2))
-    strangers = {str(index): clips(4 * random.normal(size=5), 1) for index in range(40)}
-    (closed,) = evaluate(train, test, trainers="em", components=1)
-    (result,) = evaluate(train, test, strangers, trainers="em", components=1, false_accept=0.5)
-    assert closed.enrolled_named_percent is None and closed.error_percent == result.error_percent == 0
-    assert result.strangers_accepted_percent == 50 < result.enrolled_named_percent
+@pytest.mark.parametrize("speakers", [1, 2, 5])
+def test_the_classic_recipe_sets_its_threshold_on_the_strangers(speakers):
+    vowels = japanese_vowels()
+    names = list(vowels.train)
+    train, test = ({name: part[name] for name in names[:speakers]} for part in (vowels.train, vowels.test))
+    (closed,) = evaluate(train, test, trainers="em", components=4)
+    (result,) = evaluate(
+        train, test, {name: vowels.test[name] for name in names[5:]}, trainers="em", components=4
+    )
+    assert closed.enrolled_named_percent is None and closed.error_percent == result.error_percent
+    assert 4 < result.strangers_accepted_percent <= 5 and result.enrolled_named_percent > 60

@@ -1,7 +1,8 @@
 """The distribution of impostors' scores, given a trial's quality measures; and so the threshold.
 
 An impostor's score is a baseline, plus an offset for a shared channel, plus one for a shared noise. Each
-offset is linear in the quality measures. It is uncertain, so the standard deviation grows with it.
+offset is linear in the quality measures. It is uncertain, so the standard deviation grows with it, up to a
+limit.
 """
 
 import math
@@ -10,6 +11,7 @@ from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 FALSE_ACCEPT = 0.05
 PRIOR_SCORES = 5  # the predicted mean and variance count as much as so many scores for others on the roster
@@ -102,6 +104,7 @@ class Calibration:
 
     def _std_regressors(self, quality: Quality) -> np.ndarray:
         channel = np.tanh(self._channel_offsets(quality) / self.saturation)
+        # The channel's measure has the duration in it already, and that of a steady noise has not.
         noise = np.tanh(self._noise_offsets(quality) / self.saturation) * quality.reliability
         return np.stack([np.ones_like(noise), channel, noise], axis=-1)
 
@@ -123,26 +126,33 @@ class Calibration:
             noise_level: of the closest voice's enrolment, from 0 to 1.
             false_accept: for all the voices together.
         """
-        mean = (PRIOR_SCORES * means.mean() + others.sum()) / (PRIOR_SCORES + len(others))
-        # As far as the predicted offset proves to be absent, so is the spread that comes with it.
-        predicted_offset = max(means.mean() - self.baseline, 1e-30)
-        confirmed = np.clip((mean - self.baseline) / predicted_offset, 0, 1)
-        variance = (self.std + confirmed * (stds.mean() - self.std)) ** 2
-        if len(others) > 1:
-            squares = PRIOR_SCORES * variance + len(others) * others.var()
-            variance = squares / (PRIOR_SCORES + len(others) - 1)
-        rate_per_voice = -math.expm1(math.log1p(-false_accept) / len(means))
-        together = self.threshold(mean, math.sqrt(variance), rate_per_voice)
-
+        mean, std = self._updated(means.mean(), stds.mean(), others)
+        together = self.threshold(mean, std, _rate_in(1 / len(means), false_accept))
         # The others say nothing of a noise that only the closest person was enrolled in. So that person's
         # own threshold is a floor: at twice the rate after a quiet enrolment, and at the rate in loud noise.
-        alone = self.threshold(means[0], stds[0], 1 - (1 - false_accept) ** (2 - noise_level))
+        alone = self.threshold(means[0], stds[0], _rate_in(2 - noise_level, false_accept))
         return float(max(together, alone))
+
+    def _updated(self, mean: float, std: float, scores: np.ndarray) -> tuple[float, float]:
+        """A predicted mean and standard deviation, pooled with those of some impostors' scores."""
+        updated_mean = (PRIOR_SCORES * mean + scores.sum()) / (PRIOR_SCORES + len(scores))
+        # The spread beyond `self.std` comes with the offset, so it shrinks as far as that proves absent.
+        present = np.clip((updated_mean - self.baseline) / max(mean - self.baseline, 1e-30), 0, 1)
+        variance = (self.std + present * (std - self.std)) ** 2
+        if len(scores) > 1:
+            squares = PRIOR_SCORES * variance + len(scores) * scores.var()
+            variance = squares / (PRIOR_SCORES + len(scores) - 1)
+        return updated_mean, math.sqrt(variance)
 
 
 def _regression(design: np.ndarray, targets: np.ndarray) -> list[float]:
-    """Least-squares coefficients, with any negative one set to 0."""
-    return np.maximum(np.linalg.lstsq(design, targets)[0], 0).tolist()
+    """Non-negative least-squares coefficients."""
+    return list(map(float, scipy.optimize.nnls(design, targets)[0]))
+
+
+def _rate_in(trials: float, rate: float) -> float:
+    """That of any false accept in so many independent trials, which need not be a whole number."""
+    return -math.expm1(trials * math.log1p(-rate))
 
 
 def check_rate(false_accept: float) -> None:

@@ -70,19 +70,3 @@ class Fusion:
             PLDA(**storage.with_prefix(arrays, "fusion.plda.")),
             settings["clusters"],
         )
-
-
-def fusion_weight(scores: np.ndarray, cosines: np.ndarray, is_target: np.ndarray) -> float:
-    """By Fisher's linear discriminant between target and impostor trials, so a useless embedder gets about 0.
-
-    It is at most that which gives both scores the same spread. The trials that it is fitted on have short
-    enrolments and harsh sessions, which understate what the mixtures do in use.
-    """
-    trials = np.stack([scores, cosines], axis=-1)
-    spreads = trials[~is_target].std(0) + 1e-12
-    targets, impostors = trials[is_target] / spreads, trials[~is_target] / spreads
-    covariance = np.cov(targets.T) + np.cov(impostors.T)
-    of_scores, of_cosines = np.linalg.lstsq(covariance, targets.mean(0) - impostors.mean(0))[0]
-    if of_cosines <= 0:
-        return 0.0
-    return float(of_cosines / max(of_scores, of_cosines) * spreads[0] / spreads[1])

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgmm.speakers.audio import augmentation
 from jaxgmm.speakers.backend.background import Background, Band
 from jaxgmm.speakers.backend.choices import EmbedderChoice, ScorerChoice
-from jaxgmm.speakers.backend.fusion import Fusion, fusion_weight
+from jaxgmm.speakers.backend.fusion import Fusion
 from jaxgmm.speakers.backend.impostor_trials import ENROLMENT_SECONDS, excerpt, usable_in
 from jaxgmm.speakers.backend.plda import PLDA, SEGMENT_FRAMES, fit_plda
 from jaxgmm.speakers.backend.scoring import SpeakerModels
@@ -72,6 +72,22 @@ def _mean_and_weight(
     mean = (enrolled.mean(0) + tested.mean(0)) / 2
     cosines = unit(tested - mean) @ unit(enrolled - mean).T
     return mean, fusion_weight(SpeakerModels(band, people).scores(clips, scorer), cosines, is_target)
+
+
+def fusion_weight(scores: np.ndarray, cosines: np.ndarray, is_target: np.ndarray) -> float:
+    """By Fisher's linear discriminant between target and impostor trials, so a useless embedder gets about 0.
+
+    It is at most that which gives both scores the same spread. The trials that it is fitted on have short
+    enrolments and harsh sessions, which understate what the mixtures do in use.
+    """
+    trials = np.stack([scores, cosines], axis=-1)
+    spreads = trials[~is_target].std(0) + 1e-12
+    targets, impostors = trials[is_target] / spreads, trials[~is_target] / spreads
+    covariance = np.cov(targets.T) + np.cov(impostors.T)
+    of_scores, of_cosines = np.linalg.lstsq(covariance, targets.mean(0) - impostors.mean(0))[0]
+    if of_cosines <= 0:
+        return 0.0
+    return float(of_cosines / max(of_scores, of_cosines) * spreads[0] / spreads[1])
 
 
 def _plda(embedder: Embedder, corpus: TrainingCorpus, speakers: Sequence[int]) -> PLDA:

@@ -40,7 +40,8 @@ class Sharing(NamedTuple):
     own_sessions: bool = False
 
 
-# Households take these in turn. With fewer that share a channel, impostors at one microphone pass too often.
+# Households take these in turn, and the first gives the baseline.
+# With fewer that share a channel, impostors at one microphone pass too often.
 HOUSEHOLDS = (
     *[Sharing(), Sharing(noise=True)] * 2,
     Sharing(own_sessions=True),
@@ -82,7 +83,8 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
 
 def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
     every = [own[band] for own in households if band in own]
-    sharing_nothing = [own[band].scores for own in households[:: len(HOUSEHOLDS)] if band in own]
+    of_first_kind = households[:: len(HOUSEHOLDS)]
+    sharing_nothing = [own[band].scores for own in of_first_kind if band in own]
     if not sharing_nothing:
         raise ValueError(
             "too little speech was found to calibrate on; give more speakers, or longer recordings"

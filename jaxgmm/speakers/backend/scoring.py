@@ -101,7 +101,7 @@ class SpeakerModels:
         models = _adapted(self._people, RELEVANCE, ("means",))
 
         def scores(clips: Sequence[Speech]) -> np.ndarray:
-            samples, by_stream = [clip.samples[self.band.name] for clip in clips], []
+            samples, by_stream = [clip.frame_samples[self.band.name] for clip in clips], []
             for stream, (people, ubm) in enumerate(zip(models, self.band.ubm.by_stream, strict=True)):
                 frames, weights = [own.frames[stream] for own in samples], [own.weights for own in samples]
                 own = np.asarray(jaxgmm.score_many(people, frames, scorer, ubm, weights))

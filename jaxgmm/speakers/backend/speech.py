@@ -43,7 +43,7 @@ class Speech:
         frames: how many there were.
         stats: the sufficient statistics, for each band that some of it has.
         pauses: those of the quietest frames around it, if it is to be scored.
-        samples: frames in those bands, if a scorer needs them.
+        frame_samples: frames in those bands, if a scorer needs them.
         embeddings: in those bands, the sum of an embedder's vectors, each times its number of frames.
         snr_db: its signal-to-noise ratio, as a mean over its frames.
         recordings: a short hash of each recording's samples.
@@ -52,7 +52,7 @@ class Speech:
     frames: int = 0
     stats: Mapping[str, Stats] = field(default_factory=dict)
     pauses: Mapping[str, Stats] = field(default_factory=dict)
-    samples: Mapping[str, FrameSample] = field(default_factory=dict)
+    frame_samples: Mapping[str, FrameSample] = field(default_factory=dict)
     embeddings: Mapping[str, np.ndarray] = field(default_factory=dict)
     snr_db: float = HIGHEST_SNR_DB
     recordings: frozenset[str] = frozenset()
@@ -64,7 +64,7 @@ class Speech:
     @property
     def noise_level(self) -> float:
         """From 0 in quiet, to 1 at a signal-to-noise ratio of 0 dB."""
-        return min(1 - self.snr_db / HIGHEST_SNR_DB, 1)
+        return float(np.clip(1 - self.snr_db / HIGHEST_SNR_DB, 0, 1))
 
     @cached_property
     def bands(self) -> list[str]:
@@ -79,7 +79,7 @@ class Speech:
             frames=frames,
             stats=_merged(self.stats, other.stats, operator.add),
             pauses=_merged(self.pauses, other.pauses, operator.add),
-            samples=_merged(self.samples, other.samples, FrameSample.joined),
+            frame_samples=_merged(self.frame_samples, other.frame_samples, FrameSample.joined),
             embeddings=_merged(self.embeddings, other.embeddings, operator.add),
             snr_db=self.snr_db + (other.snr_db - self.snr_db) * other.frames / max(frames, 1),
             recordings=self.recordings | other.recordings,

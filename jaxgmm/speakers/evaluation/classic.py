@@ -19,7 +19,7 @@ from jaxgmm.speakers.evaluation.experiments import (
     too_short,
     truth_of,
 )
-from jaxgmm.speakers.evaluation.metrics import Evaluation, comparable
+from jaxgmm.speakers.evaluation.metrics import Evaluation
 from jaxgmm.speakers.extraction import LEAST_SECONDS
 from jaxgmm.speakers.features import classic
 from jaxgmm.speakers.work import require_each
@@ -50,7 +50,10 @@ def evaluate_classic(
             frames = [clip for part in (clips, impostors) for own in part.values() for clip in own]
             every_score = np.asarray(jaxgmm.score_many(models, frames, grid.scorer or "likelihood"))
             scores, stranger_scores = np.split(every_score, [len(truths[seconds])])
-            named, strangers_named = _named(scores, stranger_scores, false_accept)
+            named = strangers_named = None
+            if len(stranger_scores):
+                ratios = _likelihood_ratios(models, amounts[amount], frames)
+                named, strangers_named = _named(ratios, len(scores), false_accept)
             yield Evaluation(
                 *("classic", trainer, k, amount, seconds, names, truths[seconds], scores),
                 train_log_likelihood=float(np.mean([float(fit.log_likelihood) for fit in fits])),
@@ -66,15 +69,17 @@ def evaluate_classic(
             )
 
 
-def _named(
-    scores: np.ndarray, stranger_scores: np.ndarray, false_accept: float
-) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """Which clips pass a threshold that is set on the impostors themselves, since this recipe has none."""
-    if not len(stranger_scores):
-        return None, None
-    best, impostors_best = (comparable("classic", own).max(1) for own in (scores, stranger_scores))
-    threshold = np.quantile(impostors_best, 1 - false_accept, method="inverted_cdf")
-    return best > threshold, impostors_best > threshold
+def _likelihood_ratios(models: jaxgmm.GMM, training: list[np.ndarray], clips: list[np.ndarray]) -> np.ndarray:
+    """(clips,) of the likeliest speaker, to a world model. That is one Gaussian, unlike even a lone speaker."""
+    world = jaxgmm.stack([jaxgmm.fit(np.concatenate(training), 1).model])
+    best, of_world = (np.max(jaxgmm.score_many(each, clips, "likelihood"), 1) for each in (models, world))
+    return np.asarray(best - of_world)
+
+
+def _named(ratios: np.ndarray, targets: int, false_accept: float) -> list[np.ndarray]:
+    """Which target clips, and which of the impostors' after them, pass a threshold set on those impostors."""
+    descending = np.sort(ratios[targets:])[::-1]
+    return np.split(ratios > descending[int(false_accept * len(descending))], [targets])
 
 
 def _kept(part: str, speakers: Speakers, skipped: list[BadRecording]) -> Speakers:
