@@ -18,6 +18,7 @@ from jaxgmm.speakers import Evaluation
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.backend.training import COMPONENTS, TRAINER
 from jaxgmm.speakers.evaluation.trials import SETTINGS
+from jaxgmm.summary import counted
 
 COLUMNS = {
     "Trainer": ("trainer", "{}"),
@@ -119,7 +120,7 @@ def evaluate(
 
 def _print_results(corpus: str, results: list[Evaluation]) -> None:
     rows = [result.summary() for result in results]
-    say(f"{corpus}: {rows[0]['speakers']} speakers, {rows[0]['recipe']} recipe")
+    say(f"{corpus}: {counted(rows[0]['speakers'], 'speaker')}, {rows[0]['recipe']} recipe")
     columns = {
         title: [None if row[key] is None else form.format(row[key]) for row in rows]
         for title, (key, form) in COLUMNS.items()

@@ -36,7 +36,9 @@ def wrong_person(
     if added.seconds < LEAST_SECONDS:
         return None
     (found,) = enrolled.identify([added], FALSE_ACCEPT, ranks=False)
-    if found.speaker not in (None, name) and found.decision_scores.get(name, 0) < (found.threshold or 0):
+    # Two names for one voice score about alike. Someone who only resembles the speaker scores far less.
+    least = max(found.threshold or 0, (found.score or 0) / 2)
+    if found.speaker not in (None, name) and found.decision_scores.get(name, 0) < least:
         return refusal(name, f"the new speech sounds like {found.speaker}")
     return refusal(name, f"the new speech does not sound like {name}") if check.rejects(added) else None
 

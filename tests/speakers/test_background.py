@@ -11,7 +11,7 @@ import jaxgmm
 from jaxgmm.speakers import Background, Roster, train_background
 from jaxgmm.speakers.backend import supervectors
 from jaxgmm.speakers.backend.background import packaged_background
-from jaxgmm.speakers.backend.calibration import PRIOR_SCORES, Calibration, Quality
+from jaxgmm.speakers.backend.calibration import FITTED_RELIABILITY, PRIOR_SCORES, Calibration, Quality
 from jaxgmm.speakers.backend.quality import shared_transients
 from jaxgmm.speakers.backend.quantisation import Quantised
 from jaxgmm.speakers.backend.sessions import fit_session_model
@@ -87,7 +87,9 @@ def test_a_match_in_few_components_is_a_transient_and_one_in_all_is_not():
 
 def test_a_calibration_recovers_its_parameters_and_keeps_its_rate():
     random, count = np.random.default_rng(0), 200_000
-    quality = Quality(random.uniform(0.2, 0.9, count), *random.exponential(0.01, (3, count)), np.zeros(count))
+    quality = Quality(
+        random.uniform(0.1, FITTED_RELIABILITY, count), *random.exponential(0.01, (3, count)), np.zeros(count)
+    )
     channel, noise = 2 * quality.channel, 3 * quality.steady_noise + quality.transients
     means = 0.01 + channel + noise
     # The saturation is the scores' own standard deviation, which is about this.

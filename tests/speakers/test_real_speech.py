@@ -1,7 +1,7 @@
 from collections import Counter
 from contextlib import suppress
 from functools import cache
-from itertools import cycle, zip_longest
+from itertools import cycle, permutations, zip_longest
 
 import numpy as np
 import pytest
@@ -290,6 +290,21 @@ def impostors_accepted(roster, owners, speeches, size):
             if owner not in house.people
         ]
     return np.mean(accepted)
+
+
+@pytest.mark.parametrize("corpus", ["librispeech", "an4", "learners"])
+def test_long_clips_let_in_no_more_impostors_than_short_ones(speech, corpus):
+    roster, owners, _, speeches = prepared(speech / corpus)
+    joined = np.array([speeches[owners == name].sum() for name in roster.names])
+    for size in (1, 5):
+        assert impostors_accepted(roster, np.array(roster.names), joined, size) <= 0.08, size
+
+
+def test_one_person_s_recordings_are_refused_under_the_name_of_another_who_is_alike(speech):
+    everyone, train = prepared(speech / "librispeech")[0], find_corpus(speech / "librispeech").train
+    for name, speaker in permutations(["84", "1088", "1462"], 2):
+        with pytest.raises(BadRecordings, match=f"sounds like {speaker}"):
+            everyone.select([name, speaker]).enroll(name, train[speaker])
 
 
 def test_speech_is_found_in_single_words(speech):

@@ -15,6 +15,9 @@ import scipy
 
 FALSE_ACCEPT = 0.05
 PRIOR_SCORES = 5  # the predicted mean and variance count as much as so many scores for others on the roster
+# Few of the trials that it is fitted on are longer than this. In longer ones, impostors' scores vary by
+# their voices more than by chance, and so in proportion to the reliability.
+FITTED_RELIABILITY = 0.58
 
 
 class Quality(NamedTuple):
@@ -94,7 +97,8 @@ class Calibration:
 
     def stds(self, quality: Quality) -> np.ndarray:
         """Of impostors' scores in these trials."""
-        return self._std_regressors(quality) @ [self.std, self.channel_std, self.noise_std]
+        fitted = self._std_regressors(quality) @ [self.std, self.channel_std, self.noise_std]
+        return fitted * np.maximum(quality.reliability / FITTED_RELIABILITY, 1)
 
     def _channel_offsets(self, quality: Quality) -> np.ndarray:
         return self.channel * quality.channel + self.embedded_session * quality.embedded_session

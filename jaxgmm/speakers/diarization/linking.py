@@ -16,10 +16,10 @@ from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.diarization.voices import Voice
 from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
 
-# A logistic regression for one speaker, fitted on conversations that were cut from the development speakers.
+# The log odds of one speaker, with weights from conversations that were cut from the development speakers.
 # The more speech two voices have, the higher one speaker would score, so the more it takes to link them.
-PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 0.084, 1.37, -14.7
-INTERCEPTS = {"wide": 7.9, "telephone": 5.8}
+PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 0.084, 1.37, -10.0
+INTERCEPTS = {"wide": 5.4, "telephone": 3.3}
 DIFFERENT_NAMES = -20.0  # the most log odds for two voices that a roster identifies as different people
 MOST_VOICES = 120  # beyond it the closest are merged until half are left, which bounds the memory
 

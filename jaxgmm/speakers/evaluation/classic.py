@@ -70,7 +70,7 @@ def evaluate_classic(
 
 
 def _likelihood_ratios(models: jaxgmm.GMM, training: list[np.ndarray], clips: list[np.ndarray]) -> np.ndarray:
-    """(clips,) of the likeliest speaker, to a world model. That is one Gaussian, unlike even a lone speaker."""
+    """(clips,) of the likeliest speaker, to a world model of one Gaussian, which no speaker's equals."""
     world = jaxgmm.stack([jaxgmm.fit(np.concatenate(training), 1).model])
     best, of_world = (np.max(jaxgmm.score_many(each, clips, "likelihood"), 1) for each in (models, world))
     return np.asarray(best - of_world)
