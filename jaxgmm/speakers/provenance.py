@@ -32,13 +32,10 @@ class Provenance:
     erased: Inventory = frozenset()
     repeats: Inventory = frozenset()
 
-    def after_erasing(self, erased: Inventory) -> "Provenance":
+    def after_change(self, erased: Inventory, repeats: Inventory = frozenset()) -> "Provenance":
         names = {name for name, _ in erased}
-        repeats = frozenset(item for item in self.repeats if item[0] not in names)
-        return replace(self, erased=self.erased | erased, repeats=repeats)
-
-    def after_repeats(self, repeats: Inventory) -> "Provenance":
-        return replace(self, repeats=self.repeats | repeats)
+        kept = frozenset(item for item in self.repeats if item[0] not in names)
+        return replace(self, erased=self.erased | erased, repeats=kept | repeats)
 
     def after_saving(self, path: PathLike, held: Inventory) -> "Provenance":
         return replace(self, saved={**self.saved, Path(path).resolve(): held})

@@ -284,7 +284,7 @@ class Roster:
                 raise ValueError(f"another thread changed the roster while {each.name!r} was being enrolled")
         replaced = {i.name: people[i.name] for i in news if i.name in people and not i.known}
         repeats = frozenset((each.name, key) for each in pending for key in each.repeats)
-        self._provenance = self._provenance.after_erasing(inventory(replaced)).after_repeats(repeats)
+        self._provenance = self._provenance.after_change(inventory(replaced), repeats)
         if news:
             grown = {i.name: i.known + i.added if i.known else i.added for i in news}
             self._enrolled = self._enrolled.holding(people | grown)
@@ -302,7 +302,7 @@ class Roster:
         """
         with _CHANGING:
             people, gone = dict(self._enrolled.people), self._known(name)
-            self._provenance = self._provenance.after_erasing(inventory({gone: people.pop(gone)}))
+            self._provenance = self._provenance.after_change(inventory({gone: people.pop(gone)}))
             self._enrolled = self._enrolled.holding(people)
 
     def select(self, names: Sequence[str]) -> "Roster":

@@ -327,6 +327,30 @@ def test_a_roster_of_one_beside_a_ticking_clock_accepts_few_impostors(speech):
     assert impostors_accepted(roster, np.repeat(names, 4), speeches, 1) <= 0.08
 
 
+@pytest.mark.parametrize(("kind", "least_named"), [("", (0.51, 0.56)), ("helicopter", (0.67, 0.75))])
+def test_people_enrolled_in_noise_are_named_in_it(speech, kind, least_named):
+    """Two rows of the conditions table, with its draws. The bounds are 2 points below 0.2.0's figures."""
+    corpus, sounds = find_corpus(speech / "librispeech"), files_in(speech / "sounds/test" / kind)
+    noises = [audio.read(file, RATE) for file in (sounds[:1] if kind else sounds)]
+    names = list(corpus.train)[1::2]
+
+    def noisy(files, seed):
+        for index, file in enumerate(files):
+            random = np.random.default_rng([seed, index])
+            noise = noises[random.integers(len(noises))]
+            yield augmentation.add_noise(audio.read(file, RATE), noise, 10, random)
+
+    people = {name: list(noisy(corpus.train[name], seed)) for seed, name in enumerate(names, 1)}
+    (everyone := Roster()).enroll_many(people, RATE)
+    clips = noisy([file for name in names for file in corpus.test[name]], 0)
+    speeches = np.array([extracted(everyone, clip) for clip in clips])
+    for size, shuffles, least in zip((1, 5), (1, 4), least_named, strict=True):
+        orders = [np.random.default_rng(seed).permutation(names) for seed in range(shuffles)]
+        rosters = [everyone.select(own) for own in np.reshape(orders, (-1, size)).tolist()]
+        own, strangers = shares(rosters, np.repeat(names, 10), speeches)
+        assert own >= least and strangers <= 0.08, size
+
+
 def test_people_enrolled_in_quiet_do_not_let_in_impostors_beside_a_machine(speech):
     (everyone, owners, files, _), random = prepared(speech / "librispeech"), np.random.default_rng(0)
     train, accepted = find_corpus(speech / "librispeech").train, []

@@ -85,7 +85,8 @@ class Stream:
     """
 
     def __init__(self, source: Source, rate: int, channel: int | None = None, timed: bool = False) -> None:
-        check_channel(channel)
+        if channel is not None and not (isinstance(channel, int | np.integer) and channel >= 1):
+            raise ValueError(f"channels are counted from 1, which is the left; got {channel!r}")
         self.source, self.name = source, name_of(source)
         self.rate, self.channel, self.timed = rate, channel, timed
         self.seconds_read = 0.0
@@ -151,11 +152,6 @@ class Stream:
             raise Unreadable(self.name, f"cannot be read ({error.strerror})") from None
         except ValueError as error:
             raise Unreadable(self.name, str(error)) from None
-
-
-def check_channel(channel: int | None) -> None:
-    if channel is not None and not (isinstance(channel, int | np.integer) and channel >= 1):
-        raise ValueError(f"channels are counted from 1, which is the left; got {channel!r}")
 
 
 def read(source: Source, rate: int, most_samples: int | None = None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Scoring clips against the people who are enrolled in one band, with any scorer."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple, cast
 
 import jax
@@ -84,7 +85,8 @@ class SpeakerModels:
             return list(map(with_supervector, stats, unit(self.band.supervectors(stats))))
 
         def clip_vector(stats: Stats) -> np.ndarray:
-            return np.hstack([scorer.stats_vector(_stream(stats, index)) for index in range(len(ubms))])
+            streams = (jax.tree.map(itemgetter(index), stats) for index in range(len(ubms)))
+            return np.hstack([scorer.stats_vector(own) for own in streams])
 
         ubms = self.band.ubm.by_stream
         models = _adapted(compensated(self._people), FEW_FRAMES, ("means", "weights"))
@@ -109,10 +111,6 @@ class SpeakerModels:
             return np.mean(by_stream, axis=0)
 
         return scores
-
-
-def _stream(stats: Stats, index: int) -> Stats:
-    return jax.tree.map(lambda leaf: leaf[index], stats)
 
 
 def _adapted(people: Sequence[Stats], relevance: float, update: tuple[str, ...]) -> list[GMM]:
