@@ -11,6 +11,7 @@ from jaxgmm.speakers.audio import RATE, augmentation
 from jaxgmm.speakers.audio.augmentation import Session
 from jaxgmm.speakers.backend.background import Background, Band
 from jaxgmm.speakers.backend.calibration import Calibration
+from jaxgmm.speakers.backend.choices import DEFAULT_SCORER
 from jaxgmm.speakers.backend.scoring import SpeakerModels, Trials
 from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.speakers.backend.training_corpus import TrainingCorpus
@@ -74,9 +75,13 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
     count = max(2 * len(speakers), FEWEST_HOUSEHOLDS)
     households = require_each(household, range(count), "Calibrating", corpus.progress)
     widening = FUSED_WIDENING if background.fusion else 1
+    fitted = {name: _fitted(name, households).widened(widening) for name in background.bands}
+    if background.wide and background.scorer == DEFAULT_SCORER and not background.fusion:
+        # A cosine has one scale in both bands. The narrow one hides much of a simulated channel, but not of a
+        # shared vocabulary, so its own fit lets in half as many impostors again.
+        fitted["telephone"] = fitted["wide"]
     bands: dict[str, Any] = {
-        name: replace(band, calibration=_fitted(name, households).widened(widening))
-        for name, band in background.bands.items()
+        name: replace(band, calibration=fitted[name]) for name, band in background.bands.items()
     }
     return replace(background, **bands)
 
