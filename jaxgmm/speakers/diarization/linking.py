@@ -16,10 +16,9 @@ from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.diarization.voices import Voice
 from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
 
-# The log odds of one speaker, with weights from conversations that were cut from the development speakers.
+# A logistic regression for one speaker, fitted on conversations that were cut from the development speakers.
 # The more speech two voices have, the higher one speaker would score, so the more it takes to link them.
-PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 0.084, 1.37, -10.0
-INTERCEPTS = {"wide": 5.4, "telephone": 3.3}
+INTERCEPT, PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 5.3, 0.085, 0.99, -11.2
 DIFFERENT_NAMES = -20.0  # the most log odds for two voices that a roster identifies as different people
 MOST_VOICES = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
@@ -63,7 +62,7 @@ def same_speaker_log_odds(voices: list[Voice], space: SpeakerSpace) -> np.ndarra
     z_scores = EnrolmentSet(space.background, space.background.scorer, people).z_scores()
     reliabilities = reliability(np.array([voice.speech.seconds for voice in voices]))
     return (
-        INTERCEPTS[band]
+        INTERCEPT
         + PLDA_WEIGHT * ratios
         + Z_SCORE_WEIGHT * (z_scores + z_scores.T) / 2
         + RELIABILITY_WEIGHT * np.outer(reliabilities, reliabilities)
