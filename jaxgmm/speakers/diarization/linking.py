@@ -16,9 +16,10 @@ from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.diarization.voices import Voice
 from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
 
-# A logistic regression for one speaker, fitted on conversations that were cut from the development speakers.
-# The more speech two voices have, the higher one speaker would score, so the more it takes to link them.
-INTERCEPT, PLDA_WEIGHT, Z_SCORE_WEIGHT, RELIABILITY_WEIGHT = 5.3, 0.085, 0.99, -11.2
+# Logistic regressions for one speaker, fitted on conversations that were cut from the development speakers:
+# the intercept, its change in the telephone band, and the weights of PLDA's score, the calibrated one and the
+# reliability. The more speech two voices have, the higher one speaker would score, so the more it takes.
+WEIGHTS, FUSED_WEIGHTS = (5.3, -0.1, 0.085, 0.99, -11.2), (3.3, -0.9, 0.065, 2.12, -10.2)
 DIFFERENT_NAMES = -20.0  # the most log odds for two voices that a roster identifies as different people
 MOST_VOICES = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
@@ -61,12 +62,9 @@ def same_speaker_log_odds(voices: list[Voice], space: SpeakerSpace) -> np.ndarra
     people = {str(index): Person(voice.speech) for index, voice in enumerate(voices)}
     z_scores = EnrolmentSet(space.background, space.background.scorer, people).z_scores()
     reliabilities = reliability(np.array([voice.speech.seconds for voice in voices]))
-    return (
-        INTERCEPT
-        + PLDA_WEIGHT * ratios
-        + Z_SCORE_WEIGHT * (z_scores + z_scores.T) / 2
-        + RELIABILITY_WEIGHT * np.outer(reliabilities, reliabilities)
-    )
+    intercept, in_telephone_band, *weights = FUSED_WEIGHTS if space.background.fusion else WEIGHTS
+    measures = ratios, (z_scores + z_scores.T) / 2, np.outer(reliabilities, reliabilities)
+    return intercept + in_telephone_band * (band == "telephone") + np.stack(measures, axis=-1) @ weights
 
 
 def average_linkage(log_odds: np.ndarray, count: int | None) -> np.ndarray:
