@@ -34,6 +34,7 @@ CALIBRATIONS = {
     (2, 8_000): Calibration(0.012, 1.70, std=0.018, channel_std=0.040, saturation=0.047, skew=0.15, **_NOISE),
     (2, 16_000): Calibration(-0.017, 3.03, std=0.032, channel_std=0.043, saturation=0.060, **_NOISE),
 }
+CHANCE_STDS = {1: 0.027, 2: 0.018}  # by format, the part of `std` that grows as the UBM shrinks
 EIGENCHANNEL_SHARE = 0.85  # taken out along each of format 1's directions
 
 
@@ -105,12 +106,13 @@ def _band(arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Ar
     # Scores vary more by chance in a smaller UBM.
     relative_size, rate = mixtures.num_components / 128, settings["front_end"]["bandwidth_rate"]
     calibration = CALIBRATIONS[version, rate]
+    std = calibration.std + CHANCE_STDS[version] * (relative_size**-0.35 - 1)
     streams = [
         {RENAMED.get(key, key): value for key, value in own.items()} for own in settings["front_end"]["views"]
     ]
     return upgraded, {
         "front_end": {"streams": streams, "bandwidth_rate": rate},
-        "calibration": asdict(replace(calibration, std=calibration.std * relative_size**-0.35)),
+        "calibration": asdict(replace(calibration, std=std)),
     }
 
 
