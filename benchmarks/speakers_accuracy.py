@@ -18,10 +18,10 @@ from jaxgmm.speakers import Roster, audio
 from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.audio.corpus import find_corpus
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
-from jaxgmm.speakers.backend.speech import Speech
-from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
+from jaxgmm.speakers.backend.speech import Speech, too_little
+from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.metrics import equal_error_rate, least_detection_cost
-from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.work import require_each
 
 HALVES = {"odd": slice(0, None, 2), "even": slice(1, None, 2), "all": slice(None)}
@@ -39,17 +39,17 @@ def extracted(extractor, clips, condition, seed):
 def enrolled(background, train, condition):
     extractor = replace(Extractor.of(background), keeps_pauses=False)
     people = {
-        name: Person(sum(extracted(extractor, own, condition, index + 1), Speech()))
+        name: sum(extracted(extractor, own, condition, index + 1), Speech())
         for index, (name, own) in enumerate(train.items())
     }
-    return EnrolmentSet(background, background.scorer, people)
+    return EnrolmentSet(background, people)
 
 
 def compared(everyone, clips, condition):
     """Each clip's comparison with everyone; None if it has too little speech."""
     speech = extracted(everyone.extractor, clips, condition, 0)
-    comparisons = iter(everyone.compare([own for own in speech if not shortfall(own.seconds)]))
-    return [None if shortfall(own.seconds) else next(comparisons) for own in speech]
+    comparison = everyone.compare(speech)
+    return [None if too_little(own.seconds) else comparison[row] for row, own in enumerate(speech)]
 
 
 def households(everyone, names, size):
@@ -66,7 +66,7 @@ def accepted(everyone, names, size, comparisons, owners):
     for house in households(everyone, names, size):
         columns = np.array([list(everyone.people).index(name) for name in house.people])
         for comparison, owner in zip(comparisons, owners, strict=True):
-            name = comparison and house.decide(comparison.of_people(columns), 0, FALSE_ACCEPT).speaker
+            name = comparison and house.decide(comparison[columns], np.inf, FALSE_ACCEPT).speaker
             targets.append(name == owner) if owner in house.people else impostors.append(name is not None)
     return 100 * np.mean(targets or np.nan), 100 * np.mean(impostors or np.nan)
 

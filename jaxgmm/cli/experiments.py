@@ -17,7 +17,7 @@ from jaxgmm.display import progress_bar
 from jaxgmm.speakers import Evaluation
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.backend.training import COMPONENTS, TRAINER
-from jaxgmm.speakers.evaluation.trials import SETTINGS
+from jaxgmm.speakers.evaluation.metrics import SETTINGS
 from jaxgmm.summary import counted
 
 COLUMNS = {

@@ -1,10 +1,11 @@
 """Detecting a duplicate of a recording: in another encoding, at another gain, or trimmed.
 
-Counted twice, its speech would seem more novel than it is, and raise that person's threshold. Its samples
-differ, and its statistics are much like those of other speech by that person. What stays is its timing: how
-the loudness of a few bands rises and falls.
+Counted twice, its speech would seem more novel than it is: after a short enrolment, half as many of that
+person's clips would be named. Its samples differ, and its statistics are much like those of their other
+speech. What stays is its timing: how the loudness of a few bands rises and falls.
 """
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,16 +28,21 @@ SAME_TIMING = 0.96  # a correlation: copies mostly pass 0.99, and the same words
 MOSTLY = 0.75
 
 
-class Envelope:
-    """The loudness of one recording over time."""
+class Fingerprinter:
+    """Takes one recording's hash, and its loudness over time."""
 
     def __init__(self) -> None:
-        self.frames, self._powers = 0, [np.zeros((0, BANDS))]
+        self.frames, self._powers, self._digest = 0, [np.zeros((0, BANDS))], hashlib.sha256()
 
-    def follow(self, chunks: Iterable[np.ndarray], rate: int) -> Iterator[np.ndarray]:
+    @property
+    def hash(self) -> str:
+        return self._digest.hexdigest()[:16]
+
+    def follow(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """The same samples, measured as they pass."""
-        size = rate // FRAME_RATE
+        size = audio.RATE // FRAME_RATE
         for samples in audio.regroup(chunks, BATCH * size):
+            self._digest.update(samples.tobytes())
             # Differences, since in frames this short a strong bass would leak into every band.
             frames = np.diff(samples, prepend=samples[0])[: len(samples) // size * size].reshape(-1, size)
             if self.frames < MOST_FRAMES:
@@ -64,10 +70,14 @@ class Envelope:
         liveliest = int(np.abs(excerpts).sum(1).argmax())
         excerpt = excerpts[liveliest] * 127 / (np.abs(excerpts[liveliest]).max() or 1)
         extent = [middle - reach + liveliest, self.frames, speech_seconds]
-        return Fingerprints(excerpt.round().astype(np.int8)[None], np.array([extent], np.float32))
+        return Fingerprints(
+            frozenset([self.hash]), excerpt.round().astype(np.int8)[None], np.array([extent], np.float32)
+        )
 
     def repeats(self, fingerprints: "Fingerprints", speech_seconds: float) -> bool:
         """Whether most of this recording's speech is in one of these recordings."""
+        if self.hash in fingerprints.hashes:
+            return True
         if not len(fingerprints.excerpts):
             return False
         known = _unit(fingerprints.excerpts.astype(np.float32))
@@ -93,10 +103,12 @@ class Fingerprints:
     """What duplicates of R recordings are known by.
 
     Attributes:
+        hashes: of each one's samples.
         excerpts: (R, BANDS * STEPS) the slopes around one moment of each.
         extents: (R, 3) that moment's frame, and the recording's frames and seconds of speech.
     """
 
+    hashes: frozenset[str] = frozenset()
     excerpts: np.ndarray = field(default_factory=lambda: np.zeros((0, BANDS * STEPS), np.int8))
     extents: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.float32))
 
@@ -106,5 +118,7 @@ class Fingerprints:
 
     def __add__(self, other: "Fingerprints") -> "Fingerprints":
         return Fingerprints(
-            np.vstack([self.excerpts, other.excerpts]), np.vstack([self.extents, other.extents])
+            self.hashes | other.hashes,
+            np.vstack([self.excerpts, other.excerpts]),
+            np.vstack([self.extents, other.extents]),
         )

@@ -1,184 +1,144 @@
 """Turning people's recordings into what a roster keeps of them."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxgmm.display import Progress
-from jaxgmm.speakers import enrolment_check
 from jaxgmm.speakers.answers import Enrolment
 from jaxgmm.speakers.audio import RATE, BadRecording, Source, Stream, Unreadable, name_of
-from jaxgmm.speakers.audio.corpus import recordings_of
+from jaxgmm.speakers.audio.corpus import canonical, recordings_of
 from jaxgmm.speakers.backend.background import Background
-from jaxgmm.speakers.backend.speech import Speech
-from jaxgmm.speakers.duplicates import Envelope
-from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
-from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.backend.speech import Speech, too_little
+from jaxgmm.speakers.duplicates import Fingerprinter
+from jaxgmm.speakers.enrolment_check import EnrolmentCheck
+from jaxgmm.speakers.enrolment_set import EnrolmentSet
+from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.work import attempt_each
 
 LEAST_ENROLMENT_SECONDS = 1.0
 ENOUGH_SECONDS = 20
 
-Extracted = tuple[Speech, Envelope]
-
-
-@dataclass
-class Recordings:
-    """The recordings given for one person, and the folders that were searched for them."""
-
-    sources: list[Source] = field(default_factory=list)
-    folders: list[Path] = field(default_factory=list)
-
-    def extend(self, given: Any, rate: float | None, name: str) -> None:
-        self.sources += recordings_of(given, rate, name)
-        items = given if isinstance(given, list | tuple) else [given]
-        self.folders += [Path(i) for i in items if isinstance(i, str | Path) and Path(i).is_dir()]
-
-    def place(self, source: Source) -> tuple[Path, Path] | None:
-        """The folder that a recording was found in, and its part of that: a sub-folder, or the folder."""
-        for folder in self.folders:
-            if isinstance(source, Path) and source.is_relative_to(folder):
-                return folder, folder.joinpath(*source.parent.relative_to(folder).parts[:1])
-        return None
-
-    def largest_first(self) -> list[int]:
-        """Of several copies of a recording the first is kept, and the largest has lost the least."""
-        return sorted(range(len(self.sources)), key=lambda index: -_size(self.sources[index]))
-
-
-def _size(source: Source) -> int:
-    with suppress(OSError, ValueError):  # decoding reports it
-        return source.stat().st_size if isinstance(source, Path) else int(np.size(source.values))
-    return 0
+Extracted = tuple[Speech, Fingerprinter]
 
 
 class PendingEnrolment:
-    """One person's new speech, as it is extracted. Findings are kept by the recording's place."""
+    """One person's new speech, as it is extracted.
+
+    Attributes:
+        known: what the roster is to keep of them, if anything.
+        added: the speech that is new.
+        repeats: the hashes of the recordings that were not.
+        check: None if it is to be enrolled whoever's it seems.
+    """
 
     def __init__(
-        self, name: str, background: Background, recordings: Recordings, known: Person | None, force: bool
+        self, name: str, sources: Sequence[Source], known: Speech | None, check: EnrolmentCheck | None
     ) -> None:
-        self.name, self.background, self.recordings = name, background, recordings
-        self.known, self.force = known, force
-        self.added = Person()
-        self.repeats: set[str] = set()  # their hashes
-        earlier = known or self.added
-        self._hashes, self._fingerprints = earlier.speech.recordings, earlier.fingerprints
+        self.name, self.sources, self.known, self.check = name, sources, known, check
+        self.added, self.repeats = Speech(), set[str]()
+        self._fingerprints = (known or self.added).recordings
+        # By the recording's index, since they are extracted in another order than they are reported in.
         self._repeated: dict[int, str] = {}
         self._bad: dict[int, BadRecording] = {}
-        self._strays: dict[int, BadRecording] = {}
-        self._parts: dict[Path, dict[Path, Speech]] = {}
-        self._check = (
-            enrolment_check.EnrolmentCheck(background, known.speech) if known and not force else None
-        )
-
-    @property
-    def added_seconds(self) -> float:
-        return self.added.speech.seconds
-
-    @property
-    def bad(self) -> list[BadRecording]:
-        return [self._bad[index] for index in sorted(self._bad)]
-
-    @property
-    def errors(self) -> list[BadRecording]:
-        """All the bad recordings, unless they merely lack speech and the person has other speech."""
-        has_speech = self.added_seconds or self._repeated
-        return [] if has_speech and not any(isinstance(error, Unreadable) for error in self.bad) else self.bad
-
-    def report(self, speech_seconds: float) -> Enrolment:
-        repeated = [self._repeated[index] for index in sorted(self._repeated)]
-        return Enrolment(self.name, speech_seconds, round(self.added_seconds, 2), repeated, self.bad)
 
     def add(self, index: int, extracted: Extracted | BadRecording) -> None:
         if isinstance(extracted, BadRecording):
             self._bad[index] = extracted
             return
-        source, (speech, envelope) = self.recordings.sources[index], extracted
-        seconds = speech.seconds
-        if reason := shortfall(seconds):
+        source, (speech, fingerprinter) = self.sources[index], extracted
+        if reason := too_little(speech.seconds):
             self._bad[index] = BadRecording(name_of(source), reason)
-        elif speech.recordings <= self._hashes or envelope.repeats(self._fingerprints, seconds):
+        elif fingerprinter.repeats(self._fingerprints, speech.seconds):
             self._repeated[index] = name_of(source)
-            self.repeats |= speech.recordings
+            self.repeats.add(fingerprinter.hash)
         else:
-            fingerprint = envelope.fingerprint(seconds)
-            self.added += Person(speech, fingerprint)
-            self._hashes |= speech.recordings
+            fingerprint = fingerprinter.fingerprint(speech.seconds)
+            self.added += replace(speech, recordings=fingerprint)
             self._fingerprints += fingerprint
-            self._watch(index, speech)
+            if self.check:
+                self.check.add(source, speech)
 
     def finish(self) -> None:
         """Drops a new person who has too little speech in all."""
-        if (
-            not self.known
-            and self.added_seconds
-            and (reason := shortfall(self.added_seconds, LEAST_ENROLMENT_SECONDS))
-        ):
-            self._bad[len(self.recordings.sources)] = BadRecording(self.name, reason + " to enrol someone")
-            self.added, self.repeats = Person(), set()
+        reason = too_little(self.added.seconds, LEAST_ENROLMENT_SECONDS)
+        if reason and self.added.seconds and not self.known:
+            self._bad[len(self.sources)] = BadRecording(self.name, reason + " to enrol someone")
+            self.added, self.repeats = Speech(), set()
 
-    def _watch(self, index: int, speech: Speech) -> None:
-        source = self.recordings.sources[index]
-        if self._check:
-            if self._check.rejects_part(speech):
-                self._strays[index] = enrolment_check.refusal(
-                    name_of(source), f"does not sound like {self.name}"
-                )
-        elif not self.force and (place := self.recordings.place(source)):
-            parts, part = self._parts.setdefault(place[0], {}), place[1]
-            parts[part] = parts[part] + speech if part in parts else speech
+    def errors(self) -> list[BadRecording]:
+        """All the bad recordings, unless they merely lack speech and the person has other speech."""
+        bad, has_speech = _in_order(self._bad), self.added.seconds or self._repeated
+        return [] if has_speech and not any(isinstance(error, Unreadable) for error in bad) else bad
 
-    def impostors(self, enrolled: EnrolmentSet) -> list[BadRecording]:
+    def refusals(self, enrolled: EnrolmentSet) -> list[BadRecording]:
         """Signs that the speech is not all this person's."""
-        if not self.added_seconds:
-            return []
-        if self._check and (
-            error := enrolment_check.wrong_person(enrolled, self.name, self._check, self.added.speech)
-        ):
-            return [error]
-        errors = [self._strays[index] for index in sorted(self._strays)]
-        for folder, parts in self._parts.items():
-            if pair := enrolment_check.different_people(self.background, parts):
-                finding = "{} and {} sound like different people".format(*pair)
-                errors.append(
-                    enrolment_check.refusal(str(folder), finding, "enrol each under their own name")
-                )
-        return errors
+        return self.check.refusals(enrolled, self.added) if self.check and self.added.seconds else []
+
+    def report(self, speech_seconds: float) -> Enrolment:
+        added_seconds = round(self.added.seconds, 2)
+        return Enrolment(
+            self.name, speech_seconds, added_seconds, _in_order(self._repeated), _in_order(self._bad)
+        )
+
+
+def _in_order(by_index: Mapping[int, Any]) -> list[Any]:
+    return [by_index[index] for index in sorted(by_index)]
+
+
+def pending_enrolments(
+    background: Background,
+    people: Mapping[str, Any],
+    rate: float | None,
+    known: Mapping[str, Speech],
+    force: bool,
+) -> list[PendingEnrolment]:
+    """One for each person, from the arguments of ``Roster.enroll_many``."""
+    sources, folders = defaultdict[str, list[Source]](list), defaultdict[str, list[Path]](list)
+    for name, given in people.items():
+        sources[canonical(name)] += recordings_of(given, rate, name)
+        items = given if isinstance(given, list | tuple) else [given]
+        folders[canonical(name)] += [Path(i) for i in items if isinstance(i, str | Path) and Path(i).is_dir()]
+
+    def pending(name: str) -> PendingEnrolment:
+        check = None if force else EnrolmentCheck(name, background, known.get(name), folders[name])
+        return PendingEnrolment(name, sources[name], known.get(name), check)
+
+    return [pending(name) for name in sources]
 
 
 def extract_all(
-    background: Background,
-    given: Mapping[str, Recordings],
-    known: Mapping[str, Person],
-    force: bool,
-    channel: int | None,
-    progress: Progress,
-) -> list[PendingEnrolment]:
-    """What each person's recordings add to what is ``known`` of them."""
-    pending = [
-        PendingEnrolment(name, background, recordings, known.get(name), force)
-        for name, recordings in given.items()
-    ]
-    jobs = [(person, index) for person in pending for index in person.recordings.largest_first()]
-
+    background: Background, pending: Sequence[PendingEnrolment], channel: int | None, progress: Progress
+) -> None:
+    """Gives each of them their recordings' speech."""
     extractor = replace(Extractor.of(background), keeps_pauses=False)
 
-    def extract(job: tuple[PendingEnrolment, int]) -> Extracted:
-        stream, envelope = Stream(job[0].recordings.sources[job[1]], RATE, channel), Envelope()
-        return extractor.of_chunks(envelope.follow(stream, RATE)), envelope
+    def extract(source: Source) -> Extracted:
+        fingerprinter = Fingerprinter()
+        return extractor.of_chunks(fingerprinter.follow(Stream(source, RATE, channel))), fingerprinter
 
-    for (person, index), extracted in zip(
-        jobs, attempt_each(extract, jobs, "Enrolling", progress), strict=True
-    ):
+    jobs = [(person, index) for person in pending for index in _largest_first(person.sources)]
+    outcomes = attempt_each(extract, [person.sources[index] for person, index in jobs], "Enrolling", progress)
+    for (person, index), extracted in zip(jobs, outcomes, strict=True):
         person.add(index, extracted)
     for person in pending:
         person.finish()
-    return pending
+
+
+def _largest_first(sources: Sequence[Source]) -> list[int]:
+    """Of several copies of a recording the first is kept, and the largest has lost the least."""
+
+    def size(source: Source) -> int:
+        with suppress(OSError, ValueError):  # decoding reports it
+            return source.stat().st_size if isinstance(source, Path) else int(np.size(source.values))
+        return 0
+
+    return sorted(range(len(sources)), key=lambda index: -size(sources[index]))
 
 
 def advice(enrolment: Enrolment, recordings: int, resembles: Sequence[str]) -> str | None:

@@ -1,6 +1,5 @@
 """From a recording to its statistics, a block at a time, so that memory does not grow with its length."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,8 +18,9 @@ from jaxgmm.speakers.features.streams import segments_of
 from jaxgmm.speakers.features.vad import speech_frames
 from jaxgmm.speakers.work import one_blas_thread
 
-LEAST_SECONDS = 0.1
 TELEPHONE_HERTZ = 300, 3400  # all that an embedder hears in that band, so that a line changes little
+
+Indices = Sequence[np.ndarray]  # of the frames of each segment
 
 
 @dataclass(frozen=True)
@@ -55,62 +55,58 @@ class Extractor:
         return self.of_chunks(audio.Stream(source, RATE, channel))
 
     def of_chunks(self, chunks: Iterable[np.ndarray]) -> Speech:
-        speech, digest = Speech(), hashlib.sha256()
-        for samples in audio.blocks(chunks):
-            digest.update(samples.tobytes())
-            with one_blas_thread():
-                spectra = spectra_of(samples)
-                if len(rows := speech_frames(spectra)):
-                    segments, bands = segments_of(rows), self.bands_for(spectra[rows])
-                    speech += self.of_segments(spectra, segments, bands)
-                    speech += self._embedded(samples, segments, bands)
-        return replace(speech, recordings=frozenset([digest.hexdigest()[:16]]))
+        return sum(map(self._of_block, audio.blocks(chunks)), Speech())
 
-    def bands_for(self, spectra: np.ndarray) -> list[str]:
-        """Those that are wanted of a block whose speech frames have these spectra."""
-        if "wide" not in self.ubms or not is_wideband(spectra):
+    @one_blas_thread()
+    def _of_block(self, samples: np.ndarray) -> Speech:
+        spectra = spectra_of(samples)
+        if not len(speech := speech_frames(spectra)):
+            return Speech()
+        bands, segments = self._bands(spectra[speech]), segments_of(speech)
+        pauses = [pauses_of(spectra, rows) for rows in segments]
+        snrs_db = [snr_db(spectra, rows, quiet) for rows, quiet in zip(segments, pauses, strict=True)]
+
+        stats, pause_stats, frame_samples = {}, {}, {}
+        for band in bands:
+            ubm = self.ubms[band]
+            frames, pause_frames = self._features(ubm, spectra, segments, pauses)
+            stats[band] = ubm.e_step(frames)
+            if self.keeps_pauses:
+                pause_stats[band] = ubm.e_step(pause_frames)
+            if self.keeps_frames:
+                frame_samples[band] = FrameSample(frames, np.ones(len(speech), np.float32))
+        return Speech(
+            frame_count=len(speech),
+            stats=stats,
+            pauses=pause_stats,
+            frame_samples=frame_samples,
+            embeddings=self._embeddings(samples, segments, bands),
+            snr_db=float(np.average(snrs_db, weights=[len(rows) for rows in segments])),
+        )
+
+    def _bands(self, speech_spectra: np.ndarray) -> list[str]:
+        if "wide" not in self.ubms or not is_wideband(speech_spectra):
             return ["telephone"]
         return ["wide", "telephone"] if self.every_band else ["wide"]
 
-    def of_segments(
-        self, spectra: np.ndarray, segments: Sequence[np.ndarray], bands: Iterable[str]
-    ) -> Speech:
-        """``segments`` hold the indices of the speech frames that are normalised together."""
-        pauses, lengths = [pauses_of(spectra, rows) for rows in segments], [len(rows) for rows in segments]
-        ratios = [snr_db(spectra, rows, quiet) for rows, quiet in zip(segments, pauses, strict=True)]
-        speech = Speech(frames=sum(lengths), snr_db=float(np.average(ratios, weights=lengths)))
-        for band in bands:
-            speech += self._in_band(band, spectra, segments, pauses)
-        return speech
+    def _features(
+        self, ubm: UBM, spectra: np.ndarray, segments: Indices, pauses: Indices
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(V, N, D) of the speech, and of the pauses, which are normalised as their segment's speech is."""
+        of_speech, of_pauses = [], []
+        for rows, quiet in zip(segments, pauses, strict=True):
+            frames = ubm.frames(spectra, rows, np.concatenate([rows, quiet]) if self.keeps_pauses else rows)
+            of_speech.append(frames[:, : len(rows)])
+            of_pauses.append(frames[:, len(rows) :])
+        return np.hstack(of_speech), np.hstack(of_pauses)
 
-    def _embedded(self, samples: np.ndarray, segments: Sequence[np.ndarray], bands: Iterable[str]) -> Speech:
+    def _embeddings(self, samples: np.ndarray, segments: Indices, bands: list[str]) -> dict[str, np.ndarray]:
         if (embedder := self.embedder) is None:
-            return Speech()
+            return {}
 
         def embedding(band: str) -> np.ndarray:
             heard = samples if band == "wide" else augmentation.band_pass(samples, *TELEPHONE_HERTZ)
-            weighted = [
-                len(rows) * embed_frames(embedder, heard, rows, self.embedding_size) for rows in segments
-            ]
-            return np.sum(weighted, axis=0)
+            vectors = [embed_frames(embedder, heard, rows, self.embedding_size) for rows in segments]
+            return np.array([len(rows) for rows in segments], np.float32) @ vectors
 
-        return Speech(embeddings={band: embedding(band) for band in bands})
-
-    def _in_band(
-        self, band: str, spectra: np.ndarray, segments: Sequence[np.ndarray], pauses: Sequence[np.ndarray]
-    ) -> Speech:
-        ubm, speech_parts, pause_parts = self.ubms[band], [], []
-        for rows, quiet in zip(segments, pauses, strict=True):
-            features = ubm.frames(spectra, rows, np.concatenate([rows, quiet]) if self.keeps_pauses else rows)
-            speech_parts.append(features[:, : len(rows)])
-            pause_parts.append(features[:, len(rows) :])
-        frames = np.hstack(speech_parts)
-        return Speech(
-            stats={band: ubm.e_step(frames)},
-            pauses={band: ubm.e_step(np.hstack(pause_parts))} if self.keeps_pauses else {},
-            frame_samples={band: FrameSample.of(frames)} if self.keeps_frames else {},
-        )
-
-
-def shortfall(seconds: float, least: float = LEAST_SECONDS) -> str | None:
-    return f"has {seconds:.2f} s of speech, and at least {least:g} s is needed" if seconds < least else None
+        return {band: embedding(band) for band in bands}

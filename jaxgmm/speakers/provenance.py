@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from jaxgmm.speakers.enrolment_set import Person
+from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.storage import PathLike
 
 # Each recording of each person, as their name and its hash.
@@ -12,8 +12,8 @@ Inventory = frozenset[tuple[str, str]]
 MOST_NAMES_SHOWN = 5
 
 
-def inventory(people: Mapping[str, Person]) -> Inventory:
-    return frozenset((name, key) for name, person in people.items() for key in person.speech.recordings)
+def inventory(people: Mapping[str, Speech]) -> Inventory:
+    return frozenset((name, key) for name, speech in people.items() for key in speech.recordings.hashes)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.backend.choices import ScorerChoice
 from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.speakers.embedders import Embedder
-from jaxgmm.speakers.enrolment import PendingEnrolment, Recordings, extract_all
+from jaxgmm.speakers.enrolment import PendingEnrolment, extract_all, pending_enrolments
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.names import check_names, known_name
 from jaxgmm.speakers.provenance import Provenance, inventory
@@ -64,7 +64,7 @@ class Roster:
     ) -> None:
         background = background_for(background, embedder)
         background = telephone_only(background) if telephone else background
-        self._enrolled = EnrolmentSet(background, ScorerChoice.of(scorer or background.scorer), {})
+        self._enrolled = EnrolmentSet(background, {}, ScorerChoice.of(scorer) if scorer else None)
         self._provenance = Provenance()
 
     @classmethod
@@ -164,7 +164,7 @@ class Roster:
     def scorer(self, scorer: str | jaxgmm.Scorer) -> None:
         choice = ScorerChoice.of(scorer)
         with _CHANGING:
-            self._enrolled = EnrolmentSet(self.background, choice, self._enrolled.people)
+            self._enrolled = EnrolmentSet(self.background, self._enrolled.people, choice)
 
     def __len__(self) -> int:
         return len(self._enrolled.people)
@@ -176,7 +176,7 @@ class Roster:
         return known_name(name, self._enrolled.people)
 
     def _speech(self, name: str) -> Speech:
-        return self._enrolled.people[self._known(name)].speech
+        return self._enrolled.people[self._known(name)]
 
     def speech_seconds(self, name: str) -> float:
         """How much speech the roster has of someone.
@@ -206,7 +206,7 @@ class Roster:
             >>> roster.recordings("ann")
             1
         """
-        return len(self._speech(name).recordings)
+        return len(self._speech(name).recordings.hashes)
 
     def enroll(self, name: str, recordings: Any, rate: float | None = None, **options: Any) -> Enrolment:
         """Add a person, or more of their speech.
@@ -263,21 +263,18 @@ class Roster:
         """
         enrolled = self._enrolled
         check_names(people, enrolled.people)
-        recordings: dict[str, Recordings] = {}
-        for name, given in people.items():
-            recordings.setdefault(canonical(name), Recordings()).extend(given, rate, name)
-        known = {} if replace else enrolled.people
-        pending = extract_all(enrolled.background, recordings, known, force, channel, progress)
-        if (errors := [error for each in pending for error in each.errors]) and not skip_bad:
+        pending = pending_enrolments(self.background, people, rate, {} if replace else enrolled.people, force)
+        extract_all(self.background, pending, channel, progress)
+        if (errors := [error for each in pending for error in each.errors()]) and not skip_bad:
             raise BadRecordings(errors)
-        if errors := [error for each in pending for error in each.impostors(enrolled)]:
-            raise BadRecordings(errors)
+        if refusals := [error for each in pending for error in each.refusals(enrolled)]:
+            raise BadRecordings(refusals)
         with _CHANGING:
             self._admit(pending, enrolled)
         return [i.report(self.speech_seconds(i.name) if i.name in self else 0.0) for i in pending]
 
     def _admit(self, pending: Sequence[PendingEnrolment], checked_against: EnrolmentSet) -> None:
-        people, news = self._enrolled.people, [each for each in pending if each.added_seconds]
+        people, news = self._enrolled.people, [each for each in pending if each.added.seconds]
         check_names([each.name for each in news], people)
         for each in news:
             if people.get(each.name) is not checked_against.people.get(each.name):

@@ -16,7 +16,7 @@ from jaxgmm.speakers.backend.background import Background, from_contents, to_con
 from jaxgmm.speakers.backend.choices import ScorerChoice
 from jaxgmm.speakers.backend.speech import Speech
 from jaxgmm.speakers.duplicates import Fingerprints
-from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
+from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.provenance import Inventory
 
 ROSTER_FORMAT = 3
@@ -24,15 +24,15 @@ ROSTER_FORMAT = 3
 
 def write(path: storage.PathLike, enrolled: EnrolmentSet) -> None:
     (arrays, header), entries = to_contents(enrolled.background), []
-    for index, (name, person) in enumerate(enrolled.people.items()):
-        speech, own = person.speech, dict(vars(person.fingerprints))
+    for index, (name, speech) in enumerate(enrolled.people.items()):
+        own: dict[str, Any] = {"excerpts": speech.recordings.excerpts, "extents": speech.recordings.extents}
         for band, stats in speech.stats.items():
             own |= {f"{band}.counts": stats.counts, f"{band}.first": stats.first}
         own |= {f"{band}.embedding": embedding for band, embedding in speech.embeddings.items()}
         arrays |= {f"{index}.{key}": array for key, array in own.items()}
-        recordings = sorted(speech.recordings)
+        hashes = sorted(speech.recordings.hashes)
         entries.append(
-            {"name": name, "frames": speech.frames, "snr_db": speech.snr_db, "recordings": recordings}
+            {"name": name, "frames": speech.frame_count, "snr_db": speech.snr_db, "recordings": hashes}
         )
     header |= {"scorer": asdict(enrolled.scorer), "people": entries}
     storage.write_file(path, "roster", ROSTER_FORMAT, arrays, header, private=True)
@@ -47,7 +47,7 @@ def read(path: storage.PathLike) -> EnrolmentSet:
             entry["name"]: _person(background, entry, arrays, f"{index}.")
             for index, entry in enumerate(header["people"])
         }
-        return EnrolmentSet(background, ScorerChoice(**header["scorer"]), people)
+        return EnrolmentSet(background, people, ScorerChoice(**header["scorer"]))
 
 
 def inventory_to_replace(path: storage.PathLike) -> Inventory | None:
@@ -68,7 +68,7 @@ def _validating(path: storage.PathLike) -> Iterator[None]:
 
 def _person(
     background: Background, entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray], prefix: str
-) -> Person:
+) -> Speech:
     try:
         stats = {
             band: ubm.stats(arrays[f"{prefix}{band}.counts"], arrays[f"{prefix}{band}.first"])
@@ -79,18 +79,14 @@ def _person(
         stats = {}
     if not stats:
         raise ValueError(f"the shapes of {entry['name']!r} do not fit its UBMs")
-    fingerprints = {
-        name: arrays[prefix + name] for name in ("excerpts", "extents") if prefix + name in arrays
-    }
-    embeddings = {band: arrays[f"{prefix}{band}.embedding"] for band in stats if background.fusion}
-    speech = Speech(
+    excerpts = {name: arrays[prefix + name] for name in ("excerpts", "extents") if prefix + name in arrays}
+    return Speech(
         int(entry["frames"]),
         stats,
-        embeddings=embeddings,
+        embeddings={band: arrays[f"{prefix}{band}.embedding"] for band in stats if background.fusion},
         snr_db=float(entry["snr_db"]),
-        recordings=frozenset(entry["recordings"]),
+        recordings=Fingerprints(frozenset(entry["recordings"]), **excerpts),
     )
-    return Person(speech, Fingerprints(**fingerprints))
 
 
 @contextmanager

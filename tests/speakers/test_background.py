@@ -11,7 +11,15 @@ import jaxgmm
 from jaxgmm.speakers import Background, Roster, train_background
 from jaxgmm.speakers.backend import supervectors
 from jaxgmm.speakers.backend.background import packaged_background
-from jaxgmm.speakers.backend.calibration import FITTED_RELIABILITY, PRIOR_SCORES, Calibration, Quality
+from jaxgmm.speakers.backend.calibration import (
+    FITTED_RELIABILITY,
+    INTRACLASS_CORRELATION,
+    OWN_NOISE_SHARE,
+    PRIOR_DEGREES_OF_FREEDOM,
+    Calibration,
+    Impostors,
+    Quality,
+)
 from jaxgmm.speakers.backend.quality import shared_transients
 from jaxgmm.speakers.backend.quantisation import Quantised
 from jaxgmm.speakers.backend.sessions import fit_session_model
@@ -56,8 +64,10 @@ def test_nap_finds_planted_directions_and_shrinks_them():
     random, stds = np.random.default_rng(0), np.array([20, 10, 5])
     planted = np.linalg.qr(random.normal(size=(300, 3))).Q.T
     rows = np.float32(random.normal(size=(4000, 300)) + (random.normal(size=(4000, 3)) * stds) @ planted)
-    nap = supervectors.fit_nap(np.split(rows, 4), np.zeros(300, np.float32), len(rows), random)
-    found = nap.directions.values[0]
+    trainer = supervectors.NAPTrainer(300, speakers=1)
+    for speaker in np.split(rows, 40):
+        trainer.add(speaker + np.float32(random.normal(size=300)))
+    found = trainer.fit().directions.values[0]
     assert scipy.linalg.subspace_angles(found[-3:].T, planted.T).max() < 0.1
     expected = (stds**2 + 1) ** (0.5 - supervectors.WHITENING_POWER)
     np.testing.assert_allclose(((rows - rows @ found.T @ found) @ planted.T).std(0), expected, rtol=0.1)
@@ -98,31 +108,46 @@ def test_a_calibration_recovers_its_parameters_and_keeps_its_rate():
     fitted = Calibration.fit(scores, quality, baseline=0.01)
     assert (fitted.channel, fitted.steady_noise, fitted.transients) == pytest.approx((2, 3, 1), rel=0.05)
     assert (fitted.std, fitted.channel_std, fitted.noise_std) == pytest.approx((0.01, 0.03, 0.02), rel=0.05)
-    thresholds = fitted.threshold(fitted.means(quality), fitted.stds(quality), 0.05)
+    thresholds = fitted.threshold(*fitted.predict(quality)[:2], 0.05)
     assert np.mean(scores >= thresholds) == pytest.approx(0.05, abs=0.003)
 
 
-def test_the_others_on_a_roster_update_the_threshold():
-    calibration = Calibration(std=0.02)
-    among_five = calibration.roster_threshold(np.zeros(5), np.full(5, 0.02), np.full(4, 0.09), 0, 0.05)
-    mean, std = 4 * 0.09 / (PRIOR_SCORES + 4), 0.02 * np.sqrt(PRIOR_SCORES / (PRIOR_SCORES + 3))
-    assert NormalDist(mean, std).cdf(among_five) ** 5 == pytest.approx(0.95)
-    alone = calibration.roster_threshold(np.zeros(1), np.full(1, 0.02), np.zeros(0), 0, 0.05)
-    assert alone == pytest.approx(NormalDist(0, 0.02).inv_cdf(0.95))
+@pytest.mark.parametrize("noise_std", [0, 0.03])
+@pytest.mark.parametrize("size", [1, 5, 20])
+def test_a_roster_keeps_the_rate_when_scores_share_an_effect_of_the_clip(size, noise_std):
+    random, std = np.random.default_rng(0), 0.02 + noise_std
+    residual_std = np.sqrt(1 - INTRACLASS_CORRELATION) * (0.02 + OWN_NOISE_SHARE * noise_std)
+    effects = random.normal(0.3, np.sqrt(std**2 - residual_std**2), (4000, 1))
+    scores = -np.sort(-random.normal(effects, residual_std, (4000, size)))
+    # The closest person's own prediction is lower, and the others' make up for it, so that it is no floor.
+    means = 0.3 + 0.2 * (1 - size * (np.arange(size) == 0))
+    predicted = Impostors(means, np.full(size, std), np.full(size, noise_std))
+    thresholds = [Calibration(std=0.02).roster_threshold(predicted, own[1:], 0, 0.05) for own in scores]
+    # The variance is estimated, and the threshold is a normal quantile, so a few more pass.
+    assert 0.04 < np.mean(scores[:, 0] >= thresholds) < (0.06 if size == 1 else 0.1)
 
 
-def test_low_scores_for_the_others_take_away_the_spread_of_an_offset_that_was_predicted():
-    means, share = np.r_[0, np.full(19, 0.04)], PRIOR_SCORES / (PRIOR_SCORES + 19)
-    threshold = Calibration(std=0.01).roster_threshold(means, 0.01 + means / 2, np.zeros(19), 0, 0.05)
-    mean = share * means.mean()
-    std = (0.01 + mean / 2) * np.sqrt(PRIOR_SCORES / (PRIOR_SCORES + 18))
-    assert NormalDist(mean, std).cdf(threshold) ** 20 == pytest.approx(0.95)
+@pytest.mark.parametrize(("level", "std_left"), [(0.06, 0.03), (-0.02, 0.01)])
+def test_the_others_update_the_threshold_as_a_multivariate_normal_s_conditional(level, std_left):
+    """Low scores also take away the spread that came with the predicted offset."""
+    others, share = np.random.default_rng(0).normal(level, 0.01, 19), 1 - INTRACLASS_CORRELATION
+    covariance = 0.03**2 * (INTRACLASS_CORRELATION + share * np.eye(20))
+    weights = np.linalg.solve(covariance[1:, 1:], covariance[1:, 0])
+    mean = 0.019 + weights @ (others - 0.019)
+    effect_variance = INTRACLASS_CORRELATION * 0.03**2 - weights @ covariance[1:, 0]
+    residual_variance = np.average(
+        [share * std_left**2, others.var(ddof=1)], weights=[PRIOR_DEGREES_OF_FREEDOM, 18]
+    )
+    predicted = Impostors(np.r_[-0.38, np.full(19, 0.04)], np.full(20, 0.03), np.zeros(20))
+    threshold = Calibration(std=0.01).roster_threshold(predicted, others, 0, 0.05)
+    expected = NormalDist(mean, np.sqrt(residual_variance + effect_variance))
+    assert expected.cdf(threshold) ** 20 == pytest.approx(0.95)
 
 
 @pytest.mark.parametrize(("noise_level", "rejected"), [(1, 0.95), (0, 0.95**2)])
 def test_the_others_do_not_hide_an_offset_that_only_the_closest_has(noise_level, rejected):
-    means, stds = np.array([0.2, 0, 0, 0, 0]), np.full(5, 0.02)
-    threshold = Calibration(std=0.02).roster_threshold(means, stds, np.zeros(4), noise_level, 0.05)
+    predicted = Impostors(np.array([0.2, 0, 0, 0, 0]), np.full(5, 0.02), np.zeros(5))
+    threshold = Calibration(std=0.02).roster_threshold(predicted, np.zeros(4), noise_level, 0.05)
     assert threshold == pytest.approx(NormalDist(0.2, 0.02).inv_cdf(rejected))
 
 

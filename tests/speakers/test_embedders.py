@@ -78,7 +78,7 @@ def test_the_score_is_the_mixtures_plus_the_weighted_cosine(fused, enrolled, ban
     roster.enroll_many(PEOPLE, RATE)
     people = enrolment_set(roster)
     sides = np.array(
-        [people.extractor.of_chunks([clip]).embeddings[band], people.people["bob"].speech.embeddings[band]]
+        [people.extractor.of_chunks([clip]).embeddings[band], people.people["bob"].embeddings[band]]
     )
     one, other = sides / np.linalg.norm(sides, axis=1, keepdims=True) - fusion.means[band]
     cosine = one @ other / np.linalg.norm(one) / np.linalg.norm(other)

@@ -11,9 +11,10 @@ from jaxgmm.display import quiet
 from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_check, evaluate
 from jaxgmm.speakers.audio import augmentation
 from jaxgmm.speakers.audio.corpus import files_in, find_corpus
+from jaxgmm.speakers.backend.speech import too_little
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.classic import load_frames
-from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.roster import enrolment_set
 
 
@@ -280,14 +281,13 @@ def test_closed_set_error_and_impostors_accepted(speech, corpus, most_errors):
 def impostors_accepted(roster, owners, speeches, size):
     """By households of this size, into which everyone is put once."""
     everyone, accepted = enrolment_set(roster), []
-    kept = [index for index, own in enumerate(speeches) if not shortfall(own.seconds)]
-    comparisons = everyone.compare(speeches[kept].tolist())
+    comparison = everyone.compare(speeches.tolist())
     for columns in np.random.default_rng(0).permutation(len(roster))[len(roster) % size :].reshape(-1, size):
         house = enrolment_set(roster.select(np.array(roster.names)[columns].tolist()))
         accepted += [
-            house.decide(comparison.of_people(np.sort(columns)), 0, 0.05).speaker is not None
-            for comparison, owner in zip(comparisons, owners[kept], strict=True)
-            if owner not in house.people
+            house.decide(comparison[row, np.sort(columns)], speech.seconds, 0.05).speaker is not None
+            for row, (speech, owner) in enumerate(zip(speeches, owners, strict=True))
+            if owner not in house.people and not too_little(speech.seconds)
         ]
     return np.mean(accepted)
 
@@ -310,7 +310,7 @@ def test_one_person_s_recordings_are_refused_under_the_name_of_another_who_is_al
 def test_speech_is_found_in_single_words(speech):
     words = prepared(speech / "words")[3]
     assert np.mean([word.seconds >= 0.1 for word in words]) >= 0.99
-    assert np.mean([word.bands[0] == "wide" for word in words if word.frames]) >= 0.97
+    assert np.mean([word.is_wideband for word in words if word.seconds]) >= 0.97
 
 
 def test_a_roster_of_one_beside_a_ticking_clock_accepts_few_impostors(speech):
@@ -372,8 +372,8 @@ def test_a_clip_from_another_session_is_enrolled_and_an_impostor_s_is_not(speech
     background, people, refused = everyone.background, enrolment_set(everyone).people, []
     clips = [Extractor(background.ubms, keeps_pauses=False).of_source(file) for file in files[::2]]
     for person in people.values():
-        alone = EnrolmentSet(background, background.scorer, {"": person})
-        refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE)[:, 0])
+        alone = EnrolmentSet(background, {"": person})
+        refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE, unscored=True)[:, 0])
     is_own = np.array(list(people))[:, None] == owners[::2]
     assert np.mean(np.array(refused)[is_own]) <= 0.04 and np.mean(np.array(refused)[~is_own]) >= 0.9
 

@@ -7,7 +7,7 @@ from speakers.synthesis import RATE, speak
 
 from jaxgmm.speakers import Roster, Turn, diarize, to_rttm
 from jaxgmm.speakers.audio import augmentation
-from jaxgmm.speakers.diarization import linking, voices
+from jaxgmm.speakers.diarization import clusters, linking
 from jaxgmm.speakers.timeline import plot_turns
 
 ORDER = ["ann", "bob", "dee", "ann", "dee", "bob"]
@@ -44,10 +44,10 @@ def test_a_head_count_is_kept(count):
     assert len(set(speakers(diarize((TALK, RATE), speakers=count)))) == count
 
 
-@pytest.mark.parametrize(("count", "most_voices"), [(None, 120), (3, 120), (None, 6)])
-def test_voices_are_linked_across_the_parts_of_a_long_recording(monkeypatch, count, most_voices):
-    monkeypatch.setattr(linking, "MOST_VOICES", most_voices)
-    monkeypatch.setattr(voices, "SEGMENTS_A_PART", 22)
+@pytest.mark.parametrize(("count", "most_clusters"), [(None, 120), (3, 120), (None, 6)])
+def test_clusters_are_linked_across_the_parts_of_a_long_recording(monkeypatch, count, most_clusters):
+    monkeypatch.setattr(linking, "MOST_CLUSTERS", most_clusters)
+    monkeypatch.setattr(clusters, "SEGMENTS_A_PART", 22)
     again = [np.pad(speak(name, 3.7, 20 + take), (0, 3 * RATE // 10)) for take, name in enumerate(ORDER)]
     found = diarize(np.concatenate([TALK, *again]), Roster(), count, rate=RATE)
     assert speakers(found) == [f"unknown-{number}" for number in (1, 2, 3, 1, 3, 2) * 2]

@@ -14,7 +14,10 @@ import numpy as np
 import scipy
 
 FALSE_ACCEPT = 0.05
-PRIOR_SCORES = 5  # the predicted mean and variance count as much as so many scores for others on the roster
+# How one clip's scores for the people on a roster depend on each other. Chosen on the development speakers.
+INTRACLASS_CORRELATION = 0.1  # in quiet
+OWN_NOISE_SHARE = 0.25  # of the deviation that a noise adds; the rest moves every score alike
+PRIOR_DEGREES_OF_FREEDOM = 10  # of the predicted variance, against that of the scores
 # Few of the trials that it is fitted on are longer than this. In longer ones, impostors' scores vary by
 # their voices more than by chance, and so in proportion to the reliability.
 FITTED_RELIABILITY = 0.58
@@ -34,6 +37,19 @@ class Quality(NamedTuple):
     steady_noise: np.ndarray
     transients: np.ndarray
     embedded_session: np.ndarray
+
+
+class Impostors(NamedTuple):
+    """The distribution of an impostor's score in some trials, in arrays of one shape.
+
+    Attributes:
+        mean, std: as predicted.
+        noise_std: the part of ``std`` that comes from a shared noise.
+    """
+
+    mean: np.ndarray
+    std: np.ndarray
+    noise_std: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -69,7 +85,7 @@ class Calibration:
         """From flat impostor trials, by least squares: of the scores, and then of the residuals' sizes."""
         slopes = _regression(np.stack(quality[1:], axis=-1), scores - baseline)
         fitted = replace(cls(baseline, *slopes), saturation=float(scores.std()))
-        residuals = scores - fitted.means(quality)
+        residuals = scores - fitted.predict(quality).mean
 
         sizes = np.abs(residuals) * math.sqrt(math.pi / 2)  # whose mean is the standard deviation
         design, stds = fitted._std_regressors(quality), np.ones(len(scores))
@@ -91,14 +107,11 @@ class Calibration:
             noise_std=factor * self.noise_std,
         )
 
-    def means(self, quality: Quality) -> np.ndarray:
-        """Of impostors' scores in these trials."""
-        return self.baseline + self._channel_offsets(quality) + self._noise_offsets(quality)
-
-    def stds(self, quality: Quality) -> np.ndarray:
-        """Of impostors' scores in these trials."""
-        fitted = self._std_regressors(quality) @ [self.std, self.channel_std, self.noise_std]
-        return fitted * np.maximum(quality.reliability / FITTED_RELIABILITY, 1)
+    def predict(self, quality: Quality) -> Impostors:
+        mean = self.baseline + self._channel_offsets(quality) + self._noise_offsets(quality)
+        parts = self._std_regressors(quality) * [self.std, self.channel_std, self.noise_std]
+        parts *= np.maximum(quality.reliability / FITTED_RELIABILITY, 1)[..., None]
+        return Impostors(mean, parts.sum(-1), parts[..., -1])
 
     def _channel_offsets(self, quality: Quality) -> np.ndarray:
         return self.channel * quality.channel + self.embedded_session * quality.embedded_session
@@ -118,35 +131,43 @@ class Calibration:
         return mean + std * (deviate + self.skew * max(deviate, 0) ** 2)
 
     def roster_threshold(
-        self, means: np.ndarray, stds: np.ndarray, others: np.ndarray, noise_level: float, false_accept: float
+        self, predicted: Impostors, others: np.ndarray, noise_level: float, false_accept: float
     ) -> float:
         """The score that an impostor reaches at this rate, against any of N voices.
 
-        The others are impostors to the clip, so its scores for them update the prediction, as in T-norm.
-
         Args:
-            means, stds: (N,) as predicted for the clip and each voice, the closest first.
+            predicted: (N,) for the clip and each voice, the closest first.
             others: (N - 1,) the clip's scores for the other voices.
             noise_level: of the closest voice's enrolment, from 0 to 1.
             false_accept: for all the voices together.
         """
-        mean, std = self._updated(means.mean(), stds.mean(), others)
-        together = self.threshold(mean, std, _rate_in(1 / len(means), false_accept))
+        mean, std = self._posterior(Impostors(*(own.mean() for own in predicted)), others)
+        together = self.threshold(mean, std, _rate_of_any(1 / len(predicted.mean), false_accept))
         # The others say nothing of a noise that only the closest person was enrolled in. So that person's
         # own threshold is a floor: at twice the rate after a quiet enrolment, and at the rate in loud noise.
-        alone = self.threshold(means[0], stds[0], _rate_in(2 - noise_level, false_accept))
-        return float(max(together, alone))
+        floor_rate = _rate_of_any(2 - noise_level, false_accept)
+        return float(max(together, self.threshold(predicted.mean[0], predicted.std[0], floor_rate)))
 
-    def _updated(self, mean: float, std: float, scores: np.ndarray) -> tuple[float, float]:
-        """A predicted mean and standard deviation, pooled with those of some impostors' scores."""
-        updated_mean = (PRIOR_SCORES * mean + scores.sum()) / (PRIOR_SCORES + len(scores))
-        # The spread beyond `self.std` comes with the offset, so it shrinks as far as that proves absent.
-        present = np.clip((updated_mean - self.baseline) / max(mean - self.baseline, 1e-30), 0, 1)
-        variance = (self.std + present * (std - self.std)) ** 2
-        if len(scores) > 1:
-            squares = PRIOR_SCORES * variance + len(scores) * scores.var()
-            variance = squares / (PRIOR_SCORES + len(scores) - 1)
-        return updated_mean, math.sqrt(variance)
+    def _posterior(self, prior: Impostors, others: np.ndarray) -> tuple[Any, Any]:
+        """The mean and standard deviation of one more impostor score, given the clip's ``others``.
+
+        It is T-norm with a prior, by a one-way random-effects model: a score is an effect of the clip, which
+        is the same for everyone, plus a residual.
+        """
+        if not len(others):
+            return prior.mean, prior.std
+        own_std = prior.std - (1 - OWN_NOISE_SHARE) * prior.noise_std
+        residual_variance = (1 - INTRACLASS_CORRELATION) * own_std**2
+        effect_variance = prior.std**2 - residual_variance
+        shrinkage = residual_variance / (residual_variance + len(others) * effect_variance)
+        mean = shrinkage * prior.mean + (1 - shrinkage) * others.mean()
+
+        # The spread beyond `self.std` comes with the offset, so it goes as far as the offset proves absent.
+        offset_share = np.clip((mean - self.baseline) / max(prior.mean - self.baseline, 1e-30), 0, 1)
+        residual_variance *= (offset_share + (1 - offset_share) * self.std / own_std) ** 2
+        squares = PRIOR_DEGREES_OF_FREEDOM * residual_variance + len(others) * others.var()
+        residual_variance = squares / (PRIOR_DEGREES_OF_FREEDOM + len(others) - 1)
+        return mean, np.sqrt(residual_variance + shrinkage * effect_variance)
 
 
 def _regression(design: np.ndarray, targets: np.ndarray) -> list[float]:
@@ -154,7 +175,7 @@ def _regression(design: np.ndarray, targets: np.ndarray) -> list[float]:
     return list(map(float, scipy.optimize.nnls(design, targets)[0]))
 
 
-def _rate_in(trials: float, rate: float) -> float:
+def _rate_of_any(trials: float, rate: float) -> float:
     """That of any false accept in so many independent trials, which need not be a whole number."""
     return -math.expm1(trials * math.log1p(-rate))
 

@@ -42,9 +42,7 @@ class _Choice:
 
 class ScorerChoice(_Choice):
     @classmethod
-    def of(cls, scorer: "str | jaxgmm.Scorer | ScorerChoice") -> "ScorerChoice":
-        if isinstance(scorer, ScorerChoice):
-            return scorer
+    def of(cls, scorer: str | jaxgmm.Scorer) -> "ScorerChoice":
         return cls._naming(scorer, jaxgmm.scorer(scorer), jaxgmm.plugins().scorers)
 
     @property

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
@@ -92,14 +91,10 @@ def fusion_weight(scores: np.ndarray, cosines: np.ndarray, is_target: np.ndarray
 
 def _plda(embedder: Embedder, corpus: TrainingCorpus, speakers: Sequence[int]) -> PLDA:
     def sessions_of(speaker: int) -> list[np.ndarray]:
-        # Every version has the telephone band, for which about half of the copies went over a line.
-        versions = chain.from_iterable(corpus.versions(speaker, COPIES))
+        # Every recording has the telephone band, for which about half of the copies went over a line.
         return [
-            np.stack(
-                [embed_frames(embedder, samples, frames) for frames in segments_of(speech, SEGMENT_FRAMES)]
-            )
-            for samples, _, speech in (version["telephone"] for version in versions)
-            if len(speech)
+            np.stack([embed_frames(embedder, samples, rows) for rows in segments_of(speech, SEGMENT_FRAMES)])
+            for samples, _, speech in corpus.by_band(speaker, COPIES)["telephone"]
         ]
 
     return fit_plda(require_each(sessions_of, speakers, "Embedding", corpus.progress))

@@ -13,9 +13,9 @@ from jaxgmm.speakers.backend.background import Background, Band
 from jaxgmm.speakers.backend.calibration import Calibration
 from jaxgmm.speakers.backend.choices import DEFAULT_SCORER
 from jaxgmm.speakers.backend.scoring import SpeakerModels, Trials
-from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.backend.speech import Speech, too_little
 from jaxgmm.speakers.backend.training_corpus import TrainingCorpus
-from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.work import require_each
 
 HOUSEHOLD_SIZE = 8
@@ -139,7 +139,7 @@ def excerpt(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def usable_in(band: Band, speech: Sequence[Speech]) -> list[int]:
     """The indices of those that can be scored in this band."""
-    return [n for n, own in enumerate(speech) if band.name in own.stats and not shortfall(own.seconds)]
+    return [n for n, own in enumerate(speech) if band.name in own.stats and not too_little(own.seconds)]
 
 
 def _impostor_trials(

@@ -8,7 +8,6 @@ are :math:`\sigma_k`, a stream's supervector stacks
 as the ``cosine`` scorer does. The streams' supervectors are scaled to one length, and joined.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,26 +78,37 @@ class NAP:
         return (supervectors - self.mean) @ self.directions.values[0].T
 
 
-def nuisance_rows(supervectors: np.ndarray, speakers: int) -> np.ndarray:
-    """From one speaker's, rows whose scatter is that within speakers plus some of that between them."""
-    weight = BETWEEN_SPEAKER_WEIGHT * min(speakers / MANY_SPEAKERS, 1)
-    return supervectors - (1 - weight**0.5) * supervectors.mean(0)
+class NAPTrainer:
+    """Incremental principal component analysis of the variation within speakers, and some between them.
 
+    It takes one speaker at a time, and holds only a few hundred rows.
+    """
 
-def fit_nap(blocks: Iterable[np.ndarray], mean: np.ndarray, count: int, random: np.random.Generator) -> NAP:
-    """By the randomised power method, in four passes over ``count`` ``nuisance_rows`` that come in blocks."""
-    rank = max(1, min(RANK, count // 4, len(mean) // 4))
-    basis = random.standard_normal((len(mean), 4 * rank // 3), np.float32)
-    for _ in range(3):
-        basis = np.linalg.qr(sum(rows.T @ (rows @ basis) for rows in blocks)).Q
+    def __init__(self, size: int, speakers: int) -> None:
+        self._between_speaker_weight = BETWEEN_SPEAKER_WEIGHT * min(speakers / MANY_SPEAKERS, 1)
+        self._rows = list[np.ndarray]()  # whose scatter is about that of all the rows so far
+        self._count, self._sum, self._sum_of_squares = 0, np.zeros(size), 0.0
 
-    scatter, total = np.zeros((basis.shape[1],) * 2), 0.0
-    for rows in blocks:
-        coordinates = rows @ basis
-        scatter += coordinates.T @ coordinates
-        total += float(np.vecdot(rows, rows).sum())
-    variances, axes = np.linalg.eigh(scatter)
-    residual_variance = max(total - variances.sum(), 0) / (len(mean) - len(variances))
-    kept = np.minimum(residual_variance / np.maximum(variances[-rank:], 1e-30), 1) ** WHITENING_POWER
-    directions = basis @ (axes[:, -rank:] * np.sqrt(1 - kept)).astype(np.float32)
-    return NAP(mean, Quantised.of(directions.T[None]))
+    def add(self, supervectors: np.ndarray) -> None:
+        """(N, E) of one speaker's segments."""
+        rows = supervectors - (1 - self._between_speaker_weight**0.5) * supervectors.mean(0)
+        self._count += len(rows)
+        self._sum += supervectors.sum(0)
+        self._sum_of_squares += float(np.vecdot(rows, rows).sum())
+        self._rows.append(rows)
+        if sum(map(len, self._rows)) > 5 * RANK:
+            self._rows = [self._leading_rows(4 * RANK // 3)]  # the spare ones keep the last from drifting
+
+    def _leading_rows(self, rank: int) -> np.ndarray:
+        """The principal axes, each times its singular value, the largest last."""
+        rows = np.concatenate(self._rows)
+        return np.linalg.eigh(rows @ rows.T).eigenvectors[:, -rank:].T @ rows
+
+    def fit(self) -> NAP:
+        size = len(self._sum)
+        rows = self._leading_rows(max(1, min(RANK, self._count // 4, size // 4)))
+        variances = np.vecdot(rows, rows)
+        residual_variance = max(self._sum_of_squares - variances.sum(), 0) / (size - len(rows))
+        kept = np.minimum(residual_variance / np.maximum(variances, 1e-30), 1) ** WHITENING_POWER
+        directions = unit(rows) * np.sqrt(1 - kept)[:, None]
+        return NAP((self._sum / self._count).astype(np.float32), Quantised.of(directions[None]))

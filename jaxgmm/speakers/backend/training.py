@@ -3,18 +3,15 @@
 Each stage reads the recordings afresh, a speaker at a time. Memory is bounded by the limit on hours.
 """
 
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxgmm
-from jaxgmm import GMM
+from jaxgmm import GMM, Stats
 from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers.audio import BadRecording
 from jaxgmm.speakers.backend.background import Background, Band, packaged_background
@@ -23,9 +20,8 @@ from jaxgmm.speakers.backend.choices import DEFAULT_SCORER, EmbedderChoice, Scor
 from jaxgmm.speakers.backend.fusion_training import fit_fusion
 from jaxgmm.speakers.backend.impostor_trials import calibrated
 from jaxgmm.speakers.backend.plda import SEGMENT_FRAMES, fit_plda
-from jaxgmm.speakers.backend.quantisation import Quantised
 from jaxgmm.speakers.backend.sessions import fit_session_model, occupancy_vector
-from jaxgmm.speakers.backend.supervectors import fit_nap, nuisance_rows, supervector
+from jaxgmm.speakers.backend.supervectors import NAPTrainer, supervector
 from jaxgmm.speakers.backend.training_corpus import COPIES, TrainingCorpus
 from jaxgmm.speakers.backend.ubm import UBM
 from jaxgmm.speakers.embedders import Embedder
@@ -57,7 +53,7 @@ def train_background(
 
     It uses at most 6,000 speakers and 16 hours, shared equally, and five minutes of anyone. Each recording
     is also used in two simulated sessions. A quarter of the speakers, up to 200, are held out to calibrate
-    on. Supervectors wait in a temporary file, which takes about 150 MB for each hour.
+    on.
 
     Args:
         speech: a folder with a sub-folder or a file for each speaker, a list of such folders, or
@@ -85,7 +81,7 @@ def train_background(
     """
     keeps_mixtures = embedder is not None and trainer is None and components is None
     trainer, components = jaxgmm.trainer(trainer or TRAINER), COMPONENTS if components is None else components
-    calibrated_scorer = ScorerChoice.of(scorer or DEFAULT_SCORER)
+    calibrated_scorer = ScorerChoice.of(scorer) if scorer else DEFAULT_SCORER
     fused_embedder = None if embedder is None else EmbedderChoice.of(embedder)
 
     corpus = TrainingCorpus.of(speech, noise, rate, seed, progress)
@@ -127,15 +123,12 @@ def _train_ubms(corpus: TrainingCorpus, bands: list[str], trainer: jaxgmm.Traine
     quota = -(-UBM_FRAMES // len(corpus.speakers))
 
     def sample(speaker: int) -> dict[str, np.ndarray]:
-        random = np.random.default_rng([corpus.seed, speaker])
-        frames = {band: list[np.ndarray]() for band in FRONT_ENDS}
-        is_small = quota > 10 * FRAME_RATE  # then every frame is wanted, from the original and the copy
-        for versions in corpus.versions(speaker, copies=int(is_small or speaker % 2)):
-            for version in versions if is_small else versions[-1:]:
-                for band, (_, spectra, speech) in version.items():
-                    frames[band] += [FRONT_ENDS[band].frames(spectra, rows) for rows in segments_of(speech)]
-        joined = {band: np.hstack(own) for band, own in frames.items() if own}
-        return {band: own[:, random.permutation(own.shape[1])[:quota]] for band, own in joined.items()}
+        random, sampled = np.random.default_rng([corpus.seed, speaker]), {}
+        for band, recordings in corpus.by_band(speaker, copies=1).items():
+            segments = [(own.spectra, rows) for own in recordings for rows in segments_of(own.speech)]
+            frames = np.hstack([FRONT_ENDS[band].frames(spectra, rows) for spectra, rows in segments])
+            sampled[band] = frames[:, random.permutation(frames.shape[1])[:quota]]
+        return sampled
 
     samples = require_each(sample, range(len(corpus.speakers)), "Sampling frames", corpus.progress)
 
@@ -165,81 +158,48 @@ def _fit_ubm(
     return UBM(front_end, np.stack(transforms), jax.device_get(jaxgmm.stack(mixtures)))
 
 
-class _Segments(NamedTuple):
-    """One speaker's, in one band."""
-
-    supervectors: np.ndarray
-    occupancies: np.ndarray
-
-
-class _BackEndTrainer:
-    """Takes one speaker at a time. The rows for NAP are too many to hold, so they wait in a file."""
-
-    def __init__(self, ubm: UBM, speakers: int, file: IO[bytes]) -> None:
-        self._ubm, self._speakers, self._file, self._count = ubm, speakers, file, 0
-        self._sum, self._scales = np.zeros(ubm.mixtures.means.size), list[np.ndarray]()
-        self._occupancies: list[np.ndarray] = []
-
-    def add(self, segments: _Segments) -> None:
-        self._occupancies.append(segments.occupancies)
-        rows = Quantised.of(nuisance_rows(segments.supervectors, self._speakers))
-        self._file.write(rows.integers.tobytes())
-        self._scales.append(rows.scales)
-        self._sum += segments.supervectors.sum(0)
-        self._count += len(rows.scales)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        self._file.seek(0)
-        for scales in np.array_split(np.concatenate(self._scales), -(-self._count // 512)):
-            integers = np.frombuffer(self._file.read(len(scales) * len(self._sum)), np.int8)
-            yield integers.reshape(len(scales), -1) * scales
-
-    def fit(self, seed: int) -> Band:
-        mean = (self._sum / self._count).astype(np.float32)
-        nap = fit_nap(self, mean, self._count, np.random.default_rng(seed))
-        return Band(self._ubm, nap, fit_session_model(self._occupancies), Calibration())
-
-
 def _train_bands(corpus: TrainingCorpus, speakers: list[int], ubms: Mapping[str, UBM]) -> dict[str, Any]:
-    def segments_by_band(speaker: int) -> dict[str, _Segments]:
-        found: dict[str, list[tuple[Any, ...]]] = {band: [] for band in ubms}
-        versions = (version for each in corpus.versions(speaker, COPIES) for version in each)
-        for version in versions:
-            for band in version.keys() & ubms.keys():
-                ubm, (_, spectra, speech) = ubms[band], version[band]
-                for rows in segments_of(speech):
-                    stats = ubm.e_step(ubm.frames(spectra, rows))
-                    found[band].append((supervector(stats), occupancy_vector(stats)))
-        return {band: _Segments(*map(np.array, zip(*own, strict=True))) for band, own in found.items() if own}
-
-    with ExitStack() as stack:
-        trainers = {
-            band: _BackEndTrainer(ubm, len(speakers), stack.enter_context(tempfile.TemporaryFile()))
-            for band, ubm in ubms.items()
+    def statistics(speaker: int) -> dict[str, list[Stats]]:
+        """Of each of their segments, by band."""
+        return {
+            band: [
+                ubms[band].e_step(ubms[band].frames(own.spectra, rows))
+                for own in recordings
+                for rows in segments_of(own.speech)
+            ]
+            for band, recordings in corpus.by_band(speaker, COPIES).items()
+            if band in ubms
         }
-        for by_band in attempt_each(segments_by_band, speakers, "Simulating sessions", corpus.progress):
-            if isinstance(by_band, BadRecording):
-                raise by_band
-            for band, segments in by_band.items():
-                trainers[band].add(segments)
-        corpus.progress("Fitting NAP", 0, None)
-        return {band: trainer.fit(corpus.seed) for band, trainer in trainers.items()}
+
+    naps = {band: NAPTrainer(ubm.mixtures.means.size, len(speakers)) for band, ubm in ubms.items()}
+    occupancies = {band: list[np.ndarray]() for band in ubms}
+    for by_band in attempt_each(statistics, speakers, "Simulating sessions", corpus.progress):
+        if isinstance(by_band, BadRecording):
+            raise by_band
+        for band, segments in by_band.items():
+            naps[band].add(np.stack([supervector(own) for own in segments]))
+            occupancies[band].append(np.stack([occupancy_vector(own) for own in segments]))
+    return {
+        band: Band(ubm, naps[band].fit(), fit_session_model(occupancies[band]), Calibration())
+        for band, ubm in ubms.items()
+    }
 
 
 def _with_plda(bands: dict[str, Band], corpus: TrainingCorpus, speakers: list[int]) -> dict[str, Band]:
     unheard = replace(corpus, seed=corpus.seed + 1)  # NAP's directions fit its own sessions too well
 
     def sessions_by_band(speaker: int) -> dict[str, list[np.ndarray]]:
-        found: dict[str, list[np.ndarray]] = {name: [] for name in bands}
-        for version in chain.from_iterable(unheard.versions(speaker, COPIES)):
-            for name, band in bands.items():
-                if name in version and len(version[name].speech):
-                    segments = segments_of(version[name].speech, SEGMENT_FRAMES)
-                    found[name].append(band.principal_components(version[name].spectra, segments))
-        return found
+        return {
+            name: [
+                bands[name].principal_components(own.spectra, segments_of(own.speech, SEGMENT_FRAMES))
+                for own in recordings
+            ]
+            for name, recordings in unheard.by_band(speaker, COPIES).items()
+            if name in bands
+        }
 
     sessions = require_each(sessions_by_band, speakers, "Fitting PLDA", corpus.progress)
     return {
-        name: replace(band, plda=fit_plda([own[name] for own in sessions if own[name]]))
+        name: replace(band, plda=fit_plda([own[name] for own in sessions if name in own]))
         for name, band in bands.items()
     }

@@ -1,6 +1,7 @@
 """The speech that a background is trained on: a bounded amount, read afresh and augmented on demand."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -77,31 +78,33 @@ class TrainingCorpus:
         """How much each speaker has in the telephone band, and in the wide one if most speech has that."""
 
         def count(speaker: int) -> list[int]:
-            originals = [versions[0] for versions in self.versions(speaker, copies=0)]
-            return [
-                sum(len(own[band].speech) for own in originals if band in own)
-                for band in ("telephone", "wide")
-            ]
+            originals = self.by_band(speaker, copies=0)
+            return [sum(len(own.speech) for own in originals.get(band, [])) for band in ("telephone", "wide")]
 
         counts = require_each(count, range(len(self.speakers)), "Finding speech", self.progress)
         telephone, wide = np.transpose(counts) / FRAME_RATE
         return {"telephone": telephone} | ({"wide": wide} if 2 * wide.sum() > telephone.sum() else {})
 
-    def versions(self, speaker: int, copies: int) -> Iterator[list[dict[str, Recording]]]:
-        """For each recording with speech, the original and then its copies, in each band that it has."""
+    def by_band(self, speaker: int, copies: int) -> dict[str, list[Recording]]:
+        """Their recordings with speech, and copies in simulated sessions, in each band that they have."""
         random = np.random.default_rng([self.seed, copies, speaker])
-        for samples in self.recordings(speaker):
-            original = Recording.of(samples)
+        found: dict[str, list[Recording]] = defaultdict(list)
+        for original in map(Recording.of, self.recordings(speaker)):
             if not len(original.speech):
                 continue
-            bands = ["telephone", "wide"] if is_wideband(original.spectra[original.speech]) else ["telephone"]
-            versions = [dict.fromkeys(bands, original)]
+            wide, telephone = [original], [original]
             for _ in range(copies):
-                copy = augmentation.augment(samples, random, self.noises)
-                versions.append(dict.fromkeys(bands, Recording.of(copy)))
+                copy = augmentation.augment(original.samples, random, self.noises)
                 if random.random() < 0.5:
-                    versions[-1]["telephone"] = Recording.of(augmentation.telephone(copy, random))
-            yield versions
+                    wide.append(Recording.of(augmentation.compressed(copy, random)))
+                    telephone.append(wide[-1])
+                else:
+                    wide.append(Recording.of(copy))
+                    telephone.append(Recording.of(augmentation.telephone(copy, random)))
+            found["telephone"] += [own for own in telephone if len(own.speech)]
+            if is_wideband(original.spectra[original.speech]):
+                found["wide"] += [own for own in wide if len(own.speech)]
+        return dict(found)
 
 
 def _at_most(items: list[T], most: int) -> list[T]:

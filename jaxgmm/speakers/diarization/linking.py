@@ -1,4 +1,4 @@
-"""Which of a recording's voices are one speaker.
+"""Which of a recording's clusters are one speaker.
 
 VBx tells sessions apart as well as speakers, and sees only a few minutes. So its clusters are linked by
 average linkage, on a fusion of two scores: PLDA's, and the calibrated one that a roster would verify them by.
@@ -12,56 +12,59 @@ import numpy as np
 import scipy
 
 from jaxgmm.speakers.backend.quality import reliability
+from jaxgmm.speakers.diarization.clusters import Cluster
 from jaxgmm.speakers.diarization.space import SpeakerSpace
-from jaxgmm.speakers.diarization.voices import Voice
-from jaxgmm.speakers.enrolment_set import EnrolmentSet, Person
+from jaxgmm.speakers.enrolment_set import EnrolmentSet
 
 # Logistic regressions for one speaker, fitted on conversations that were cut from the development speakers:
 # the intercept, its change in the telephone band, and the weights of PLDA's score, the calibrated one and the
-# reliability. The more speech two voices have, the higher one speaker would score, so the more it takes.
+# reliability. The more speech two clusters have, the higher one speaker would score, so the more it takes.
 WEIGHTS, FUSED_WEIGHTS = (5.3, -0.1, 0.085, 0.99, -11.2), (3.3, -0.9, 0.065, 2.12, -10.2)
-DIFFERENT_NAMES = -20.0  # the most log odds for two voices that a roster identifies as different people
-MOST_VOICES = 120  # beyond it the closest are merged until half are left, which bounds the memory
+DIFFERENT_NAMES = -20.0  # the most log odds for two clusters that a roster identifies as different people
+MOST_CLUSTERS = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
-Naming = Callable[[list[Voice]], list[str | None]]  # by a roster, which gives None for a stranger
+Naming = Callable[[list[Cluster]], list[str | None]]  # by a roster, which gives None for a stranger
 
 
 def speakers_of(
-    voices: Iterable[Voice], space: SpeakerSpace, names_of: Naming, count: int | None
-) -> list[Voice]:
-    """Each speaker's voices as one, in the order in which they first speak."""
-    held: list[Voice] = []
-    for voice in voices:
-        held.append(voice)
-        if len(held) > MOST_VOICES:
-            held = _linked(held, space, names_of, MOST_VOICES // 2)
+    clusters: Iterable[Cluster], space: SpeakerSpace, names_of: Naming, count: int | None
+) -> list[Cluster]:
+    """Each speaker's clusters as one, in the order in which they first speak."""
+    held: list[Cluster] = []
+    for cluster in clusters:
+        held.append(cluster)
+        if len(held) > MOST_CLUSTERS:
+            held = _linked(held, space, names_of, MOST_CLUSTERS // 2)
     return sorted(
         _linked(held, space, names_of, count), key=lambda speaker: min(span.start for span in speaker.spans)
     )
 
 
-def _linked(voices: list[Voice], space: SpeakerSpace, names_of: Naming, count: int | None) -> list[Voice]:
-    if len(voices) < 2:
-        return voices
-    log_odds, names = same_speaker_log_odds(voices, space), names_of(voices)
+def _linked(
+    clusters: list[Cluster], space: SpeakerSpace, names_of: Naming, count: int | None
+) -> list[Cluster]:
+    if len(clusters) < 2:
+        return clusters
+    log_odds, names = same_speaker_log_odds(clusters, space), names_of(clusters)
     are_others = np.array([[None not in (one, other) and one != other for other in names] for one in names])
     labels = average_linkage(np.where(are_others, np.minimum(log_odds, DIFFERENT_NAMES), log_odds), count)
-    groups = [[voices[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
+    groups = [[clusters[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
     return [reduce(operator.add, group) for group in groups]
 
 
-def same_speaker_log_odds(voices: list[Voice], space: SpeakerSpace) -> np.ndarray:
+def same_speaker_log_odds(clusters: list[Cluster], space: SpeakerSpace) -> np.ndarray:
     """(N, N) for each pair."""
-    seconds = np.array([voice.seconds for voice in voices])
-    band = space.best_band(sum(voice.wide_seconds for voice in voices) / seconds.sum())
-    means = np.stack([voice.sums[band] for voice in voices]) / seconds[:, None]
+    seconds = np.array([cluster.seconds for cluster in clusters])
+    band = space.best_band(sum(cluster.wide_seconds for cluster in clusters) / seconds.sum())
+    means = np.stack([cluster.sums[band] for cluster in clusters]) / seconds[:, None]
     # An embedder's coordinates are left out, since they take a shared microphone for a shared voice.
     plda = space.pldas[band]
     ratios = plda.log_likelihood_ratios(means[:, : len(plda.speaker)], seconds)
 
-    people = {str(index): Person(voice.speech) for index, voice in enumerate(voices)}
-    z_scores = EnrolmentSet(space.background, space.background.scorer, people).z_scores()
-    reliabilities = reliability(np.array([voice.speech.seconds for voice in voices]))
+    people = {str(index): cluster.speech for index, cluster in enumerate(clusters)}
+    trials = EnrolmentSet(space.background, people).compare(list(people.values()))
+    z_scores = np.nan_to_num((trials.scores - trials.impostors.mean) / trials.impostors.std)
+    reliabilities = reliability(np.array([cluster.speech.seconds for cluster in clusters]))
     intercept, in_telephone_band, *weights = FUSED_WEIGHTS if space.background.fusion else WEIGHTS
     measures = ratios, (z_scores + z_scores.T) / 2, np.outer(reliabilities, reliabilities)
     return intercept + in_telephone_band * (band == "telephone") + np.stack(measures, axis=-1) @ weights

@@ -1,6 +1,6 @@
 """Each channel's own speech, in segments short enough to hold one voice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgmm.speakers import audio
 from jaxgmm.speakers.audio import RATE
-from jaxgmm.speakers.extraction import LEAST_SECONDS
+from jaxgmm.speakers.backend.speech import LEAST_SECONDS
 from jaxgmm.speakers.features.bandwidth import is_wideband
 from jaxgmm.speakers.features.spectra import (
     FRAME_RATE,
@@ -60,6 +60,7 @@ class Segment(NamedTuple):
         samples: with the pause that follows, from which a roster estimates the noise.
         log_odds: the VAD's, as a mean over the frames.
         is_wideband: whether its track is.
+        coordinates: in each band's PLDA space, once they are known.
     """
 
     span: Span
@@ -67,6 +68,7 @@ class Segment(NamedTuple):
     samples: np.ndarray
     log_odds: float
     is_wideband: bool
+    coordinates: Mapping[str, np.ndarray] = {}
 
     @property
     def seconds(self) -> float:

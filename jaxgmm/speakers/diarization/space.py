@@ -1,13 +1,10 @@
 """The PLDA space that segments are clustered in."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from jaxgmm.speakers.backend.background import Background, packaged_background, telephone_only
-from jaxgmm.speakers.diarization.segmentation import Track
+from jaxgmm.speakers.diarization.segmentation import Segment, Track, segments_in
 from jaxgmm.speakers.embedders import embed_frames
-from jaxgmm.speakers.features.spectra import FRAME_RATE
 
 MOSTLY_WIDE = 0.7  # of the speech, for the wide band to be used
 
@@ -37,22 +34,25 @@ class SpeakerSpace:
     def best_band(self, wide_share: float) -> str:
         return "wide" if "wide" in self.pldas and wide_share >= MOSTLY_WIDE else "telephone"
 
-    def coordinates(self, track: Track, segments: Sequence[np.ndarray]) -> list[dict[str, np.ndarray]]:
-        """For each segment, given by the indices of its frames, its coordinates in each band."""
-        if not segments:
+    def segments(self, track: Track) -> list[Segment]:
+        """The track's, with their coordinates."""
+        if not (segments := segments_in(track)):
             return []
-        seconds = np.array([len(frames) for frames in segments]) / FRAME_RATE
+        frames, seconds = [own.frames for own in segments], np.array([own.seconds for own in segments])
         by_band = {
             name: plda.coordinates(
-                self.background.bands[name].principal_components(track.spectra, segments), seconds
+                self.background.bands[name].principal_components(track.spectra, frames), seconds
             )
             for name, plda in self.pldas.items()
         }
         if self._embedder:
             embedder, plda = self._embedder
             embeddings = np.stack(
-                [embed_frames(embedder, track.samples, frames, len(plda.mean)) for frames in segments]
+                [embed_frames(embedder, track.samples, rows, len(plda.mean)) for rows in frames]
             )
             embedded = plda.coordinates(embeddings, seconds)
             by_band = {name: np.hstack([own, embedded]) for name, own in by_band.items()}
-        return [dict(zip(by_band, row, strict=True)) for row in zip(*by_band.values(), strict=True)]
+        return [
+            segment._replace(coordinates={name: own[index] for name, own in by_band.items()})
+            for index, segment in enumerate(segments)
+        ]

@@ -1,4 +1,4 @@
-"""Who spoke when: the voices of a recording are linked into speakers, named, and joined into turns."""
+"""Who spoke when: the clusters of a recording are linked into speakers, named, and joined into turns."""
 
 from itertools import count, groupby, pairwise
 from typing import Any
@@ -11,10 +11,10 @@ from jaxgmm.speakers.answers import Turn
 from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.backend.background import background_for, telephone_only
 from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
+from jaxgmm.speakers.diarization.clusters import LONGEST_PAUSE_IN_A_TURN, Cluster, clusters_of
 from jaxgmm.speakers.diarization.linking import speakers_of
 from jaxgmm.speakers.diarization.segmentation import Span
 from jaxgmm.speakers.diarization.space import SpeakerSpace
-from jaxgmm.speakers.diarization.voices import LONGEST_PAUSE_IN_A_TURN, Voice, voices_of
 from jaxgmm.speakers.embedders import Embedder
 from jaxgmm.speakers.names import passes_for
 from jaxgmm.speakers.roster import Roster, enrolment_set
@@ -68,21 +68,22 @@ def diarize(
     people = roster if isinstance(roster, Roster) else Roster() if roster is None else Roster.load(roster)
     enrolled, space = enrolment_set(people), _space(people, embedder)
 
-    def names_of(voices: list[Voice]) -> list[str | None]:
+    def names_of(clusters: list[Cluster]) -> list[str | None]:
         if not enrolled.people:
-            return [None] * len(voices)
+            return [None] * len(clusters)
         return [
-            found.speaker for found in enrolled.identify([own.roster_speech for own in voices], false_accept)
+            found.speaker
+            for found in enrolled.identify([own.roster_speech for own in clusters], false_accept)
         ]
 
     stream = audio.Stream(audio.as_source(recording, rate), RATE, channel, timed=True)
     with one_blas_thread():
-        voices = voices_of(stream, space, enrolled, speakers or 1, progress)
-        linked = speakers_of(voices, space, names_of, speakers)
+        clusters = clusters_of(stream, space, enrolled, speakers or 1, progress)
+        linked = speakers_of(clusters, space, names_of, speakers)
     labels = (f"unknown-{number}" for number in count(1))
     strangers = (label for label in labels if not passes_for(label, people.names))
     names = [name or next(strangers) for name in names_of(linked)]
-    spans = [(span, name) for voice, name in zip(linked, names, strict=True) for span in voice.spans]
+    spans = [(span, name) for cluster, name in zip(linked, names, strict=True) for span in cluster.spans]
     return _turns(spans, stream.seconds_read)
 
 

@@ -12,10 +12,10 @@ from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.audio import RATE, BadRecording, Unreadable
 from jaxgmm.speakers.audio.corpus import Corpus, Speakers
 from jaxgmm.speakers.backend.background import Background, background_for
+from jaxgmm.speakers.backend.speech import LEAST_SECONDS
 from jaxgmm.speakers.backend.training import train_background
 from jaxgmm.speakers.evaluation.experiments import Grid, beginnings, clip_names, pieces, too_short, truth_of
 from jaxgmm.speakers.evaluation.metrics import Evaluation
-from jaxgmm.speakers.extraction import LEAST_SECONDS
 from jaxgmm.speakers.roster import Roster
 from jaxgmm.speakers.work import BadRecordings, require_each
 
@@ -36,16 +36,14 @@ def evaluate_adapted(
             others = _cut(corpus.strangers, pieces, seconds, progress)
             strangers = _identify(roster, others, false_accept, progress)
             yield Evaluation(
-                *(
-                    "adapted",
-                    f"{trainer}+{roster.embedder}" if roster.embedder else trainer,
-                    roster.background.telephone.ubm.mixtures.num_components,
-                    amount,
-                    seconds,
-                    roster.names,
-                    truth,
-                    _scores(answers, roster.names),
-                ),
+                recipe="adapted",
+                trainer=f"{trainer}+{roster.embedder}" if roster.embedder else trainer,
+                components=model.telephone.ubm.mixtures.num_components,
+                train_seconds=amount,
+                test_seconds=seconds,
+                names=roster.names,
+                truth=truth,
+                scores=_scores(answers, roster.names),
                 named=np.array([found.speaker is not None for found in answers]),
                 strangers_named=np.array([found.speaker is not None for found in strangers]),
                 skipped=short + speechless,

@@ -10,6 +10,7 @@ import jaxgmm
 from jaxgmm.display import Progress
 from jaxgmm.speakers.audio import BadRecording, Samples
 from jaxgmm.speakers.audio.corpus import Corpus, Item, Speakers, is_features
+from jaxgmm.speakers.backend.speech import LEAST_SECONDS
 from jaxgmm.speakers.evaluation.experiments import (
     Clips,
     Grid,
@@ -20,7 +21,6 @@ from jaxgmm.speakers.evaluation.experiments import (
     truth_of,
 )
 from jaxgmm.speakers.evaluation.metrics import Evaluation
-from jaxgmm.speakers.extraction import LEAST_SECONDS
 from jaxgmm.speakers.features import classic
 from jaxgmm.speakers.work import require_each
 
@@ -52,10 +52,18 @@ def evaluate_classic(
             scores, stranger_scores = np.split(every_score, [len(truths[seconds])])
             named = strangers_named = None
             if len(stranger_scores):
-                ratios = _likelihood_ratios(models, amounts[amount], frames)
+                likelihoods = jaxgmm.score_many(models, frames, "likelihood") if grid.scorer else every_score
+                ratios = np.max(likelihoods, 1) - _world_likelihoods(amounts[amount], frames)
                 named, strangers_named = _named(ratios, len(scores), false_accept)
             yield Evaluation(
-                *("classic", trainer, k, amount, seconds, names, truths[seconds], scores),
+                recipe="classic",
+                trainer=trainer,
+                components=k,
+                train_seconds=amount,
+                test_seconds=seconds,
+                names=names,
+                truth=truths[seconds],
+                scores=scores,
                 train_log_likelihood=float(np.mean([float(fit.log_likelihood) for fit in fits])),
                 named=named,
                 strangers_named=strangers_named,
@@ -69,11 +77,10 @@ def evaluate_classic(
             )
 
 
-def _likelihood_ratios(models: jaxgmm.GMM, training: list[np.ndarray], clips: list[np.ndarray]) -> np.ndarray:
-    """(clips,) of the likeliest speaker, to a world model of one Gaussian, which no speaker's equals."""
-    world = jaxgmm.stack([jaxgmm.fit(np.concatenate(training), 1).model])
-    best, of_world = (np.max(jaxgmm.score_many(each, clips, "likelihood"), 1) for each in (models, world))
-    return np.asarray(best - of_world)
+def _world_likelihoods(training: list[np.ndarray], clips: list[np.ndarray]) -> np.ndarray:
+    """(clips,) under one Gaussian for all the speakers, as the denominator of a likelihood ratio."""
+    world = jaxgmm.fit(np.concatenate(training), 1).model
+    return np.asarray(jaxgmm.score_many(world[None], clips, "likelihood"))[:, 0]
 
 
 def _named(ratios: np.ndarray, targets: int, false_accept: float) -> list[np.ndarray]:

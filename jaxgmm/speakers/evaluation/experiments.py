@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxgmm
 from jaxgmm.speakers.audio import BadRecording
-from jaxgmm.speakers.extraction import LEAST_SECONDS
+from jaxgmm.speakers.backend.speech import LEAST_SECONDS
 
 Clips = Mapping[str, Sequence[np.ndarray]]
 

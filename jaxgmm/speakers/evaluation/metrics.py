@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgmm.speakers.audio import BadRecording
 
+SETTINGS = ("recipe", "trainer", "components", "train_seconds", "test_seconds")  # of a configuration
 TARGET_PRIOR = 0.01
 
 
@@ -139,17 +140,8 @@ class Evaluation:
         Returns:
             The keys that ``jaxgmm evaluate --json`` prints.
         """
-        keys = [
-            "recipe",
-            "trainer",
-            "components",
-            "train_seconds",
-            "test_seconds",
-            "error_percent",
-            "eer_percent",
-            "min_dcf",
-        ]
-        keys += ["train_log_likelihood", "enrolled_named_percent", "strangers_accepted_percent"]
+        keys = [*SETTINGS, "error_percent", "eer_percent", "min_dcf", "train_log_likelihood"]
+        keys += ["enrolled_named_percent", "strangers_accepted_percent"]
         confused = [{"speaker": a, "taken_for": b, "clips": n} for a, b, n in self.most_confused()]
         return {key: getattr(self, key) for key in keys} | {
             "speakers": len(self.names),

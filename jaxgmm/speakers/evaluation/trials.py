@@ -6,9 +6,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jaxgmm.speakers.evaluation.metrics import Evaluation, comparable
+from jaxgmm.speakers.evaluation.metrics import SETTINGS, Evaluation, comparable
 
-SETTINGS = ("recipe", "trainer", "components", "train_seconds", "test_seconds")
 COLUMNS = (*SETTINGS, "clip", "speaker", "model", "target", "score", "stranger")
 FORMULA_SIGNS = ("=", "+", "-", "@")
 

@@ -1,21 +1,20 @@
-"""From a recording to its voices: the clusters of each few minutes of each channel."""
+"""From a recording to the clusters of each few minutes of each channel."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.backend.speech import Speech, too_little
 from jaxgmm.speakers.diarization.clustering import cluster_segments
-from jaxgmm.speakers.diarization.segmentation import Segment, Span, Track, segments_in, tracks_of
+from jaxgmm.speakers.diarization.segmentation import Segment, Span, Track, tracks_of
 from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
-from jaxgmm.speakers.extraction import Extractor, shortfall
+from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.features.voicing import is_voiced
 from jaxgmm.speakers.work import MOST_THREADS, require_each
 
@@ -30,8 +29,8 @@ SUSTAINED_SPEECH = 2.0
 
 
 @dataclass(frozen=True)
-class Voice:
-    """The summary of one cluster. Adding two gives that of both.
+class Cluster:
+    """The summary of some segments of one speaker. Adding two gives that of both.
 
     Attributes:
         spans: of its segments.
@@ -49,8 +48,8 @@ class Voice:
     speech: Speech
     roster_speech: Speech
 
-    def __add__(self, other: "Voice") -> "Voice":
-        return Voice(
+    def __add__(self, other: "Cluster") -> "Cluster":
+        return Cluster(
             self.spans + other.spans,
             self.seconds + other.seconds,
             self.wide_seconds + other.wide_seconds,
@@ -60,38 +59,26 @@ class Voice:
         )
 
 
-class Located(NamedTuple):
-    """A segment, and its coordinates in each band's PLDA space."""
-
-    segment: Segment
-    coordinates: dict[str, np.ndarray]
-
-
-def voices_of(
+def clusters_of(
     stream: audio.Stream, space: SpeakerSpace, enrolled: EnrolmentSet, fewest: int, progress: Progress
-) -> Iterator[Voice]:
+) -> Iterator[Cluster]:
     """Each part has ``fewest`` clusters or more, if its speech allows."""
-    for part in _parts(_located(tracks_of(stream), space, progress)):
-        clusters = _clusters(part, space, fewest)
-        voices = require_each(lambda own: _summary(own, space, enrolled), clusters, "Scoring", quiet)
-        yield from (voice for voice in voices if not shortfall(voice.speech.seconds))
+    for part in _parts(_segments(tracks_of(stream), space, progress)):
+        groups = _clustered(part, space, fewest)
+        clusters = require_each(lambda own: _summary(own, space, enrolled), groups, "Scoring", quiet)
+        yield from (cluster for cluster in clusters if not too_little(cluster.speech.seconds))
 
 
-def _located(tracks: Iterator[Track], space: SpeakerSpace, progress: Progress) -> Iterator[Located]:
-    def locate(track: Track) -> list[Located]:
-        segments = segments_in(track)
-        return list(map(Located, segments, space.coordinates(track, [own.frames for own in segments])))
-
+def _segments(tracks: Iterator[Track], space: SpeakerSpace, progress: Progress) -> Iterator[Segment]:
     while batch := list(islice(tracks, 2 * MOST_THREADS)):
         progress(f"Segmenting, minute {int(batch[0].start // 60) + 1}", 0, 1)
-        for located in require_each(locate, batch, "Segmenting", quiet):
-            yield from located
+        yield from chain.from_iterable(require_each(space.segments, batch, "Segmenting", quiet))
 
 
-def _parts(located: Iterator[Located]) -> Iterator[list[Located]]:
-    by_channel: dict[int, list[Located]] = {}
-    for each in located:
-        waiting = by_channel.setdefault(each.segment.span.channel, [])
+def _parts(segments: Iterator[Segment]) -> Iterator[list[Segment]]:
+    by_channel: dict[int, list[Segment]] = {}
+    for each in segments:
+        waiting = by_channel.setdefault(each.span.channel, [])
         waiting.append(each)
         if len(waiting) == 1.5 * SEGMENTS_A_PART:  # so that no part is left very short
             yield waiting[:SEGMENTS_A_PART]
@@ -99,27 +86,24 @@ def _parts(located: Iterator[Located]) -> Iterator[list[Located]]:
     yield from by_channel.values()
 
 
-def _clusters(part: list[Located], space: SpeakerSpace, fewest: int) -> list[list[Located]]:
+def _clustered(part: list[Segment], space: SpeakerSpace, fewest: int) -> list[list[Segment]]:
     """Those of speech, without any passage that lies by itself and is not speech."""
-    seconds = np.array([each.segment.seconds for each in part])
-    band = space.best_band(np.average([each.segment.is_wideband for each in part], weights=seconds))
+    seconds = np.array([each.seconds for each in part])
+    band = space.best_band(np.average([each.is_wideband for each in part], weights=seconds))
     x = np.stack([each.coordinates[band] for each in part])
     labels = cluster_segments(x, seconds, space.variances(band), _pauses_before(part) > PAUSE, fewest)
     clusters = [[part[index] for index in np.flatnonzero(labels == label)] for label in np.unique(labels)]
-    sustained = min(SUSTAINED_SPEECH, part[-1].segment.span.end / 10)  # a recording may be only a word
+    sustained = min(SUSTAINED_SPEECH, part[-1].span.end / 10)  # a recording may be only a word
     clusters = [cluster for cluster in clusters if _is_speech(cluster, sustained)]
     if not clusters:
         return []
 
-    passages = _runs(sorted(chain(*clusters), key=lambda each: each.segment.span), ISOLATING_PAUSE)
-    spoken = {each.segment.span for passage in passages if _is_speech(passage, sustained) for each in passage}
-    return [
-        kept for cluster in clusters if (kept := [each for each in cluster if each.segment.span in spoken])
-    ]
+    passages = _runs(sorted(chain(*clusters), key=lambda each: each.span), ISOLATING_PAUSE)
+    spoken = {each.span for passage in passages if _is_speech(passage, sustained) for each in passage}
+    return [kept for cluster in clusters if (kept := [each for each in cluster if each.span in spoken])]
 
 
-def _summary(cluster: list[Located], space: SpeakerSpace, enrolled: EnrolmentSet) -> Voice:
-    segments = [each.segment for each in cluster]
+def _summary(segments: list[Segment], space: SpeakerSpace, enrolled: EnrolmentSet) -> Cluster:
     seconds = np.array([segment.seconds for segment in segments])
     clip = [segment.samples for segment in segments[:: math.ceil(len(segments) / SCORED_SEGMENTS)]]
     speech = roster_speech = Extractor.of(space.background).of_chunks(clip)
@@ -127,32 +111,32 @@ def _summary(cluster: list[Located], space: SpeakerSpace, enrolled: EnrolmentSet
         roster_speech = Speech()
     elif enrolled.background is not space.background or enrolled.scorer.takes_frames:
         roster_speech = enrolled.extractor.of_chunks(clip)
-    return Voice(
+    return Cluster(
         spans=[segment.span for segment in segments],
         seconds=seconds.sum(),
         wide_seconds=seconds @ [segment.is_wideband for segment in segments],
-        sums={band: seconds @ [each.coordinates[band] for each in cluster] for band in space.pldas},
+        sums={band: seconds @ [own.coordinates[band] for own in segments] for band in space.pldas},
         speech=speech,
         roster_speech=roster_speech,
     )
 
 
-def _is_speech(group: Sequence[Located], sustained: float) -> bool:
+def _is_speech(group: Sequence[Segment], sustained: float) -> bool:
     """Speech is clear to the VAD, sustained and voiced. Noise, brevity or a whisper may take away one."""
-    seconds, log_odds = np.array([(each.segment.seconds, each.segment.log_odds) for each in group]).T
+    seconds, log_odds = np.array([(each.seconds, each.log_odds) for each in group]).T
     is_clear = bool(np.average(log_odds, weights=seconds) >= CLEAR_LOG_ODDS)
     runs = _runs(group, LONGEST_PAUSE_IN_A_TURN)
-    is_sustained = any(sum(each.segment.seconds for each in run) >= sustained for run in runs)
+    is_sustained = any(sum(each.seconds for each in run) >= sustained for run in runs)
     if is_clear == is_sustained:
         return is_clear
-    return is_voiced(np.concatenate([each.segment.samples for each in group]))
+    return is_voiced(np.concatenate([each.samples for each in group]))
 
 
-def _runs(group: Sequence[Located], longest_pause: float) -> list[Sequence[Located]]:
+def _runs(group: Sequence[Segment], longest_pause: float) -> list[Sequence[Segment]]:
     begins = np.flatnonzero(_pauses_before(group) > longest_pause)
     return [group[begin:end] for begin, end in pairwise([*begins, len(group)])]
 
 
-def _pauses_before(group: Sequence[Located]) -> np.ndarray:
-    _, starts, ends = np.array([each.segment.span for each in group]).T
+def _pauses_before(group: Sequence[Segment]) -> np.ndarray:
+    _, starts, ends = np.array([each.span for each in group]).T
     return starts - np.append(-np.inf, ends[:-1])
