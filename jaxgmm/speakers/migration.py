@@ -29,12 +29,12 @@ _NOISE = {"steady_noise": 1.7, "transients": 6.3, "noise_std": 0.04}  # today's,
 # By format and by the band's sample rate, for the packaged UBMs. They were fitted so that rosters of the
 # development speakers accept about as many targets and impostors as in the release that saved them.
 CALIBRATIONS = {
-    (1, 8_000): Calibration(0.026, 0.37, std=0.027, channel_std=0.089, saturation=0.075, skew=0.06, **_NOISE),
-    (1, 16_000): Calibration(0.001, 0.86, std=0.027, channel_std=0.045, saturation=0.021, **_NOISE),
-    (2, 8_000): Calibration(0.012, 1.70, std=0.018, channel_std=0.040, saturation=0.047, skew=0.15, **_NOISE),
-    (2, 16_000): Calibration(-0.017, 3.03, std=0.032, channel_std=0.043, saturation=0.060, **_NOISE),
+    (1, 8_000): Calibration(0.013, 0.90, std=0.013, channel_std=0.027, saturation=0.028, skew=0.15, **_NOISE),
+    (1, 16_000): Calibration(0.02, 1.00, std=0.04, channel_std=0.005, saturation=0.036, skew=0.065, **_NOISE),
+    (2, 8_000): Calibration(-0.005, 1.67, std=0.025, channel_std=0.024, saturation=0.02, skew=0.04, **_NOISE),
+    (2, 16_000): Calibration(-0.001, 1.80, std=0.030, channel_std=0.028, saturation=0.031, **_NOISE),
 }
-CHANCE_STDS = {1: 0.027, 2: 0.018}  # by format, the part of `std` that grows as the UBM shrinks
+CHANCE_STDS = {1: 0.027, 2: 0.018}  # by format, the deviation that is due to chance in the packaged UBMs
 EIGENCHANNEL_SHARE = 0.85  # taken out along each of format 1's directions
 
 
@@ -106,7 +106,7 @@ def _band(arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Ar
     # Scores vary more by chance in a smaller UBM.
     relative_size, rate = mixtures.num_components / 128, settings["front_end"]["bandwidth_rate"]
     calibration = CALIBRATIONS[version, rate]
-    std = calibration.std + CHANCE_STDS[version] * (relative_size**-0.35 - 1)
+    std = calibration.std + CHANCE_STDS[version] * max(relative_size**-0.35 - 1, 0)
     streams = [
         {RENAMED.get(key, key): value for key, value in own.items()} for own in settings["front_end"]["views"]
     ]

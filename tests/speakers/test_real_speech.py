@@ -2,11 +2,13 @@ from collections import Counter
 from contextlib import suppress
 from functools import cache
 from itertools import cycle, permutations, zip_longest
+from pathlib import Path
 
 import numpy as np
 import pytest
 from speakers.synthesis import RATE, answers, encode, extracted, write_wav
 
+from jaxgmm import storage
 from jaxgmm.display import quiet
 from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_check, evaluate
 from jaxgmm.speakers.audio import augmentation
@@ -15,6 +17,8 @@ from jaxgmm.speakers.backend.speech import too_little
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.classic import load_frames
 from jaxgmm.speakers.extraction import Extractor
+from jaxgmm.speakers.features.spectra import spectra_of
+from jaxgmm.speakers.features.vad import energy_gate
 from jaxgmm.speakers.roster import enrolment_set
 
 
@@ -376,6 +380,26 @@ def test_a_clip_from_another_session_is_enrolled_and_an_impostor_s_is_not(speech
         refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE, unscored=True)[:, 0])
     is_own = np.array(list(people))[:, None] == owners[::2]
     assert np.mean(np.array(refused)[is_own]) <= 0.04 and np.mean(np.array(refused)[~is_own]) >= 0.9
+
+
+def test_a_telephone_roster_of_format_1_gives_the_names_that_it_gave(speech, tmp_path):
+    """The file is an empty roster that 0.1.0 saved. People are added as it did, by the energy gate alone."""
+    empty, corpus = (
+        Path(__file__).with_name("roster-format-1-telephone.safetensors"),
+        find_corpus(speech / "an4"),
+    )
+    (arrays, header), ubm = storage.read_file(empty, "roster", 1), Roster.load(empty).background.telephone.ubm
+    for index, name in enumerate(["fash", "fbbh", "mblb"]):
+        spectra = [spectra_of(audio.read(file, RATE)) for file in corpus.train[name]]
+        stats = ubm.e_step(np.hstack([ubm.frames(own, energy_gate(own)) for own in spectra]))
+        arrays[f"{index}.sums"] = np.dstack([stats.counts, stats.first / np.sqrt(stats.model.variances)])
+        header["people"].append({"name": name, "recordings": []})
+    storage.write_file(tmp_path / "old", "roster", 1, arrays, header)
+    roster = Roster.load(tmp_path / "old")
+    named = [
+        found.speaker == name for name in roster.names for found in roster.identify_many(corpus.test[name])
+    ]
+    assert len(named) == 11 and sum(named) >= 10
 
 
 def head_count(samples):

@@ -1,4 +1,4 @@
-"""Data augmentation: random microphones, rooms, noise, codecs and telephone channels."""
+"""Data augmentation: random microphones, rooms, noise and telephone channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -98,12 +98,6 @@ def telephone(samples: np.ndarray, random: Random) -> np.ndarray:
     codec = str(random.choice(list(LINE_CODECS), p=[0.6, 0.25, 0.15]))
     low, high = LINE_CODECS[codec]
     return transmit(samples, codec, LINE_RATE, round(random.uniform(low, high)))
-
-
-def compressed(samples: np.ndarray, random: Random) -> np.ndarray:
-    """The same sound after a random lossy codec, with all or most of its band."""
-    codec = str(random.choice(["libmp3lame", "libopus", "aac"], p=[0.5, 0.25, 0.25]))
-    return transmit(samples, codec, RATE, int(random.choice([24_000, 32_000, 48_000])))
 
 
 def band_pass(samples: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -15,9 +15,9 @@ import scipy
 
 FALSE_ACCEPT = 0.05
 # How one clip's scores for the people on a roster depend on each other. Chosen on the development speakers.
-INTRACLASS_CORRELATION = 0.1  # in quiet
+INTRACLASS_CORRELATION = 0.15  # in quiet
 OWN_NOISE_SHARE = 0.25  # of the deviation that a noise adds; the rest moves every score alike
-PRIOR_DEGREES_OF_FREEDOM = 10  # of the predicted variance, against that of the scores
+PRIOR_DEGREES_OF_FREEDOM = 20  # of the predicted variance, against that of the scores
 # Few of the trials that it is fitted on are longer than this. In longer ones, impostors' scores vary by
 # their voices more than by chance, and so in proportion to the reliability.
 FITTED_RELIABILITY = 0.58

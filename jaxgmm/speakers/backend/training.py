@@ -121,10 +121,13 @@ def _held_out(seconds: np.ndarray) -> list[int]:
 def _train_ubms(corpus: TrainingCorpus, bands: list[str], trainer: jaxgmm.Trainer, k: int) -> dict[str, UBM]:
     """Half of the frames are augmented."""
     quota = -(-UBM_FRAMES // len(corpus.speakers))
+    is_small = quota > 10 * FRAME_RATE  # then every speaker gives both kinds, as frames are scarce
 
     def sample(speaker: int) -> dict[str, np.ndarray]:
+        is_augmented = is_small or speaker % 2 == 1
+        by_band = corpus.by_band(speaker, copies=int(is_augmented), originals=is_small or not is_augmented)
         random, sampled = np.random.default_rng([corpus.seed, speaker]), {}
-        for band, recordings in corpus.by_band(speaker, copies=1).items():
+        for band, recordings in by_band.items():
             segments = [(own.spectra, rows) for own in recordings for rows in segments_of(own.speech)]
             frames = np.hstack([FRONT_ENDS[band].frames(spectra, rows) for spectra, rows in segments])
             sampled[band] = frames[:, random.permutation(frames.shape[1])[:quota]]

@@ -85,26 +85,24 @@ class TrainingCorpus:
         telephone, wide = np.transpose(counts) / FRAME_RATE
         return {"telephone": telephone} | ({"wide": wide} if 2 * wide.sum() > telephone.sum() else {})
 
-    def by_band(self, speaker: int, copies: int) -> dict[str, list[Recording]]:
+    def by_band(self, speaker: int, copies: int, originals: bool = True) -> dict[str, list[Recording]]:
         """Their recordings with speech, and copies in simulated sessions, in each band that they have."""
         random = np.random.default_rng([self.seed, copies, speaker])
         found: dict[str, list[Recording]] = defaultdict(list)
         for original in map(Recording.of, self.recordings(speaker)):
             if not len(original.speech):
                 continue
-            wide, telephone = [original], [original]
+            wide, telephone = ([original], [original]) if originals else ([], [])
             for _ in range(copies):
-                copy = augmentation.augment(original.samples, random, self.noises)
-                if random.random() < 0.5:
-                    wide.append(Recording.of(augmentation.compressed(copy, random)))
-                    telephone.append(wide[-1])
-                else:
-                    wide.append(Recording.of(copy))
-                    telephone.append(Recording.of(augmentation.telephone(copy, random)))
+                wide.append(copy := Recording.of(augmentation.augment(original.samples, random, self.noises)))
+                is_call = random.random() < 0.5
+                telephone.append(
+                    Recording.of(augmentation.telephone(copy.samples, random)) if is_call else copy
+                )
             found["telephone"] += [own for own in telephone if len(own.speech)]
             if is_wideband(original.spectra[original.speech]):
                 found["wide"] += [own for own in wide if len(own.speech)]
-        return dict(found)
+        return {band: own for band, own in found.items() if own}
 
 
 def _at_most(items: list[T], most: int) -> list[T]:

@@ -156,37 +156,20 @@ def segments_of(speech: np.ndarray, frames: int = SEGMENT_FRAMES) -> list[np.nda
     return np.array_split(speech, max(1, round(len(speech) / frames))) if len(speech) else []
 
 
-WIDE = FrontEnd(
-    bandwidth_rate=16_000,
-    streams=(
-        FeatureStream(40, 20, 7600, MEL_KNEE, cepstra=20, deltas=21, floor_db=36),
-        FeatureStream(40, 120, 7600, 3000, cepstra=24, deltas=17),
-        FeatureStream(40, 20, 7900, MEL_KNEE, cepstra=16, deltas=17, delta_deltas=8, floor_db=45, root=0.08),
-        FeatureStream(48, 20, 7900, MEL_KNEE, cepstra=28, deltas=13, mean_subtraction=0.2),
-        FeatureStream(48, 100, 7600, 30_000, cepstra=26, deltas=15, floor_db=36),
-        FeatureStream(36, 40, 7600, 250, cepstra=22, deltas=14, delta_deltas=5, root=0.1),
-        FeatureStream(72, 60, 7700, 1500, cepstra=40, deltas=1, mean_subtraction=0.4),
-    ),
+_WIDE_STREAMS = (
+    FeatureStream(40, 20, 7600, MEL_KNEE, cepstra=20, deltas=21, floor_db=36),
+    FeatureStream(40, 120, 7600, 3000, cepstra=24, deltas=17),
+    FeatureStream(40, 20, 7900, MEL_KNEE, cepstra=16, deltas=17, delta_deltas=8, floor_db=45, root=0.08),
+    FeatureStream(48, 20, 7900, MEL_KNEE, cepstra=28, deltas=13, mean_subtraction=0.2),
+    FeatureStream(48, 100, 7600, 30_000, cepstra=26, deltas=15, floor_db=36),
+    FeatureStream(36, 40, 7600, 250, cepstra=22, deltas=14, delta_deltas=5, root=0.1),
+    FeatureStream(72, 60, 7700, 1500, cepstra=40, deltas=1, mean_subtraction=0.4),
 )
-TELEPHONE = FrontEnd(
-    bandwidth_rate=8_000,
-    streams=(
-        FeatureStream(28, 60, 3700, MEL_KNEE, cepstra=17, deltas=18, floor_db=36),
-        FeatureStream(28, 250, 3500, 3000, cepstra=19, deltas=16),
-        FeatureStream(28, 60, 3800, MEL_KNEE, cepstra=13, deltas=14, delta_deltas=8, floor_db=45, root=0.08),
-        FeatureStream(32, 60, 3800, MEL_KNEE, cepstra=22, deltas=13, mean_subtraction=0.2),
-        FeatureStream(
-            32,
-            260,
-            3550,
-            1200,
-            cepstra=18,
-            deltas=13,
-            delta_deltas=4,
-            floor_db=42,
-            root=0.1,
-            mean_subtraction=0.5,
-        ),
-    ),
+_TELEPHONE_STREAMS = (
+    FeatureStream(28, 60, 3700, MEL_KNEE, cepstra=17, deltas=18, floor_db=36),
+    FeatureStream(28, 250, 3500, 3000, cepstra=19, deltas=16),
+    FeatureStream(28, 60, 3800, MEL_KNEE, cepstra=13, deltas=14, delta_deltas=8, floor_db=45, root=0.08),
+    FeatureStream(32, 60, 3800, MEL_KNEE, cepstra=22, deltas=13, mean_subtraction=0.2),
+    FeatureStream(32, 260, 3550, 1200, 18, 13, delta_deltas=4, floor_db=42, root=0.1, mean_subtraction=0.5),
 )
-FRONT_ENDS = {"telephone": TELEPHONE, "wide": WIDE}
+FRONT_ENDS = {"telephone": FrontEnd(_TELEPHONE_STREAMS, 8_000), "wide": FrontEnd(_WIDE_STREAMS, 16_000)}
