@@ -145,7 +145,7 @@ class Calibration:
         together = self.threshold(mean, std, _rate_of_any(1 / len(predicted.mean), false_accept))
         # The others say nothing of a noise that only the closest person was enrolled in. So that person's
         # own threshold is a floor: at twice the rate after a quiet enrolment, and at the rate in loud noise.
-        floor_rate = _rate_of_any(2 - noise_level, false_accept)
+        floor_rate = _rate_of_any(2 / (1 + noise_level), false_accept)
         return float(max(together, self.threshold(predicted.mean[0], predicted.std[0], floor_rate)))
 
     def _posterior(self, prior: Impostors, others: np.ndarray) -> tuple[Any, Any]:
