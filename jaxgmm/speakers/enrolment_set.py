@@ -56,6 +56,7 @@ class EnrolmentSet:
     ) -> None:
         self.background, self.people, self.scorer = background, dict(people), scorer or background.scorer
         self._speech = list(self.people.values())
+        self._noise_levels = np.array([person.noise_level for person in self._speech])
         self._models: dict[str, SpeakerModels] = {}
 
     def holding(self, people: Mapping[str, Speech]) -> "EnrolmentSet":
@@ -130,10 +131,13 @@ class EnrolmentSet:
         """Every other voice on the roster is an impostor to the clip, and counts once."""
         voices = np.unique(self._representatives)
         others = voices[(voices != self._representatives[best]) & (comparison.bands[voices] != "")]
-        impostors = comparison[np.append(best, others)].impostors
+        counted = np.append(best, others)
         calibration = self.background.bands[comparison.bands[best]].calibration
         return calibration.roster_threshold(
-            impostors, comparison.scores[others], self._speech[best].noise_level, false_accept
+            comparison[counted].impostors,
+            comparison.scores[others],
+            self._noise_levels[counted],
+            false_accept,
         )
 
     def accepts(self, speech: Sequence[Speech], false_accept: float, unscored: bool) -> np.ndarray:

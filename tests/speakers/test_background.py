@@ -122,7 +122,9 @@ def test_a_roster_keeps_the_rate_when_scores_share_an_effect_of_the_clip(size, n
     # The closest person's own prediction is lower, and the others' make up for it, so that it is no floor.
     means = 0.3 + 0.2 * (1 - size * (np.arange(size) == 0))
     predicted = Impostors(means, np.full(size, std), np.full(size, noise_std))
-    thresholds = [Calibration(std=0.02).roster_threshold(predicted, own[1:], 0, 0.05) for own in scores]
+    thresholds = [
+        Calibration(std=0.02).roster_threshold(predicted, own[1:], np.zeros(size), 0.05) for own in scores
+    ]
     # The variance is estimated, and the threshold is a normal quantile, so a few more pass.
     assert 0.04 < np.mean(scores[:, 0] >= thresholds) < (0.06 if size == 1 else 0.1)
 
@@ -139,15 +141,17 @@ def test_the_others_update_the_threshold_as_a_multivariate_normal_s_conditional(
         [share * std_left**2, others.var(ddof=1)], weights=[PRIOR_DEGREES_OF_FREEDOM, 18]
     )
     predicted = Impostors(np.r_[-0.38, np.full(19, 0.04)], np.full(20, 0.03), np.zeros(20))
-    threshold = Calibration(std=0.01).roster_threshold(predicted, others, 0, 0.05)
+    threshold = Calibration(std=0.01).roster_threshold(predicted, others, np.zeros(20), 0.05)
     expected = NormalDist(mean, np.sqrt(residual_variance + effect_variance))
     assert expected.cdf(threshold) ** 20 == pytest.approx(0.95)
 
 
-@pytest.mark.parametrize(("noise_level", "rejected"), [(1, 0.95), (0, 0.95**2)])
-def test_the_others_do_not_hide_an_offset_that_only_the_closest_has(noise_level, rejected):
+@pytest.mark.parametrize(
+    ("noise_levels", "rejected"), [([0.5, 0, 0, 0, 0], 0.95), ([0.5] * 5, 0.95**1.5), ([0] * 5, 0.95**2)]
+)
+def test_the_others_do_not_hide_an_offset_that_only_the_closest_has(noise_levels, rejected):
     predicted = Impostors(np.array([0.2, 0, 0, 0, 0]), np.full(5, 0.02), np.zeros(5))
-    threshold = Calibration(std=0.02).roster_threshold(predicted, np.zeros(4), noise_level, 0.05)
+    threshold = Calibration(std=0.02).roster_threshold(predicted, np.zeros(4), np.array(noise_levels), 0.05)
     assert threshold == pytest.approx(NormalDist(0.2, 0.02).inv_cdf(rejected))
 
 

@@ -131,22 +131,27 @@ class Calibration:
         return mean + std * (deviate + self.skew * max(deviate, 0) ** 2)
 
     def roster_threshold(
-        self, predicted: Impostors, others: np.ndarray, noise_level: float, false_accept: float
+        self, predicted: Impostors, others: np.ndarray, noise_levels: np.ndarray, false_accept: float
     ) -> float:
         """The score that an impostor reaches at this rate, against any of N voices.
 
         Args:
             predicted: (N,) for the clip and each voice, the closest first.
             others: (N - 1,) the clip's scores for the other voices.
-            noise_level: of the closest voice's enrolment, from 0 to 1.
+            noise_levels: (N,) of the voices' enrolments, from 0 to 1.
             false_accept: for all the voices together.
         """
+        if not len(others):
+            return float(self.threshold(predicted.mean[0], predicted.std[0], false_accept))
         mean, std = self._posterior(Impostors(*(own.mean() for own in predicted)), others)
         together = self.threshold(mean, std, _rate_of_any(1 / len(predicted.mean), false_accept))
         # The others say nothing of a noise that only the closest person was enrolled in. So that person's
-        # own threshold is a floor: at twice the rate after a quiet enrolment, and at the rate in loud noise.
-        floor_rate = _rate_of_any(2 / (1 + noise_level), false_accept)
-        return float(max(together, self.threshold(predicted.mean[0], predicted.std[0], floor_rate)))
+        # own threshold is a floor: at twice the rate after a quiet enrolment, and down to the rate itself as
+        # theirs is noisy, and noisier than the others'.
+        excess_noise = noise_levels[0] - noise_levels[1:].mean()
+        multiple = np.clip(2 - noise_levels[0] - excess_noise, 1, 2)
+        floor = self.threshold(predicted.mean[0], predicted.std[0], _rate_of_any(multiple, false_accept))
+        return float(max(together, floor))
 
     def _posterior(self, prior: Impostors, others: np.ndarray) -> tuple[Any, Any]:
         """The mean and standard deviation of one more impostor score, given the clip's ``others``.
@@ -154,8 +159,6 @@ class Calibration:
         It is T-norm with a prior, by a one-way random-effects model: a score is an effect of the clip, which
         is the same for everyone, plus a residual.
         """
-        if not len(others):
-            return prior.mean, prior.std
         own_std = prior.std - (1 - OWN_NOISE_SHARE) * prior.noise_std
         residual_variance = (1 - INTRACLASS_CORRELATION) * own_std**2
         effect_variance = prior.std**2 - residual_variance

@@ -62,7 +62,7 @@ class Speech:
     @property
     def noise_level(self) -> float:
         """From 0 in quiet, to 1 at a signal-to-noise ratio of 0 dB."""
-        return float(np.clip(1 - self.snr_db / HIGHEST_SNR_DB, 0, 1))
+        return min(max(1 - self.snr_db / HIGHEST_SNR_DB, 0), 1)
 
     @cached_property
     def is_wideband(self) -> bool:
