@@ -17,8 +17,8 @@ from jaxgmm.display import quiet
 from jaxgmm.speakers import Roster, audio
 from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.audio.corpus import find_corpus
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
-from jaxgmm.speakers.backend.speech import Speech, too_little
+from jaxgmm.speakers.backend.speech import Speech, why_too_little
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.metrics import equal_error_rate, least_detection_cost
 from jaxgmm.speakers.extraction import Extractor
@@ -49,7 +49,7 @@ def compared(everyone, clips, condition):
     """Each clip's comparison with everyone; None if it has too little speech."""
     speech = extracted(everyone.extractor, clips, condition, 0)
     comparison = everyone.compare(speech)
-    return [None if too_little(own.seconds) else comparison[row] for row, own in enumerate(speech)]
+    return [None if why_too_little(own.seconds) else comparison[row] for row, own in enumerate(speech)]
 
 
 def households(everyone, names, size):

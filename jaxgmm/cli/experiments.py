@@ -15,7 +15,7 @@ from jaxgmm.cli import options
 from jaxgmm.cli.output import Json, emit, say, table, warn
 from jaxgmm.display import progress_bar
 from jaxgmm.speakers import Evaluation
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 from jaxgmm.speakers.backend.training import COMPONENTS, TRAINER
 from jaxgmm.speakers.evaluation.metrics import SETTINGS
 from jaxgmm.summary import counted

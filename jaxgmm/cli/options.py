@@ -11,7 +11,7 @@ import typer
 
 from jaxgmm import speakers, storage
 from jaxgmm.cli.output import UsageError
-from jaxgmm.speakers.backend.calibration import check_rate
+from jaxgmm.speakers.backend.threshold import check_rate
 
 SPEC = "NAME[:option=value,...]"
 WORDS = {"true": True, "false": False, "none": None}

@@ -26,8 +26,8 @@ from jaxgmm.speakers import (
 from jaxgmm.speakers.audio import Source
 from jaxgmm.speakers.audio.corpus import canonical, files_in, folder_name, recordings_of
 from jaxgmm.speakers.backend.background import is_part_of
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.backend.choices import not_installed
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 from jaxgmm.speakers.enrolment import advice
 from jaxgmm.speakers.enrolment_check import OVERRIDE
 from jaxgmm.speakers.roster import SHORTEST_SEGMENT

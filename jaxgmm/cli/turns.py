@@ -11,7 +11,7 @@ from jaxgmm.cli.output import FAILED, Json, UsageError, clock, emit, report_bad,
 from jaxgmm.cli.people import Paths, files_of
 from jaxgmm.display import progress_bar
 from jaxgmm.speakers import BadRecording, Roster, Turn, to_rttm
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 
 
 def diarize(

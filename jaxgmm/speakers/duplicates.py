@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxgmm.speakers import audio
+from jaxgmm.speakers.backend.supervectors import unit
 
 # Rosters save excerpts, so these five are part of their format.
 FRAME_RATE = 200
@@ -80,9 +81,9 @@ class Fingerprinter:
             return True
         if not len(fingerprints.excerpts):
             return False
-        known = _unit(fingerprints.excerpts.astype(np.float32))
+        known = unit(fingerprints.excerpts.astype(np.float32))
         for begin in range(0, len(self._windows), BATCH):
-            matches = _unit(self._excerpts(slice(begin, begin + BATCH))) @ known.T
+            matches = unit(self._excerpts(slice(begin, begin + BATCH))) @ known.T
             frames, which = np.nonzero(matches >= SAME_TIMING)
             moments, lengths, seconds = fingerprints.extents[which].T
             starts = begin + frames - moments
@@ -92,10 +93,6 @@ class Fingerprinter:
             if (shared >= MOSTLY * speech_seconds).any():
                 return True
         return False
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30)
 
 
 @dataclass(frozen=True, eq=False)

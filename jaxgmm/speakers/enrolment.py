@@ -14,7 +14,7 @@ from jaxgmm.speakers.answers import Enrolment
 from jaxgmm.speakers.audio import RATE, BadRecording, Source, Stream, Unreadable, name_of
 from jaxgmm.speakers.audio.corpus import canonical, recordings_of
 from jaxgmm.speakers.backend.background import Background
-from jaxgmm.speakers.backend.speech import Speech, too_little
+from jaxgmm.speakers.backend.speech import Speech, why_too_little
 from jaxgmm.speakers.duplicates import Fingerprinter
 from jaxgmm.speakers.enrolment_check import EnrolmentCheck
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
@@ -52,7 +52,7 @@ class PendingEnrolment:
             self._bad[index] = extracted
             return
         source, (speech, fingerprinter) = self.sources[index], extracted
-        if reason := too_little(speech.seconds):
+        if reason := why_too_little(speech.seconds):
             self._bad[index] = BadRecording(name_of(source), reason)
         elif fingerprinter.repeats(self._fingerprints, speech.seconds):
             self._repeated[index] = name_of(source)
@@ -66,7 +66,7 @@ class PendingEnrolment:
 
     def finish(self) -> None:
         """Drops a new person who has too little speech in all."""
-        reason = too_little(self.added.seconds, LEAST_ENROLMENT_SECONDS)
+        reason = why_too_little(self.added.seconds, LEAST_ENROLMENT_SECONDS)
         if reason and self.added.seconds and not self.known:
             self._bad[len(self.sources)] = BadRecording(self.name, reason + " to enrol someone")
             self.added, self.repeats = Speech(), set()

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jaxgmm.speakers.audio import BadRecording, Source, name_of
 from jaxgmm.speakers.backend.background import Background
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT
 from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 
 OVERRIDE = "force=True"
@@ -46,7 +46,7 @@ class EnrolmentCheck:
         if self._alone and added.seconds >= LEAST_SECONDS:
             if other := self._other_speaker(enrolled, added):
                 return [_refusal(self._name, f"the new speech sounds like {other}")]
-            if not self._alone.accepts([added], WHOLE_RATE, unscored=True).item():
+            if not self._alone.accepts([added], WHOLE_RATE, default=True).item():
                 return [_refusal(self._name, f"the new speech does not sound like {self._name}")]
         refusals = [_refusal(name, f"does not sound like {self._name}") for name in sorted(self._strays)]
         for folder, parts in self._sub_folders.items():
@@ -60,7 +60,8 @@ class EnrolmentCheck:
         (found,) = enrolled.identify([added], FALSE_ACCEPT, ranks=False)
         # Two names for one voice score about alike. Someone who only resembles the speaker scores far less.
         least = max(found.threshold or 0, (found.score or 0) / 2)
-        return found.speaker if found.decision_scores.get(self._name, 0) < least else None
+        is_other = found.speaker != self._name and found.decision_scores.get(self._name, 0) < least
+        return found.speaker if is_other else None
 
 
 def different_people(background: Background, parts: Mapping[Path, Speech]) -> tuple[Path, Path] | None:
@@ -74,7 +75,7 @@ def different_people(background: Background, parts: Mapping[Path, Speech]) -> tu
 
 
 def _rejects_part(alone: EnrolmentSet, part: Speech) -> bool:
-    return part.seconds >= LEAST_PART_SECONDS and not alone.accepts([part], PART_RATE, unscored=True).item()
+    return part.seconds >= LEAST_PART_SECONDS and not alone.accepts([part], PART_RATE, default=True).item()
 
 
 def _refusal(subject: str, finding: str, remedy: str = "check the name") -> BadRecording:

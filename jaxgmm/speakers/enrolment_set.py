@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxgmm.speakers.answers import Identification
 from jaxgmm.speakers.backend.background import Background
-from jaxgmm.speakers.backend.calibration import Impostors
 from jaxgmm.speakers.backend.choices import ScorerChoice
 from jaxgmm.speakers.backend.scoring import SpeakerModels
-from jaxgmm.speakers.backend.speech import Speech, shared_band, too_little
+from jaxgmm.speakers.backend.speech import Speech, shared_band, why_too_little
+from jaxgmm.speakers.backend.threshold import ImpostorDistribution, roster_threshold
 from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.work import one_blas_thread
 
@@ -26,7 +26,7 @@ NO_BAND = (
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of clips with people, in (clips, people) arrays. Indexing it indexes them all.
+    """Of clips with people, in (clips, people) arrays. Indexing applies to each, so ``[0]`` is a clip's row.
 
     Attributes:
         bands: the one that each pair was compared in. Where they share none it is "", and the rest is NaN.
@@ -38,11 +38,12 @@ class Comparison:
     bands: np.ndarray
     scores: np.ndarray
     ranking: np.ndarray
-    impostors: Impostors
+    impostors: ImpostorDistribution
 
     def __getitem__(self, index: Any) -> "Comparison":
-        impostors = Impostors(*(own[index] for own in self.impostors))
-        return Comparison(self.bands[index], self.scores[index], self.ranking[index], impostors)
+        return Comparison(
+            self.bands[index], self.scores[index], self.ranking[index], self.impostors.select(index)
+        )
 
 
 class EnrolmentSet:
@@ -74,7 +75,7 @@ class EnrolmentSet:
     def identify(
         self, clips: Sequence[Speech], false_accept: float, ranks: bool = True
     ) -> list[Identification]:
-        """Unless it ``ranks``, the roster's own scorer is left out."""
+        """With ``ranks=False`` the background's scorer says who is closest, and the roster's is not used."""
         comparison = self.compare(clips, ranks)
         return [self.decide(comparison[row], clip.seconds, false_accept) for row, clip in enumerate(clips)]
 
@@ -83,20 +84,23 @@ class EnrolmentSet:
         """Each clip with each person, in the best band that both have."""
         shape = len(clips), len(self._speech)
         bands = np.reshape([shared_band(clip, person) for clip in clips for person in self._speech], shape)
-        scores, ranking, *impostors = np.full((2 + len(Impostors._fields), *shape), np.nan)
+        scores, ranking = np.full(shape, np.nan), np.full(shape, np.nan)
+        impostors = ImpostorDistribution(*(np.full(shape, np.nan) for _ in ImpostorDistribution._fields))
         for band in set(bands.flat) - {""}:
-            # The band's models score a rectangle of clips and people, of which these pairs are a part.
-            is_in_band, models = bands == band, self._models_in(band)
-            rows, columns = is_in_band.any(1), [band in person.stats for person in self._speech]
-            is_wanted, scored = is_in_band[rows][:, columns], list(compress(clips, rows))
+            # A band's models score a rectangle of clips and people. These two masks pick the same pairs in
+            # the same order, one from the whole and the other from the rectangle.
+            in_whole = bands == band
+            rows, columns = in_whole.any(1), [band in person.stats for person in self._speech]
+            in_rectangle = in_whole[rows][:, columns]
 
+            models, scored = self._models_in(band), list(compress(clips, rows))
             trials = models.trials(scored, self.background.scorer)
-            scores[is_in_band] = ranking[is_in_band] = trials.scores[is_wanted]
+            scores[in_whole] = ranking[in_whole] = trials.scores[in_rectangle]
             if ranks and self.scorer != self.background.scorer:
-                ranking[is_in_band] = models.scores(scored, self.scorer)[is_wanted]
+                ranking[in_whole] = models.scores(scored, self.scorer)[in_rectangle]
             for whole, part in zip(impostors, models.band.calibration.predict(trials.quality), strict=True):
-                whole[is_in_band] = part[is_wanted]
-        return Comparison(bands, scores, ranking, Impostors(*impostors))
+                whole[in_whole] = part[in_rectangle]
+        return Comparison(bands, scores, ranking, impostors)
 
     def _models_in(self, band: str) -> SpeakerModels:
         if band not in self._models:
@@ -107,8 +111,8 @@ class EnrolmentSet:
     def decide(self, comparison: Comparison, seconds: float, false_accept: float) -> Identification:
         """From one clip's row. The closest person is named if their score reaches the threshold."""
         is_scored = comparison.bands != ""
-        if too_little(seconds) or not is_scored.any():
-            return Identification(None, None, None, None, seconds, too_little(seconds) or NO_BAND)
+        if why_too_little(seconds) or not is_scored.any():
+            return Identification(None, None, None, None, seconds, why_too_little(seconds) or NO_BAND)
         names, best = list(self.people), int(np.nanargmax(comparison.ranking))
         score, threshold = float(comparison.scores[best]), self._threshold(comparison, best, false_accept)
         why_not = "is not close enough to anyone enrolled" if is_scored.all() else NO_BAND
@@ -132,24 +136,16 @@ class EnrolmentSet:
         voices = np.unique(self._representatives)
         others = voices[(voices != self._representatives[best]) & (comparison.bands[voices] != "")]
         counted = np.append(best, others)
-        calibration = self.background.bands[comparison.bands[best]].calibration
-        return calibration.roster_threshold(
-            comparison[counted].impostors,
-            comparison.scores[others],
-            self._noise_levels[counted],
-            false_accept,
+        predicted = comparison.impostors.select(counted)
+        return roster_threshold(
+            predicted, comparison.scores[others], self._noise_levels[counted], false_accept
         )
 
-    def accepts(self, speech: Sequence[Speech], false_accept: float, unscored: bool) -> np.ndarray:
-        """(speech, people) whether a roster of that person alone would name it; ``unscored`` with no band."""
+    def accepts(self, speech: Sequence[Speech], false_accept: float, default: bool) -> np.ndarray:
+        """(speech, people) whether a roster of that person alone would name it, or ``default``."""
         comparison = self.compare(speech, ranks=False)
-        accepted = np.full(comparison.bands.shape, unscored)
-        for name, band in self.background.bands.items():
-            is_in_band = comparison.bands == name
-            own = comparison[is_in_band]
-            thresholds = band.calibration.threshold(own.impostors.mean, own.impostors.std, false_accept)
-            accepted[is_in_band] = own.scores >= thresholds
-        return accepted
+        is_accepted = comparison.scores >= comparison.impostors.threshold(false_accept)
+        return np.where(comparison.bands == "", default, is_accepted)
 
     def resembles(self, name: str) -> list[str]:
         """The others whom this person's enrolment is plainly accepted as."""
@@ -166,11 +162,14 @@ class EnrolmentSet:
         """(enrolments, people). A roster keeps no frames, so a scorer that takes them cannot tell."""
         if self.background.scorer.takes_frames:
             return np.zeros((len(enrolments), len(self.people)), bool)
-        return self.accepts(enrolments, SAME_VOICE_RATE, unscored=False)
+        return self.accepts(enrolments, SAME_VOICE_RATE, default=False)
 
     @cached_property
     def _representatives(self) -> np.ndarray:
-        """(people,) who stands for each one's voice: of the names that share it, the one with most speech."""
+        """(people,) who stands for each one's voice: of the names that share it, the one with most speech.
+
+        It verifies every enrolment against every other, once.
+        """
         voices = np.arange(len(self._speech))
         if 1 < len(voices) <= MOST_COMPARED:
             is_same, leaders = self._same_voice, list[int]()

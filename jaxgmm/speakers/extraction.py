@@ -60,9 +60,9 @@ class Extractor:
     @one_blas_thread()
     def _of_block(self, samples: np.ndarray) -> Speech:
         spectra = spectra_of(samples)
-        if not len(speech := speech_frames(spectra)):
+        if not len(speech_rows := speech_frames(spectra)):
             return Speech()
-        bands, segments = self._bands(spectra[speech]), segments_of(speech)
+        bands, segments = self._bands(spectra[speech_rows]), segments_of(speech_rows)
         pauses = [pauses_of(spectra, rows) for rows in segments]
         snrs_db = [snr_db(spectra, rows, quiet) for rows, quiet in zip(segments, pauses, strict=True)]
 
@@ -74,9 +74,9 @@ class Extractor:
             if self.keeps_pauses:
                 pause_stats[band] = ubm.e_step(pause_frames)
             if self.keeps_frames:
-                frame_samples[band] = FrameSample(frames, np.ones(len(speech), np.float32))
+                frame_samples[band] = FrameSample(frames, np.ones(len(speech_rows), np.float32))
         return Speech(
-            frame_count=len(speech),
+            frame_count=len(speech_rows),
             stats=stats,
             pauses=pause_stats,
             frame_samples=frame_samples,

@@ -16,9 +16,9 @@ from jaxgmm.speakers.answers import Enrolment, Identification, Verification
 from jaxgmm.speakers.audio import RATE, BadRecording
 from jaxgmm.speakers.audio.corpus import canonical, recordings_of
 from jaxgmm.speakers.backend.background import Background, background_for, telephone_only
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.backend.choices import ScorerChoice
 from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.embedders import Embedder
 from jaxgmm.speakers.enrolment import PendingEnrolment, extract_all, pending_enrolments
 from jaxgmm.speakers.enrolment_set import EnrolmentSet

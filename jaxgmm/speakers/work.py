@@ -51,7 +51,11 @@ class BadRecordings(ValueError):
 
 
 def attempt_each(
-    job: Callable[[Item], Result], items: Sequence[Item], task: str, progress: Progress
+    job: Callable[[Item], Result],
+    items: Sequence[Item],
+    task: str,
+    progress: Progress,
+    round_length: int = ROUND_LENGTH,
 ) -> Iterator[Result | BadRecording]:
     """Each item's result, or why it has none, in order.
 
@@ -65,7 +69,7 @@ def attempt_each(
             return error.with_traceback(None)
 
     threads = min(MOST_THREADS, os.cpu_count() or 1)
-    size = ROUND_LENGTH * threads
+    size = round_length * threads
     progress(task, 0, len(items))
     for begin in range(0, len(items), size):
         outcomes = []

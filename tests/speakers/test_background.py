@@ -11,18 +11,17 @@ import jaxgmm
 from jaxgmm.speakers import Background, Roster, train_background
 from jaxgmm.speakers.backend import supervectors
 from jaxgmm.speakers.backend.background import packaged_background
-from jaxgmm.speakers.backend.calibration import (
-    FITTED_RELIABILITY,
-    INTRACLASS_CORRELATION,
-    OWN_NOISE_SHARE,
-    PRIOR_DEGREES_OF_FREEDOM,
-    Calibration,
-    Impostors,
-    Quality,
-)
+from jaxgmm.speakers.backend.calibration import FITTED_RELIABILITY, Calibration, Quality
 from jaxgmm.speakers.backend.quality import shared_transients
 from jaxgmm.speakers.backend.quantisation import Quantised
 from jaxgmm.speakers.backend.sessions import fit_session_model
+from jaxgmm.speakers.backend.threshold import (
+    INDIVIDUAL_NOISE_SHARE,
+    INTRACLASS_CORRELATION,
+    PRIOR_DEGREES_OF_FREEDOM,
+    ImpostorDistribution,
+    roster_threshold,
+)
 from jaxgmm.speakers.backend.ubm import PACKAGED
 from jaxgmm.speakers.features.spectra import spectra_of
 from jaxgmm.speakers.features.vad import speech_frames
@@ -108,25 +107,27 @@ def test_a_calibration_recovers_its_parameters_and_keeps_its_rate():
     fitted = Calibration.fit(scores, quality, baseline=0.01)
     assert (fitted.channel, fitted.steady_noise, fitted.transients) == pytest.approx((2, 3, 1), rel=0.05)
     assert (fitted.std, fitted.channel_std, fitted.noise_std) == pytest.approx((0.01, 0.03, 0.02), rel=0.05)
-    thresholds = fitted.threshold(*fitted.predict(quality)[:2], 0.05)
+    thresholds = fitted.predict(quality).threshold(0.05)
     assert np.mean(scores >= thresholds) == pytest.approx(0.05, abs=0.003)
+
+
+def prediction(means, std, base_std, noise_std=0):
+    return ImpostorDistribution(*np.broadcast_arrays(means, std, 0, base_std, noise_std, 0))
 
 
 @pytest.mark.parametrize("noise_std", [0, 0.03])
 @pytest.mark.parametrize("size", [1, 5, 20])
 def test_a_roster_keeps_the_rate_when_scores_share_an_effect_of_the_clip(size, noise_std):
     random, std = np.random.default_rng(0), 0.02 + noise_std
-    residual_std = np.sqrt(1 - INTRACLASS_CORRELATION) * (0.02 + OWN_NOISE_SHARE * noise_std)
+    residual_std = np.sqrt(1 - INTRACLASS_CORRELATION) * (0.02 + INDIVIDUAL_NOISE_SHARE * noise_std)
     effects = random.normal(0.3, np.sqrt(std**2 - residual_std**2), (4000, 1))
     scores = -np.sort(-random.normal(effects, residual_std, (4000, size)))
     # The closest person's own prediction is lower, and the others' make up for it, so that it is no floor.
     means = 0.3 + 0.2 * (1 - size * (np.arange(size) == 0))
-    predicted = Impostors(means, np.full(size, std), np.full(size, noise_std))
-    thresholds = [
-        Calibration(std=0.02).roster_threshold(predicted, own[1:], np.zeros(size), 0.05) for own in scores
-    ]
-    # The variance is estimated, and the threshold is a normal quantile, so a few more pass.
-    assert 0.04 < np.mean(scores[:, 0] >= thresholds) < (0.06 if size == 1 else 0.1)
+    predicted = prediction(means, std, 0.02, noise_std)
+    thresholds = [roster_threshold(predicted, own[1:], np.zeros(size), 0.05) for own in scores]
+    # The others lack the highest score, and their variance is an estimate, so a few more pass.
+    assert 0.04 < np.mean(scores[:, 0] >= thresholds) < 0.07
 
 
 @pytest.mark.parametrize(("level", "std_left"), [(0.06, 0.03), (-0.02, 0.01)])
@@ -140,8 +141,8 @@ def test_the_others_update_the_threshold_as_a_multivariate_normal_s_conditional(
     residual_variance = np.average(
         [share * std_left**2, others.var(ddof=1)], weights=[PRIOR_DEGREES_OF_FREEDOM, 18]
     )
-    predicted = Impostors(np.r_[-0.38, np.full(19, 0.04)], np.full(20, 0.03), np.zeros(20))
-    threshold = Calibration(std=0.01).roster_threshold(predicted, others, np.zeros(20), 0.05)
+    predicted = prediction(np.r_[-0.38, np.full(19, 0.04)], 0.03, 0.01)
+    threshold = roster_threshold(predicted, others, np.zeros(20), 0.05)
     expected = NormalDist(mean, np.sqrt(residual_variance + effect_variance))
     assert expected.cdf(threshold) ** 20 == pytest.approx(0.95)
 
@@ -150,8 +151,8 @@ def test_the_others_update_the_threshold_as_a_multivariate_normal_s_conditional(
     ("noise_levels", "rejected"), [([0.5, 0, 0, 0, 0], 0.95), ([0.5] * 5, 0.95**1.5), ([0] * 5, 0.95**2)]
 )
 def test_the_others_do_not_hide_an_offset_that_only_the_closest_has(noise_levels, rejected):
-    predicted = Impostors(np.array([0.2, 0, 0, 0, 0]), np.full(5, 0.02), np.zeros(5))
-    threshold = Calibration(std=0.02).roster_threshold(predicted, np.zeros(4), np.array(noise_levels), 0.05)
+    predicted = prediction([0.2, 0, 0, 0, 0], 0.02, 0.02)
+    threshold = roster_threshold(predicted, np.zeros(4), np.array(noise_levels), 0.05)
     assert threshold == pytest.approx(NormalDist(0.2, 0.02).inv_cdf(rejected))
 
 

@@ -13,7 +13,7 @@ from jaxgmm.display import quiet
 from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_check, evaluate
 from jaxgmm.speakers.audio import augmentation
 from jaxgmm.speakers.audio.corpus import files_in, find_corpus
-from jaxgmm.speakers.backend.speech import too_little
+from jaxgmm.speakers.backend.speech import why_too_little
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.classic import load_frames
 from jaxgmm.speakers.extraction import Extractor
@@ -291,7 +291,7 @@ def impostors_accepted(roster, owners, speeches, size):
         accepted += [
             house.decide(comparison[row, np.sort(columns)], speech.seconds, 0.05).speaker is not None
             for row, (speech, owner) in enumerate(zip(speeches, owners, strict=True))
-            if owner not in house.people and not too_little(speech.seconds)
+            if owner not in house.people and not why_too_little(speech.seconds)
         ]
     return np.mean(accepted)
 
@@ -377,7 +377,7 @@ def test_a_clip_from_another_session_is_enrolled_and_an_impostor_s_is_not(speech
     clips = [Extractor(background.ubms, keeps_pauses=False).of_source(file) for file in files[::2]]
     for person in people.values():
         alone = EnrolmentSet(background, {"": person})
-        refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE, unscored=True)[:, 0])
+        refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE, default=True)[:, 0])
     is_own = np.array(list(people))[:, None] == owners[::2]
     assert np.mean(np.array(refused)[is_own]) <= 0.04 and np.mean(np.array(refused)[~is_own]) >= 0.9
 

@@ -13,7 +13,7 @@ from jaxgmm.speakers.backend.background import Background, Band
 from jaxgmm.speakers.backend.calibration import Calibration
 from jaxgmm.speakers.backend.choices import DEFAULT_SCORER
 from jaxgmm.speakers.backend.scoring import SpeakerModels, Trials
-from jaxgmm.speakers.backend.speech import Speech, too_little
+from jaxgmm.speakers.backend.speech import Speech, why_too_little
 from jaxgmm.speakers.backend.training_corpus import TrainingCorpus
 from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.work import require_each
@@ -139,7 +139,7 @@ def excerpt(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def usable_in(band: Band, speech: Sequence[Speech]) -> list[int]:
     """The indices of those that can be scored in this band."""
-    return [n for n, own in enumerate(speech) if band.name in own.stats and not too_little(own.seconds)]
+    return [n for n, own in enumerate(speech) if band.name in own.stats and not why_too_little(own.seconds)]
 
 
 def _impostor_trials(

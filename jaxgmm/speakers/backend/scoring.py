@@ -71,7 +71,7 @@ class SpeakerModels:
         return scores
 
     def _pause_supervectors(self, clips: Sequence[Speech]) -> np.ndarray:
-        """Zeros for an enrolment, since a roster does not keep its pauses."""
+        """Zeros where the clip is an enrolment, as in ``resembles``, since a roster keeps no pauses."""
         name = self.band.name
         supervectors = np.zeros((len(clips), len(self.band.nap.mean)), np.float32)
         rows = [row for row, clip in enumerate(clips) if name in clip.pauses]

@@ -35,7 +35,7 @@ class FrameSample(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Speech:
-    """A bounded amount, however long the speech was. Adding two gives that of both.
+    """Its size does not grow with the speech's length. Adding two gives that of both.
 
     Attributes:
         frame_count: how much there was.
@@ -84,12 +84,14 @@ class Speech:
 
 def shared_band(one: Speech, other: Speech) -> str:
     """The band to compare them in: the wide one if it is the best of both, else any that both have, or ""."""
+    if min(one.seconds, other.seconds) < LEAST_SECONDS:
+        return ""
     if one.is_wideband and other.is_wideband:
         return "wide"
     return next((band for band in ("telephone", "wide") if band in one.stats and band in other.stats), "")
 
 
-def too_little(seconds: float, least: float = LEAST_SECONDS) -> str | None:
+def why_too_little(seconds: float, least: float = LEAST_SECONDS) -> str | None:
     """Why so much speech cannot be used, if it cannot."""
     return f"has {seconds:.2f} s of speech, and at least {least:g} s is needed" if seconds < least else None
 

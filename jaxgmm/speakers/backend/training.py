@@ -1,6 +1,6 @@
 """Training a background: its UBMs, then NAP and the session model, then PLDA, and then the calibration.
 
-Each stage reads the recordings afresh, a speaker at a time. Memory is bounded by the limit on hours.
+Each stage reads the recordings afresh, a few speakers at a time. Memory is bounded by the limit on hours.
 """
 
 from collections.abc import Mapping
@@ -176,7 +176,8 @@ def _train_bands(corpus: TrainingCorpus, speakers: list[int], ubms: Mapping[str,
 
     naps = {band: NAPTrainer(ubm.mixtures.means.size, len(speakers)) for band, ubm in ubms.items()}
     occupancies = {band: list[np.ndarray]() for band in ubms}
-    for by_band in attempt_each(statistics, speakers, "Simulating sessions", corpus.progress):
+    # In short rounds, since one speaker's statistics can take 80 MB.
+    for by_band in attempt_each(statistics, speakers, "Simulating sessions", corpus.progress, round_length=3):
         if isinstance(by_band, BadRecording):
             raise by_band
         for band, segments in by_band.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers import audio
-from jaxgmm.speakers.backend.speech import Speech, too_little
+from jaxgmm.speakers.backend.speech import Speech, why_too_little
 from jaxgmm.speakers.diarization.clustering import cluster_segments
 from jaxgmm.speakers.diarization.segmentation import Segment, Span, Track, tracks_of
 from jaxgmm.speakers.diarization.space import SpeakerSpace
@@ -66,7 +66,7 @@ def clusters_of(
     for part in _parts(_segments(tracks_of(stream), space, progress)):
         groups = _clustered(part, space, fewest)
         clusters = require_each(lambda own: _summary(own, space, enrolled), groups, "Scoring", quiet)
-        yield from (cluster for cluster in clusters if not too_little(cluster.speech.seconds))
+        yield from (cluster for cluster in clusters if not why_too_little(cluster.speech.seconds))
 
 
 def _segments(tracks: Iterator[Track], space: SpeakerSpace, progress: Progress) -> Iterator[Segment]:

@@ -10,7 +10,7 @@ from jaxgmm.speakers import audio
 from jaxgmm.speakers.answers import Turn
 from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.backend.background import background_for, telephone_only
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.diarization.clusters import LONGEST_PAUSE_IN_A_TURN, Cluster, clusters_of
 from jaxgmm.speakers.diarization.linking import speakers_of
 from jaxgmm.speakers.diarization.segmentation import Span

@@ -11,7 +11,7 @@ import numpy as np
 import jaxgmm
 from jaxgmm.display import Progress, quiet
 from jaxgmm.speakers.audio.corpus import Corpus, find_corpus, is_features, japanese_vowels, speakers_of
-from jaxgmm.speakers.backend.calibration import FALSE_ACCEPT, check_rate
+from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT, check_rate
 from jaxgmm.speakers.backend.training import COMPONENTS, TRAINER
 from jaxgmm.speakers.embedders import Embedder
 from jaxgmm.speakers.evaluation.adapted import evaluate_adapted
