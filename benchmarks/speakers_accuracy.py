@@ -1,6 +1,7 @@
 """Rosters on a corpus, with clips and enrolments in several conditions, and on sounds that are not speech.
 
 python benchmarks/speakers_accuracy.py CORPUS SOUNDS [--half odd|even|all] [--quick] [--embedder NAME]
+    [--enrolment-seconds SECONDS]
 
 Errors are of that half's clips, with everyone enrolled. Households are drawn from that half, and the rest
 of it are their impostors. A score does not depend on the roster, so each clip is compared only once.
@@ -20,6 +21,7 @@ from jaxgmm.speakers.audio.corpus import find_corpus
 from jaxgmm.speakers.backend.speech import Speech, why_too_little
 from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
+from jaxgmm.speakers.evaluation.experiments import beginnings
 from jaxgmm.speakers.evaluation.metrics import equal_error_rate, least_detection_cost
 from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.work import require_each
@@ -101,6 +103,7 @@ def main(
     quick: bool = False,
     background: Path | None = None,
     embedder: str | None = None,
+    enrolment_seconds: float | None = None,
 ) -> None:
     corpus, noises, model = (
         find_corpus(folder),
@@ -109,6 +112,7 @@ def main(
     )
     names, noisy = list(corpus.train)[HALVES[half]], conditions.noisy(noises)
     train = {name: [audio.read(file, RATE) for file in own] for name, own in corpus.train.items()}
+    train = beginnings(train, enrolment_seconds, RATE)
     owners, clips = zip(
         *[(name, audio.read(file, RATE)) for name in names for file in corpus.test[name]], strict=True
     )
