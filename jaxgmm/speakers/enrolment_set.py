@@ -142,7 +142,7 @@ class EnrolmentSet:
         )
 
     def accepts(self, speech: Sequence[Speech], false_accept: float, default: bool) -> np.ndarray:
-        """(speech, people) whether a roster of that person alone would name it, or ``default``."""
+        """(speech, people) whether a roster of that person alone would name it; ``default`` if no band."""
         comparison = self.compare(speech, ranks=False)
         is_accepted = comparison.scores >= comparison.impostors.threshold(false_accept)
         return np.where(comparison.bands == "", default, is_accepted)
