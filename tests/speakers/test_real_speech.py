@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from speakers.synthesis import RATE, answers, encode, extracted, write_wav
 
-from jaxgmm import storage
 from jaxgmm.display import quiet
 from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_check, evaluate
 from jaxgmm.speakers.audio import augmentation
@@ -17,8 +16,6 @@ from jaxgmm.speakers.backend.speech import why_too_little
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.classic import load_frames
 from jaxgmm.speakers.extraction import Extractor
-from jaxgmm.speakers.features.spectra import spectra_of
-from jaxgmm.speakers.features.vad import energy_gate
 from jaxgmm.speakers.roster import enrolment_set
 
 
@@ -382,20 +379,10 @@ def test_a_clip_from_another_session_is_enrolled_and_an_impostor_s_is_not(speech
     assert np.mean(np.array(refused)[is_own]) <= 0.04 and np.mean(np.array(refused)[~is_own]) >= 0.9
 
 
-def test_a_telephone_roster_of_format_1_gives_the_names_that_it_gave(speech, tmp_path):
-    """The file is an empty roster that 0.1.0 saved. People are added as it did, by the energy gate alone."""
-    empty, corpus = (
-        Path(__file__).with_name("roster-format-1-telephone.safetensors"),
-        find_corpus(speech / "an4"),
-    )
-    (arrays, header), ubm = storage.read_file(empty, "roster", 1), Roster.load(empty).background.telephone.ubm
-    for index, name in enumerate(["fash", "fbbh", "mblb"]):
-        spectra = [spectra_of(audio.read(file, RATE)) for file in corpus.train[name]]
-        stats = ubm.e_step(np.hstack([ubm.frames(own, energy_gate(own)) for own in spectra]))
-        arrays[f"{index}.sums"] = np.dstack([stats.counts, stats.first / np.sqrt(stats.model.variances)])
-        header["people"].append({"name": name, "recordings": []})
-    storage.write_file(tmp_path / "old", "roster", 1, arrays, header)
-    roster = Roster.load(tmp_path / "old")
+def test_a_telephone_roster_of_format_1_gives_the_names_that_it_gave(speech):
+    """0.1.0 saved it. It has no audio, only statistics of three speakers of Carnegie Mellon's AN4."""
+    roster = Roster.load(Path(__file__).with_name("roster-format-1-telephone.safetensors"))
+    corpus = find_corpus(speech / "an4")
     named = [
         found.speaker == name for name in roster.names for found in roster.identify_many(corpus.test[name])
     ]
