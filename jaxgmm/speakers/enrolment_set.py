@@ -57,7 +57,6 @@ class EnrolmentSet:
     ) -> None:
         self.background, self.people, self.scorer = background, dict(people), scorer or background.scorer
         self._speech = list(self.people.values())
-        self._noise_levels = np.array([person.noise_level for person in self._speech])
         self._models: dict[str, SpeakerModels] = {}
 
     def holding(self, people: Mapping[str, Speech]) -> "EnrolmentSet":
@@ -135,11 +134,9 @@ class EnrolmentSet:
         """Every other voice on the roster is an impostor to the clip, and counts once."""
         voices = np.unique(self._representatives)
         others = voices[(voices != self._representatives[best]) & (comparison.bands[voices] != "")]
-        counted = np.append(best, others)
-        predicted = comparison.impostors.select(counted)
-        return roster_threshold(
-            predicted, comparison.scores[others], self._noise_levels[counted], false_accept
-        )
+        predicted = comparison.impostors.select(np.append(best, others))
+        noise_level = self._speech[best].noise_level
+        return roster_threshold(predicted, comparison.scores[others], noise_level, false_accept)
 
     def accepts(self, speech: Sequence[Speech], false_accept: float, default: bool) -> np.ndarray:
         """(speech, people) whether a roster of that person alone would name it; ``default`` if no band."""

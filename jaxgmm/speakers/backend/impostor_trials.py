@@ -1,8 +1,9 @@
 """Calibrating a background, on simulated households whose members are each other's impostors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -21,35 +22,14 @@ from jaxgmm.speakers.work import require_each
 HOUSEHOLD_SIZE = 8
 FEWEST_HOUSEHOLDS = 24  # and otherwise there are two for each speaker
 ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
-FUSED_WIDENING = 1.35  # an embedder's scores vary more among real sessions than among simulated ones
+# Scores vary more among real sessions than among simulated ones, and an embedder's most.
+WIDENING, FUSED_WIDENING = 1.05, 1.35
 
 
-class Sharing(NamedTuple):
-    """What a household's recordings have in common.
-
-    NAP was not trained on early reflections, nor on the noises at these speeds, so they stand for the
-    channels and sounds that it has not heard.
-
-    Attributes:
-        session, reflections, noise: whether one of each is applied to every recording.
-        own_sessions: whether enrolments that share nothing each get a session, as their clips do.
-    """
-
-    session: bool = False
-    reflections: bool = False
-    noise: bool = False
-    own_sessions: bool = False
-
-
-# Households take these in turn, and the first gives the baseline.
-# With fewer that share a channel, impostors at one microphone pass too often.
-HOUSEHOLDS = (
-    *[Sharing(), Sharing(noise=True)] * 2,
-    Sharing(own_sessions=True),
-    Sharing(session=True),
-    Sharing(reflections=True),
-    Sharing(session=True, reflections=True),
-)
+# What a household's recordings have in common. Households take these in turn, and the first gives the
+# baseline. NAP was not trained on early reflections, nor on the noises at other speeds, so those stand for
+# the channels and sounds that it has not heard.
+SHARED = ("nothing", "noise", "nothing", "noise", "augmentation", "session", "reflections")
 
 
 def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequence[int]) -> Background:
@@ -64,7 +44,7 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
             voices = [augmentation.at_speed(own, random, (0.9, 1.1)) for own in voices]
         if len(speakers) == 1:
             identities = np.arange(HOUSEHOLD_SIZE)
-        recordings = _recorded(voices, HOUSEHOLDS[index % len(HOUSEHOLDS)], corpus.noises, random)
+        recordings = _recorded(voices, SHARED[index % len(SHARED)], corpus.noises, random)
         people, clips = ([extractor.of_chunks([own]) for own in part] for part in recordings)
         by_band = {
             name: _impostor_trials(background, band, people, clips, identities)
@@ -74,7 +54,7 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
 
     count = max(2 * len(speakers), FEWEST_HOUSEHOLDS)
     households = require_each(household, range(count), "Calibrating", corpus.progress)
-    widening = FUSED_WIDENING if background.fusion else 1
+    widening = FUSED_WIDENING if background.fusion else WIDENING
     fitted = {name: _fitted(name, households).widened(widening) for name in background.bands}
     if background.wide and background.scorer == DEFAULT_SCORER and not background.fusion:
         # A cosine has one scale in both bands. The narrow one hides much of a simulated channel, but not of a
@@ -88,7 +68,7 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
 
 def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
     every = [own[band] for own in households if band in own]
-    of_first_kind = households[:: len(HOUSEHOLDS)]
+    of_first_kind = households[:: len(SHARED)]
     sharing_nothing = [own[band].scores for own in of_first_kind if band in own]
     if not sharing_nothing:
         raise ValueError(
@@ -99,35 +79,29 @@ def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
 
 
 def _recorded(
-    voices: list[np.ndarray],
-    shared: Sharing,
-    noises: Sequence[np.ndarray],
-    random: np.random.Generator,
+    voices: list[np.ndarray], shared: str, noises: Sequence[np.ndarray], random: np.random.Generator
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each member's enrolment, and a clip of theirs."""
-    clips = [excerpt(samples, random) for samples in voices]
-    if shared.own_sessions:
-        voices = [augmentation.augment(samples, random, noises) for samples in voices]
-    if not (shared.session or shared.reflections or shared.noise):
-        return voices, [augmentation.augment(clip, random, noises) for clip in clips]
+    clips, record = [excerpt(samples, random) for samples in voices], _recorder(shared, noises, random)
+    enrolments = voices if shared == "nothing" else list(map(record, voices))
+    return enrolments, list(map(record, clips))
 
+
+def _recorder(
+    shared: str, noises: Sequence[np.ndarray], random: np.random.Generator
+) -> Callable[[np.ndarray], np.ndarray]:
+    """What a household's recordings go through."""
+    if shared in ("nothing", "augmentation"):  # a session of its own for each
+        return partial(augmentation.augment, random=random, noises=noises)
+    if shared == "reflections":
+        return partial(np.convolve, augmentation.early_reflections(random))
     if len(noises):
         noise = augmentation.at_speed(noises[int(random.integers(len(noises)))], random, (0.7, 1.4))
     else:
         noise = augmentation.coloured_noise(RATE, random)
-    session, snr_db = Session.drawn(random, [noise]), random.uniform(5, 20)
-    reflections = augmentation.early_reflections(random)
-
-    def record(samples: np.ndarray) -> np.ndarray:
-        if shared.session:
-            samples = session.record(samples, random)
-        if shared.reflections:
-            samples = np.convolve(samples, reflections)
-        if shared.noise:
-            samples = augmentation.add_noise(samples, noise, snr_db, random)
-        return samples
-
-    return [record(own) for own in voices], [record(own) for own in clips]
+    if shared == "session":
+        return partial(Session.drawn(random, [noise]).record, random=random)
+    return partial(augmentation.add_noise, noise=noise, below_db=random.uniform(5, 20), random=random)
 
 
 def excerpt(samples: np.ndarray, random: np.random.Generator) -> np.ndarray:

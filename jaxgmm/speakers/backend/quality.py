@@ -16,8 +16,8 @@ from jaxgmm.speakers.backend.speech import Speech, seconds_in
 
 # These were chosen on the development speakers. What each measure is worth is fitted with the background.
 HALF_RELIABLE_SECONDS = 5.0  # in this much speech, the voice is half of a supervector's variance
-HALF_NOVEL_SECONDS = 8.0  # in this much, chance is half of a typical distance from the background
-SESSION_SLOPE = 3.0  # of the log odds that two recordings share a session
+HALF_NOVEL_SECONDS = 12.0  # in this much, chance is half of a typical distance from the background
+SESSION_SLOPE = 2.0  # of the log odds that two recordings share a session
 NOVELTY_POWER = 1.5  # the farther from the background a session lies, the less of it NAP removes
 MOST_NOVELTY = 0.3  # three times a real session's; synthesisers' voices lie farther, yet share no more
 OUTLYING_COSINE = 0.3  # above the trial's mean over the components: twice what chance moves one by
@@ -82,18 +82,17 @@ def _shared_channel(band: Band, clips: Side, people: Side) -> np.ndarray:
     # A short enrolment lies far off by chance, so its distance is shrunk.
     shrinkage = people.seconds / (people.seconds + HALF_NOVEL_SECONDS)
     novelties = np.minimum(shrinkage * sessions.distances(people.occupancies), MOST_NOVELTY) ** NOVELTY_POWER
-    novelties *= 1 - people.noise_levels**2  # the rest is the noise's, which has measures of its own
+    novelties *= 1 - people.noise_levels  # the rest is the noise's, which has measures of its own
     products = sessions.vectors(clips.occupancies) @ sessions.vectors(people.occupancies).T
     # Any two quiet recordings may share a session. In noise, it takes more evidence.
     quietness = 1 - clips.noise_levels[:, None] - people.noise_levels
     log_odds = SESSION_SLOPE * (products + quietness)
-    probabilities = (1 + np.tanh(log_odds / 2)) / 2
-    return probabilities * novelties
+    return novelties * (1 + np.tanh(log_odds / 2)) / 2
 
 
 def _shared_steady_noise(pauses: np.ndarray, people: Side) -> np.ndarray:
     """The score of the clip's pauses. Those hold faint speech too, so it counts only for noisy enrolments."""
-    return np.maximum(pauses @ people.vectors.T, 0) * people.noise_levels**2
+    return np.maximum(pauses @ people.vectors.T, 0) * people.noise_levels
 
 
 def shared_transients(clips: np.ndarray, people: np.ndarray) -> np.ndarray:

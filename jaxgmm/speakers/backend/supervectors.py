@@ -97,16 +97,16 @@ class NAPTrainer:
         self._sum_of_squares += float(np.vecdot(rows, rows).sum())
         self._rows.append(rows)
         if sum(map(len, self._rows)) > 5 * RANK:
-            self._rows = [self._leading_rows(4 * RANK // 3)]  # the spare ones keep the last from drifting
+            self._rows = [self._scaled_axes(4 * RANK // 3)]  # the spare ones keep the last from drifting
 
-    def _leading_rows(self, rank: int) -> np.ndarray:
+    def _scaled_axes(self, rank: int) -> np.ndarray:
         """The principal axes, each times its singular value, the largest last."""
         rows = np.concatenate(self._rows)
         return np.linalg.eigh(rows @ rows.T).eigenvectors[:, -rank:].T @ rows
 
     def fit(self) -> NAP:
         size = len(self._sum)
-        rows = self._leading_rows(max(1, min(RANK, self._count // 4, size // 4)))
+        rows = self._scaled_axes(max(1, min(RANK, self._count // 4, size // 4)))
         variances = np.vecdot(rows, rows)
         residual_variance = max(self._sum_of_squares - variances.sum(), 0) / (size - len(rows))
         kept = np.minimum(residual_variance / np.maximum(variances, 1e-30), 1) ** WHITENING_POWER

@@ -40,29 +40,27 @@ class ImpostorDistribution(NamedTuple):
 
 
 def roster_threshold(
-    predicted: ImpostorDistribution, others: np.ndarray, noise_levels: np.ndarray, false_accept: float
+    predicted: ImpostorDistribution, others: np.ndarray, noise_level: float, false_accept: float
 ) -> float:
     """The score that an impostor reaches at this rate, against any of N voices.
 
     Args:
         predicted: (N,) for the clip and each voice, the closest first.
         others: (N - 1,) the clip's scores for the other voices.
-        noise_levels: (N,) of the voices' enrolments, from 0 to 1.
+        noise_level: of the closest one's enrolment, from 0 to 1.
         false_accept: for all the voices together.
     """
     closest = predicted.select(0)
     if not len(others):
         return float(closest.threshold(false_accept))
     prior = ImpostorDistribution(*(array.mean() for array in predicted))
-    rate_for_each = _rate_of_any(1 / len(noise_levels), false_accept)  # the Sidak correction
+    rate_for_each = _rate_of_any(1 / (1 + len(others)), false_accept)  # the Sidak correction
     together = _posterior(prior, others).threshold(rate_for_each)
 
     # The others say nothing of a channel or a noise that only the closest person has. So that person's own
-    # threshold is a floor, at twice the rate in quiet. Noise raises impostors' scores most, so it takes that
-    # down towards the rate itself; and faster if the others, being quieter, cannot share it.
-    excess_noise = noise_levels[0] - noise_levels[1:].mean()
-    multiple = np.clip(2 - noise_levels[0] - excess_noise, 1, 2)
-    return float(max(together, closest.threshold(_rate_of_any(multiple, false_accept))))
+    # threshold is a floor: at twice the rate in quiet, and nearer the rate itself in noise.
+    floor = closest.threshold(_rate_of_any(2 - noise_level, false_accept))
+    return float(max(together, floor))
 
 
 def _posterior(prior: ImpostorDistribution, others: np.ndarray) -> ImpostorDistribution:
@@ -78,8 +76,8 @@ def _posterior(prior: ImpostorDistribution, others: np.ndarray) -> ImpostorDistr
     mean = shrinkage * prior.mean + (1 - shrinkage) * others.mean()
 
     # The spread beyond the base comes with the offset, so it goes as far as the offset proves absent.
-    offset_share = np.clip((mean - prior.base_mean) / max(prior.mean - prior.base_mean, 1e-30), 0, 1)
-    individual_std = prior.base_std + offset_share * (individual_std - prior.base_std)
+    share_confirmed = np.clip((mean - prior.base_mean) / max(prior.mean - prior.base_mean, 1e-30), 0, 1)
+    individual_std = prior.base_std + share_confirmed * (individual_std - prior.base_std)
     prior_squares = PRIOR_DEGREES_OF_FREEDOM * (1 - INTRACLASS_CORRELATION) * individual_std**2
     degrees_of_freedom = PRIOR_DEGREES_OF_FREEDOM + len(others) - 1
     residual_variance = (prior_squares + len(others) * others.var()) / degrees_of_freedom

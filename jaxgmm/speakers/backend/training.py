@@ -3,7 +3,8 @@
 Each stage reads the recordings afresh, a few speakers at a time. Memory is bounded by the limit on hours.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,7 @@ from jaxgmm.speakers.backend.impostor_trials import calibrated
 from jaxgmm.speakers.backend.plda import SEGMENT_FRAMES, fit_plda
 from jaxgmm.speakers.backend.sessions import fit_session_model, occupancy_vector
 from jaxgmm.speakers.backend.supervectors import NAPTrainer, supervector
-from jaxgmm.speakers.backend.training_corpus import COPIES, TrainingCorpus
+from jaxgmm.speakers.backend.training_corpus import COPIES, Recording, TrainingCorpus
 from jaxgmm.speakers.backend.ubm import UBM
 from jaxgmm.speakers.embedders import Embedder
 from jaxgmm.speakers.features.spectra import FRAME_RATE
@@ -119,17 +120,13 @@ def _held_out(seconds: np.ndarray) -> list[int]:
 
 
 def _train_ubms(corpus: TrainingCorpus, bands: list[str], trainer: jaxgmm.Trainer, k: int) -> dict[str, UBM]:
-    """Half of the frames are augmented."""
-    quota = -(-UBM_FRAMES // len(corpus.speakers))
-    is_small = quota > 10 * FRAME_RATE  # then every speaker gives both kinds, as frames are scarce
+    """On as many frames of each speaker, of which half are augmented."""
+    quota = math.ceil(UBM_FRAMES / len(corpus.speakers))
 
     def sample(speaker: int) -> dict[str, np.ndarray]:
-        is_augmented = is_small or speaker % 2 == 1
-        by_band = corpus.by_band(speaker, copies=int(is_augmented), originals=is_small or not is_augmented)
         random, sampled = np.random.default_rng([corpus.seed, speaker]), {}
-        for band, recordings in by_band.items():
-            segments = [(own.spectra, rows) for own in recordings for rows in segments_of(own.speech)]
-            frames = np.hstack([FRONT_ENDS[band].frames(spectra, rows) for spectra, rows in segments])
+        for band, recordings in corpus.by_band(speaker, copies=1).items():
+            frames = np.hstack([FRONT_ENDS[band].frames(*segment) for segment in _segments(recordings)])
             sampled[band] = frames[:, random.permutation(frames.shape[1])[:quota]]
         return sampled
 
@@ -142,13 +139,19 @@ def _train_ubms(corpus: TrainingCorpus, bands: list[str], trainer: jaxgmm.Traine
     return {band: train(band) for band in bands}
 
 
+def _segments(recordings: Sequence[Recording]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each, its recording's spectra and the indices of its frames."""
+    return [(own.spectra, rows) for own in recordings for rows in segments_of(own.speech)]
+
+
 def _fit_ubm(
     front_end: FrontEnd, frames: np.ndarray, trainer: jaxgmm.Trainer, k: int, corpus: TrainingCorpus
 ) -> UBM:
     def fit(x: np.ndarray) -> tuple[np.ndarray, GMM]:
         """The shared axes, and the diagonal model of frames that were multiplied by them."""
         floor = RELATIVE_FLOOR * float(x.var(0).min())
-        model = jaxgmm.fit(x, k, trainer, floor=floor, tolerance=5e-3, key=corpus.seed).model
+        # Binary splitting, since seeds drawn by distance would spend components on single clicks.
+        model = jaxgmm.fit(x, k, trainer, start="lbg", floor=floor, tolerance=5e-3, key=corpus.seed).model
         if model.family.own_axes or model.loadings is not None:
             raise ValueError(
                 "a background needs diagonal components or shared axes; this trainer gave others"
@@ -165,11 +168,7 @@ def _train_bands(corpus: TrainingCorpus, speakers: list[int], ubms: Mapping[str,
     def statistics(speaker: int) -> dict[str, list[Stats]]:
         """Of each of their segments, by band."""
         return {
-            band: [
-                ubms[band].e_step(ubms[band].frames(own.spectra, rows))
-                for own in recordings
-                for rows in segments_of(own.speech)
-            ]
+            band: [ubms[band].e_step(ubms[band].frames(*segment)) for segment in _segments(recordings)]
             for band, recordings in corpus.by_band(speaker, COPIES).items()
             if band in ubms
         }

@@ -85,14 +85,14 @@ class TrainingCorpus:
         telephone, wide = np.transpose(counts) / FRAME_RATE
         return {"telephone": telephone} | ({"wide": wide} if 2 * wide.sum() > telephone.sum() else {})
 
-    def by_band(self, speaker: int, copies: int, originals: bool = True) -> dict[str, list[Recording]]:
+    def by_band(self, speaker: int, copies: int) -> dict[str, list[Recording]]:
         """Their recordings with speech, and copies in simulated sessions, in each band that they have."""
         random = np.random.default_rng([self.seed, copies, speaker])
         found: dict[str, list[Recording]] = defaultdict(list)
         for original in map(Recording.of, self.recordings(speaker)):
             if not len(original.speech):
                 continue
-            wide, telephone = ([original], [original]) if originals else ([], [])
+            wide, telephone = [original], [original]
             for _ in range(copies):
                 wide.append(copy := Recording.of(augmentation.augment(original.samples, random, self.noises)))
                 is_call = random.random() < 0.5

@@ -1,7 +1,7 @@
 """A roster's front end: several streams of MFCCs and their deltas.
 
-Streams that differ in frequency scale, detail and normalisation make different mistakes. With three in place
-of seven, errors rise by a quarter. A background's file holds its own streams.
+Streams that differ in sub-band, frequency scale and detail make different mistakes: together they err half as
+often as the best one alone. A background's file holds its own streams.
 """
 
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ import numpy as np
 from jaxgmm.speakers.audio import RATE
 from jaxgmm.speakers.features.spectra import LOUD, MEL_KNEE, SIZE, dct_basis, deltas, filterbank, quantile
 
+LINEAR_KNEE = 30_000  # so far above any band that the scale is linear
 CONTEXT = 4  # frames on each side that delta-deltas reach
 SEGMENT_FRAMES = 250  # about this many frames of speech are normalised together
 
@@ -40,7 +41,7 @@ class FeatureStream:
     delta_deltas: int = 0
     floor_db: float = 40.0
     root: float = 0.0
-    mean_subtraction: float = 0.6
+    mean_subtraction: float = 0.2
 
     @property
     def width(self) -> int:
@@ -157,19 +158,21 @@ def segments_of(speech: np.ndarray, frames: int = SEGMENT_FRAMES) -> list[np.nda
 
 
 _WIDE_STREAMS = (
-    FeatureStream(40, 20, 7600, MEL_KNEE, cepstra=20, deltas=21, floor_db=36),
-    FeatureStream(40, 120, 7600, 3000, cepstra=24, deltas=17),
-    FeatureStream(40, 20, 7900, MEL_KNEE, cepstra=16, deltas=17, delta_deltas=8, floor_db=45, root=0.08),
-    FeatureStream(48, 20, 7900, MEL_KNEE, cepstra=28, deltas=13, mean_subtraction=0.2),
-    FeatureStream(48, 100, 7600, 30_000, cepstra=26, deltas=15, floor_db=36),
-    FeatureStream(36, 40, 7600, 250, cepstra=22, deltas=14, delta_deltas=5, root=0.1),
-    FeatureStream(72, 60, 7700, 1500, cepstra=40, deltas=1, mean_subtraction=0.4),
+    # The whole band: its fine detail, its envelope, and how that moves.
+    FeatureStream(64, 30, 7900, 250, cepstra=40, deltas=1),
+    FeatureStream(40, 20, 7900, 1200, cepstra=32, deltas=9, root=0.1),
+    FeatureStream(40, 20, 7900, MEL_KNEE, 16, 17, 8, floor_db=45, root=0.08, mean_subtraction=0.6),
+    # The first harmonics, which hold the pitch; the formants, on a linear scale; the upper formants alone.
+    FeatureStream(28, 30, 1000, LINEAR_KNEE, cepstra=26, deltas=15, root=0.15, mean_subtraction=0),
+    FeatureStream(40, 20, 5500, LINEAR_KNEE, cepstra=28, deltas=13, root=0.12, mean_subtraction=0.3),
+    FeatureStream(40, 1500, 7900, 1500, cepstra=28, deltas=13, root=0.1),
 )
 _TELEPHONE_STREAMS = (
-    FeatureStream(28, 60, 3700, MEL_KNEE, cepstra=17, deltas=18, floor_db=36),
-    FeatureStream(28, 250, 3500, 3000, cepstra=19, deltas=16),
-    FeatureStream(28, 60, 3800, MEL_KNEE, cepstra=13, deltas=14, delta_deltas=8, floor_db=45, root=0.08),
-    FeatureStream(32, 60, 3800, MEL_KNEE, cepstra=22, deltas=13, mean_subtraction=0.2),
-    FeatureStream(32, 260, 3550, 1200, 18, 13, delta_deltas=4, floor_db=42, root=0.1, mean_subtraction=0.5),
+    # Likewise. Most lie within what a line keeps, since a line may have taken the bass.
+    FeatureStream(52, 250, 3500, MEL_KNEE, cepstra=32, deltas=3, root=0.12, mean_subtraction=0.1),
+    FeatureStream(32, 260, 3550, 1200, 18, 13, 4, floor_db=42, root=0.1, mean_subtraction=0.5),
+    FeatureStream(28, 60, 3800, MEL_KNEE, 13, 14, 8, floor_db=45, root=0.08, mean_subtraction=0.6),
+    FeatureStream(26, 30, 1000, LINEAR_KNEE, cepstra=22, deltas=13, root=0.15, mean_subtraction=0),
+    FeatureStream(32, 200, 3700, LINEAR_KNEE, cepstra=22, deltas=13, root=0.12),
 )
 FRONT_ENDS = {"telephone": FrontEnd(_TELEPHONE_STREAMS, 8_000), "wide": FrontEnd(_WIDE_STREAMS, 16_000)}
