@@ -50,7 +50,7 @@ def enrolled(background, train, condition):
 def compared(everyone, clips, condition):
     """Each clip's comparison with everyone; None if it has too little speech."""
     speech = extracted(everyone.extractor, clips, condition, 0)
-    comparison = everyone.compare(speech)
+    comparison = everyone.compare(speech, everyone.scorer)
     return [None if why_too_little(own.seconds) else comparison[row] for row, own in enumerate(speech)]
 
 

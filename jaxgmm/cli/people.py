@@ -28,9 +28,10 @@ from jaxgmm.speakers.audio.corpus import canonical, files_in, folder_name, recor
 from jaxgmm.speakers.backend.background import is_part_of
 from jaxgmm.speakers.backend.choices import not_installed
 from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
-from jaxgmm.speakers.enrolment import advice
 from jaxgmm.speakers.enrolment_check import OVERRIDE
 from jaxgmm.speakers.roster import SHORTEST_SEGMENT
+
+ENOUGH_SECONDS = 20  # of a person's speech
 
 RosterFile = Annotated[Path, typer.Argument(metavar="ROSTER", help="The roster's file.")]
 Paths = Annotated[list[Path], typer.Argument(metavar="FILE_OR_FOLDER")]
@@ -149,7 +150,7 @@ def _one_voice(roster: Roster, folders: list[Path]) -> bool:
 def _report_enrolments(
     roster: Roster, enrolments: list[Enrolment], resembles: dict[str, list[str]], as_json: bool
 ) -> None:
-    tips = [advice(each, roster.recordings(each.name), resembles[each.name]) for each in enrolments]
+    tips = [_advice(each, roster.recordings(each.name), resembles[each.name]) for each in enrolments]
     if as_json:
         for each, tip in zip(enrolments, tips, strict=True):
             skipped = [{"file": error.name, "error": error.reason} for error in each.skipped]
@@ -313,3 +314,12 @@ def remove(path: RosterFile, name: Name, as_json: Json = False) -> None:
 def _note_missing_embedder(roster: Roster) -> None:
     if roster.embedder and (problem := not_installed(roster.embedder)):
         warn(problem, "note")
+
+
+def _advice(enrolment: Enrolment, recordings: int, resembles: list[str]) -> str | None:
+    """What more to record, if anything."""
+    if enrolment.speech_seconds < ENOUGH_SECONDS:
+        return f"record about {round(ENOUGH_SECONDS - enrolment.speech_seconds) or 1} s more speech"
+    if resembles:
+        return "record more, or remove one name if both are one person"
+    return "add a recording from another day or room" if recordings == 1 else None

@@ -16,13 +16,12 @@ from jaxgmm.speakers.audio.corpus import canonical, recordings_of
 from jaxgmm.speakers.backend.background import Background
 from jaxgmm.speakers.backend.speech import Speech, why_too_little
 from jaxgmm.speakers.duplicates import Fingerprinter
-from jaxgmm.speakers.enrolment_check import EnrolmentCheck
+from jaxgmm.speakers.enrolment_check import AdditionCheck, FolderCheck
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.extraction import Extractor
 from jaxgmm.speakers.work import attempt_each
 
 LEAST_ENROLMENT_SECONDS = 1.0
-ENOUGH_SECONDS = 20
 
 Extracted = tuple[Speech, Fingerprinter]
 
@@ -31,18 +30,17 @@ class PendingEnrolment:
     """One person's new speech, as it is extracted.
 
     Attributes:
-        known: what the roster is to keep of them, if anything.
+        known: what the roster is to keep of them, which may be nothing.
         added: the speech that is new.
         repeats: the hashes of the recordings that were not.
         check: None if it is to be enrolled whoever's it seems.
     """
 
     def __init__(
-        self, name: str, sources: Sequence[Source], known: Speech | None, check: EnrolmentCheck | None
+        self, name: str, sources: Sequence[Source], known: Speech, check: AdditionCheck | FolderCheck | None
     ) -> None:
         self.name, self.sources, self.known, self.check = name, sources, known, check
         self.added, self.repeats = Speech(), set[str]()
-        self._fingerprints = (known or self.added).recordings
         # By the recording's index, since they are extracted in another order than they are reported in.
         self._repeated: dict[int, str] = {}
         self._bad: dict[int, BadRecording] = {}
@@ -54,20 +52,18 @@ class PendingEnrolment:
         source, (speech, fingerprinter) = self.sources[index], extracted
         if reason := why_too_little(speech.seconds):
             self._bad[index] = BadRecording(name_of(source), reason)
-        elif fingerprinter.repeats(self._fingerprints, speech.seconds):
+        elif fingerprinter.repeats(self.known.recordings + self.added.recordings, speech.seconds):
             self._repeated[index] = name_of(source)
             self.repeats.add(fingerprinter.hash)
         else:
-            fingerprint = fingerprinter.fingerprint(speech.seconds)
-            self.added += replace(speech, recordings=fingerprint)
-            self._fingerprints += fingerprint
+            self.added += replace(speech, recordings=fingerprinter.fingerprint(speech.seconds))
             if self.check:
                 self.check.add(source, speech)
 
     def finish(self) -> None:
         """Drops a new person who has too little speech in all."""
         reason = why_too_little(self.added.seconds, LEAST_ENROLMENT_SECONDS)
-        if reason and self.added.seconds and not self.known:
+        if reason and self.added.seconds and not self.known.seconds:
             self._bad[len(self.sources)] = BadRecording(self.name, reason + " to enrol someone")
             self.added, self.repeats = Speech(), set()
 
@@ -106,8 +102,8 @@ def pending_enrolments(
         folders[canonical(name)] += [Path(i) for i in items if isinstance(i, str | Path) and Path(i).is_dir()]
 
     def pending(name: str) -> PendingEnrolment:
-        check = None if force else EnrolmentCheck(name, background, known.get(name), folders[name])
-        return PendingEnrolment(name, sources[name], known.get(name), check)
+        check = AdditionCheck(name, background, known[name]) if name in known else FolderCheck(folders[name])
+        return PendingEnrolment(name, sources[name], known.get(name, Speech()), None if force else check)
 
     return [pending(name) for name in sources]
 
@@ -139,12 +135,3 @@ def _largest_first(sources: Sequence[Source]) -> list[int]:
         return 0
 
     return sorted(range(len(sources)), key=lambda index: -size(sources[index]))
-
-
-def advice(enrolment: Enrolment, recordings: int, resembles: Sequence[str]) -> str | None:
-    """What more to record, if anything."""
-    if enrolment.speech_seconds < ENOUGH_SECONDS:
-        return f"record about {round(ENOUGH_SECONDS - enrolment.speech_seconds) or 1} s more speech"
-    if resembles:
-        return "record more, or remove one name if both are one person"
-    return "add a recording from another day or room" if recordings == 1 else None

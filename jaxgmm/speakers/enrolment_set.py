@@ -31,7 +31,7 @@ class Comparison:
     Attributes:
         bands: the one that each pair was compared in. Where they share none it is "", and the rest is NaN.
         scores: by the background's scorer and embedder, which decide whether the closest person is named.
-        ranking: by the roster's own scorer, which says who is closest.
+        ranking: the scores that say who is closest.
         impostors: what the calibration predicts of an impostor's score.
     """
 
@@ -57,6 +57,7 @@ class EnrolmentSet:
     ) -> None:
         self.background, self.people, self.scorer = background, dict(people), scorer or background.scorer
         self._speech = list(self.people.values())
+        self._noise_levels = np.array([person.noise_level for person in self._speech])
         self._models: dict[str, SpeakerModels] = {}
 
     def holding(self, people: Mapping[str, Speech]) -> "EnrolmentSet":
@@ -71,16 +72,13 @@ class EnrolmentSet:
             keeps_frames=self.scorer.takes_frames or self.background.scorer.takes_frames,
         )
 
-    def identify(
-        self, clips: Sequence[Speech], false_accept: float, ranks: bool = True
-    ) -> list[Identification]:
-        """With ``ranks=False`` the background's scorer says who is closest, and the roster's is not used."""
-        comparison = self.compare(clips, ranks)
+    def identify(self, clips: Sequence[Speech], false_accept: float) -> list[Identification]:
+        comparison = self.compare(clips, self.scorer)
         return [self.decide(comparison[row], clip.seconds, false_accept) for row, clip in enumerate(clips)]
 
     @one_blas_thread()
-    def compare(self, clips: Sequence[Speech], ranks: bool = True) -> Comparison:
-        """Each clip with each person, in the best band that both have."""
+    def compare(self, clips: Sequence[Speech], ranker: ScorerChoice | None = None) -> Comparison:
+        """Each clip with each person, in the best band that both have. By default the scores rank them."""
         shape = len(clips), len(self._speech)
         bands = np.reshape([shared_band(clip, person) for clip in clips for person in self._speech], shape)
         scores, ranking = np.full(shape, np.nan), np.full(shape, np.nan)
@@ -95,8 +93,8 @@ class EnrolmentSet:
             models, scored = self._models_in(band), list(compress(clips, rows))
             trials = models.trials(scored, self.background.scorer)
             scores[in_whole] = ranking[in_whole] = trials.scores[in_rectangle]
-            if ranks and self.scorer != self.background.scorer:
-                ranking[in_whole] = models.scores(scored, self.scorer)[in_rectangle]
+            if ranker and ranker != self.background.scorer:
+                ranking[in_whole] = models.scores(scored, ranker)[in_rectangle]
             for whole, part in zip(impostors, models.band.calibration.predict(trials.quality), strict=True):
                 whole[in_whole] = part[in_rectangle]
         return Comparison(bands, scores, ranking, impostors)
@@ -134,15 +132,18 @@ class EnrolmentSet:
         """Every other voice on the roster is an impostor to the clip, and counts once."""
         voices = np.unique(self._representatives)
         others = voices[(voices != self._representatives[best]) & (comparison.bands[voices] != "")]
-        predicted = comparison.impostors.select(np.append(best, others))
-        noise_level = self._speech[best].noise_level
-        return roster_threshold(predicted, comparison.scores[others], noise_level, false_accept)
+        counted = np.append(best, others)
+        predicted, noise_levels = comparison.impostors.select(counted), self._noise_levels[counted]
+        return roster_threshold(predicted, comparison.scores[others], noise_levels, false_accept)
 
-    def accepts(self, speech: Sequence[Speech], false_accept: float, default: bool) -> np.ndarray:
-        """(speech, people) whether a roster of that person alone would name it; ``default`` if no band."""
-        comparison = self.compare(speech, ranks=False)
-        is_accepted = comparison.scores >= comparison.impostors.threshold(false_accept)
-        return np.where(comparison.bands == "", default, is_accepted)
+    def margins(self, speech: Sequence[Speech], false_accept: float) -> np.ndarray:
+        """(speech, people) each score less the threshold of that person alone; NaN if they share no band."""
+        comparison = self.compare(speech)
+        return comparison.scores - comparison.impostors.threshold(false_accept)
+
+    def rejects(self, speech: Speech, false_accept: float) -> bool:
+        """Whether it could be compared with everyone, and each of them alone would leave it unknown."""
+        return bool((self.margins([speech], false_accept) < 0).all())
 
     def resembles(self, name: str) -> list[str]:
         """The others whom this person's enrolment is plainly accepted as."""
@@ -159,7 +160,7 @@ class EnrolmentSet:
         """(enrolments, people). A roster keeps no frames, so a scorer that takes them cannot tell."""
         if self.background.scorer.takes_frames:
             return np.zeros((len(enrolments), len(self.people)), bool)
-        return self.accepts(enrolments, SAME_VOICE_RATE, default=False)
+        return self.margins(enrolments, SAME_VOICE_RATE) >= 0
 
     @cached_property
     def _representatives(self) -> np.ndarray:

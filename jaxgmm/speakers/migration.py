@@ -25,16 +25,20 @@ Header = dict[str, Any]
 
 RENAMED = {"slopes": "deltas", "curves": "delta_deltas", "centring": "mean_subtraction"}
 FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "many": 50}}
-_NOISE = {"steady_noise": 1.7, "transients": 6.3, "noise_std": 0.04}  # today's, at these scores' wider spread
+_NOISE = {"steady_noise": 1.2, "transients": 6.3, "noise_std": 0.04}  # today's, at these scores' wider spread
 # By format and by the band's sample rate, for the packaged UBMs. They were fitted so that rosters of the
 # development speakers accept about as many targets and impostors as in the release that saved them.
 CALIBRATIONS = {
-    (1, 8_000): Calibration(0.013, 0.90, std=0.013, channel_std=0.027, saturation=0.028, skew=0.15, **_NOISE),
-    (1, 16_000): Calibration(0.02, 1.00, std=0.04, channel_std=0.005, saturation=0.036, skew=0.065, **_NOISE),
-    (2, 8_000): Calibration(-0.005, 1.67, std=0.025, channel_std=0.024, saturation=0.02, skew=0.04, **_NOISE),
-    (2, 16_000): Calibration(-0.001, 1.80, std=0.030, channel_std=0.028, saturation=0.031, **_NOISE),
+    (1, 8_000): Calibration(0.014, 1.04, std=0.013, channel_std=0.025, saturation=0.02, skew=0.15, **_NOISE),
+    (1, 16_000): Calibration(0.014, 1.22, std=0.045, channel_std=0.013, saturation=0.031, **_NOISE),
+    (2, 8_000): Calibration(-0.006, 2.6, std=0.019, channel_std=0.033, saturation=0.02, skew=0.046, **_NOISE),
+    (2, 16_000): Calibration(
+        -0.008, 3.2, std=0.021, channel_std=0.022, saturation=0.02, skew=0.037, **_NOISE
+    ),
 }
-CHANCE_STDS = {1: 0.027, 2: 0.018}  # by format, the deviation that is due to chance in the packaged UBMs
+# Impostors score higher, and vary more, under a smaller UBM. By format, these are what a UBM of an eighth the
+# size adds to their mean and to their deviation, fitted likewise on backgrounds of 16 to 64 components.
+SMALL_UBM_EFFECTS = {1: (0.055, 0.044), 2: (0.04, 0.035)}
 EIGENCHANNEL_SHARE = 0.85  # taken out along each of format 1's directions
 
 
@@ -103,17 +107,24 @@ def _band(arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Ar
     }
     upgraded["session_axes"] = np.zeros_like(upgraded["occupancy_mean"])[None]
 
-    # Scores vary more by chance in a smaller UBM.
-    relative_size, rate = mixtures.num_components / 128, settings["front_end"]["bandwidth_rate"]
-    calibration = CALIBRATIONS[version, rate]
-    std = calibration.std + CHANCE_STDS[version] * max(relative_size**-0.35 - 1, 0)
+    rate = settings["front_end"]["bandwidth_rate"]
     streams = [
         {RENAMED.get(key, key): value for key, value in own.items()} for own in settings["front_end"]["views"]
     ]
     return upgraded, {
         "front_end": {"streams": streams, "bandwidth_rate": rate},
-        "calibration": asdict(replace(calibration, std=std)),
+        "calibration": asdict(_calibration(version, rate, mixtures.num_components)),
     }
+
+
+def _calibration(version: int, rate: int, components: int) -> Calibration:
+    packaged, (mean_effect, std_effect) = CALIBRATIONS[version, rate], SMALL_UBM_EFFECTS[version]
+    smallness = max((128 / components) ** (1 / 3) - 1, 0)
+    return replace(
+        packaged,
+        baseline=packaged.baseline + smallness * mean_effect,
+        std=packaged.std + smallness * std_effect,
+    )
 
 
 def _back_end_of_format_1(arrays: Arrays, mixtures: GMM) -> Arrays:

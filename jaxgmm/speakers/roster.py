@@ -279,11 +279,11 @@ class Roster:
         for each in news:
             if people.get(each.name) is not checked_against.people.get(each.name):
                 raise ValueError(f"another thread changed the roster while {each.name!r} was being enrolled")
-        replaced = {i.name: people[i.name] for i in news if i.name in people and not i.known}
+        replaced = {i.name: people[i.name] for i in news if i.name in people and not i.known.seconds}
         repeats = frozenset((each.name, key) for each in pending for key in each.repeats)
         self._provenance = self._provenance.after_change(inventory(replaced), repeats)
         if news:
-            grown = {i.name: i.known + i.added if i.known else i.added for i in news}
+            grown = {i.name: i.known + i.added for i in news}
             self._enrolled = self._enrolled.holding(people | grown)
 
     def remove(self, name: str) -> None:

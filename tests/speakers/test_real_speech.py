@@ -28,7 +28,7 @@ def prepared(folder):
     return roster, *map(np.array, zip(*clips, strict=True))
 
 
-@pytest.mark.parametrize(("corpus", "most_errors"), [("an4", 0.045), ("librispeech", 0.065)])
+@pytest.mark.parametrize(("corpus", "most_errors"), [("an4", 0.035), ("librispeech", 0.065)])
 def test_error_and_unknown(speech, corpus, most_errors):
     roster, owners, _, speeches = prepared(speech / corpus)
     assert np.mean([found.best for found in answers(roster, speeches)] != owners) <= most_errors
@@ -270,7 +270,7 @@ def test_conversations_are_diarized(speech):
 
 @pytest.mark.parametrize(
     ("corpus", "most_errors"),
-    [("librispeech", 0.055), ("common-voice", 0.12), ("words", 0.03), ("an4", 0.045), ("learners", 0.015)],
+    [("librispeech", 0.055), ("common-voice", 0.11), ("words", 0.03), ("an4", 0.033), ("learners", 0.007)],
 )
 def test_closed_set_error_and_impostors_accepted(speech, corpus, most_errors):
     roster, owners, _, speeches = prepared(speech / corpus)
@@ -374,7 +374,7 @@ def test_a_clip_from_another_session_is_enrolled_and_an_impostor_s_is_not(speech
     clips = [Extractor(background.ubms, keeps_pauses=False).of_source(file) for file in files[::2]]
     for person in people.values():
         alone = EnrolmentSet(background, {"": person})
-        refused.append(~alone.accepts(clips, enrolment_check.WHOLE_RATE, default=True)[:, 0])
+        refused.append(alone.margins(clips, enrolment_check.WHOLE_RATE)[:, 0] < 0)
     is_own = np.array(list(people))[:, None] == owners[::2]
     assert np.mean(np.array(refused)[is_own]) <= 0.04 and np.mean(np.array(refused)[~is_own]) >= 0.9
 

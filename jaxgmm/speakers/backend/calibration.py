@@ -17,7 +17,7 @@ from jaxgmm.speakers.backend.threshold import ImpostorDistribution
 
 # Few of the trials that it is fitted on are longer than this. In longer ones, impostors' scores vary by
 # their voices more than by chance, and so in proportion to the reliability.
-HIGHEST_FITTED_RELIABILITY = 0.7
+FITTED_RELIABILITY = 0.58
 
 
 class Quality(NamedTuple):
@@ -94,7 +94,7 @@ class Calibration:
     def predict(self, quality: Quality) -> ImpostorDistribution:
         mean = self.baseline + self._channel_offsets(quality) + self._noise_offsets(quality)
         stds = self._std_regressors(quality) * [self.std, self.channel_std, self.noise_std]
-        stds *= np.maximum(quality.reliability / HIGHEST_FITTED_RELIABILITY, 1)[..., None]
+        stds *= np.maximum(quality.reliability / FITTED_RELIABILITY, 1)[..., None]
         return ImpostorDistribution(
             mean=mean,
             std=stds.sum(-1),

@@ -40,14 +40,14 @@ class ImpostorDistribution(NamedTuple):
 
 
 def roster_threshold(
-    predicted: ImpostorDistribution, others: np.ndarray, noise_level: float, false_accept: float
+    predicted: ImpostorDistribution, others: np.ndarray, noise_levels: np.ndarray, false_accept: float
 ) -> float:
     """The score that an impostor reaches at this rate, against any of N voices.
 
     Args:
         predicted: (N,) for the clip and each voice, the closest first.
         others: (N - 1,) the clip's scores for the other voices.
-        noise_level: of the closest one's enrolment, from 0 to 1.
+        noise_levels: (N,) of the voices' enrolments, from 0 to 1.
         false_accept: for all the voices together.
     """
     closest = predicted.select(0)
@@ -58,8 +58,11 @@ def roster_threshold(
     together = _posterior(prior, others).threshold(rate_for_each)
 
     # The others say nothing of a channel or a noise that only the closest person has. So that person's own
-    # threshold is a floor: at twice the rate in quiet, and nearer the rate itself in noise.
-    floor = closest.threshold(_rate_of_any(2 - noise_level, false_accept))
+    # threshold is a floor, at twice the rate in quiet. Noise raises impostors' scores most, so it takes that
+    # down towards the rate itself; and faster if the others, being quieter, cannot share it.
+    excess_noise = noise_levels[0] - noise_levels[1:].mean()
+    multiple = np.clip(2 - noise_levels[0] - excess_noise, 1, 2)
+    floor = closest.threshold(_rate_of_any(multiple, false_accept))
     return float(max(together, floor))
 
 

@@ -16,10 +16,9 @@ from jaxgmm.speakers.diarization.clusters import Cluster
 from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 
-# Logistic regressions for one speaker, fitted on conversations that were cut from the development speakers:
-# the intercept, its change in the telephone band, and the weights of PLDA's score, the calibrated one and the
-# reliability. The more speech two clusters have, the higher one speaker would score, so the more it takes.
-WEIGHTS, FUSED_WEIGHTS = (5.3, -0.1, 0.085, 0.99, -11.2), (3.3, -0.9, 0.065, 2.12, -10.2)
+# Logistic regressions for one speaker on the ``regressors``, by ``benchmarks/speakers_linking.py``. The more
+# speech two clusters have, the higher one speaker would score, so the more it takes.
+WEIGHTS, FUSED_WEIGHTS = (3.1, -0.6, 0.067, 1.97, -9.3), (3.3, -0.9, 0.065, 2.12, -10.2)
 DIFFERENT_NAMES = -20.0  # the most log odds for two clusters that a roster identifies as different people
 MOST_CLUSTERS = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
@@ -54,6 +53,11 @@ def _linked(
 
 def same_speaker_log_odds(clusters: list[Cluster], space: SpeakerSpace) -> np.ndarray:
     """(N, N) for each pair."""
+    return regressors(clusters, space) @ (FUSED_WEIGHTS if space.background.fusion else WEIGHTS)
+
+
+def regressors(clusters: list[Cluster], space: SpeakerSpace) -> np.ndarray:
+    """(N, N, 5) for each pair: 1, whether the band is the telephone's, both scores, and the reliability."""
     seconds = np.array([cluster.seconds for cluster in clusters])
     band = space.best_band(sum(cluster.wide_seconds for cluster in clusters) / seconds.sum())
     means = np.stack([cluster.sums[band] for cluster in clusters]) / seconds[:, None]
@@ -65,9 +69,8 @@ def same_speaker_log_odds(clusters: list[Cluster], space: SpeakerSpace) -> np.nd
     trials = EnrolmentSet(space.background, people).compare(list(people.values()))
     z_scores = np.nan_to_num((trials.scores - trials.impostors.mean) / trials.impostors.std)
     reliabilities = reliability(np.array([cluster.speech.seconds for cluster in clusters]))
-    intercept, in_telephone_band, *weights = FUSED_WEIGHTS if space.background.fusion else WEIGHTS
     measures = ratios, (z_scores + z_scores.T) / 2, np.outer(reliabilities, reliabilities)
-    return intercept + in_telephone_band * (band == "telephone") + np.stack(measures, axis=-1) @ weights
+    return np.stack(np.broadcast_arrays(1, band == "telephone", *measures), axis=-1)
 
 
 def average_linkage(log_odds: np.ndarray, count: int | None) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The classic recipe: Yuo and Wang's front end, and a separate mixture for each speaker."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import count, islice, product
 from pathlib import Path
 
@@ -42,6 +43,7 @@ def evaluate_classic(
         seconds: _joined(beginnings(train, seconds, rate), max(grid.components))
         for seconds in grid.train_seconds
     }
+    world = cache(lambda amount: jaxgmm.fit(np.concatenate(amounts[amount]), 1).model)
     for amount, k, trainer in product(amounts, grid.components, grid.trainers):
         fits = _fit_all(amounts[amount], k, trainer, grid, progress)
         models = jaxgmm.stack([fit.model for fit in fits])
@@ -53,7 +55,9 @@ def evaluate_classic(
             named = strangers_named = None
             if len(stranger_scores):
                 likelihoods = jaxgmm.score_many(models, frames, "likelihood") if grid.scorer else every_score
-                ratios = np.max(likelihoods, 1) - _world_likelihoods(amounts[amount], frames)
+                # One Gaussian for all the speakers is the denominator of a likelihood ratio.
+                of_world = np.asarray(jaxgmm.score_many(world(amount)[None], frames, "likelihood"))
+                ratios = np.max(likelihoods - of_world, 1)
                 named, strangers_named = _named(ratios, len(scores), false_accept)
             yield Evaluation(
                 recipe="classic",
@@ -75,12 +79,6 @@ def evaluate_classic(
                 ),
                 stranger_scores=stranger_scores,
             )
-
-
-def _world_likelihoods(training: list[np.ndarray], clips: list[np.ndarray]) -> np.ndarray:
-    """(clips,) under one Gaussian for all the speakers, as the denominator of a likelihood ratio."""
-    world = jaxgmm.fit(np.concatenate(training), 1).model
-    return np.asarray(jaxgmm.score_many(world[None], clips, "likelihood"))[:, 0]
 
 
 def _named(ratios: np.ndarray, targets: int, false_accept: float) -> list[np.ndarray]:
