@@ -50,7 +50,7 @@ def pairs_in(samples, turns, roster):
     return [(design[i, j], names[i] == names[j]) for i in range(len(names)) for j in range(i)]
 
 
-def main(sounds: Path, corpora: list[Path], embedder: str | None = None, conversations: int = 48) -> None:
+def main(sounds: Path, corpora: list[Path], embedder: str | None = None, conversations: int = 96) -> None:
     roster, random, pairs = Roster(embedder=embedder), np.random.default_rng(0), []
     kinds = [
         conditions.clean,

@@ -29,7 +29,7 @@ _NOISE = {"steady_noise": 1.2, "transients": 6.3, "noise_std": 0.04}  # today's,
 # By format and by the band's sample rate, for the packaged UBMs. They were fitted so that rosters of the
 # development speakers accept about as many targets and impostors as in the release that saved them.
 CALIBRATIONS = {
-    (1, 8_000): Calibration(0.014, 1.04, std=0.013, channel_std=0.025, saturation=0.02, skew=0.15, **_NOISE),
+    (1, 8_000): Calibration(0.016, 0.98, std=0.016, channel_std=0.021, saturation=0.02, skew=0.15, **_NOISE),
     (1, 16_000): Calibration(0.014, 1.22, std=0.045, channel_std=0.013, saturation=0.031, **_NOISE),
     (2, 8_000): Calibration(-0.006, 2.6, std=0.019, channel_std=0.033, saturation=0.02, skew=0.046, **_NOISE),
     (2, 16_000): Calibration(

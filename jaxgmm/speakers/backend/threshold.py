@@ -8,7 +8,7 @@ import numpy as np
 
 FALSE_ACCEPT = 0.05
 # How one clip's scores for the people on a roster depend on each other.
-INTRACLASS_CORRELATION = 0.15  # in quiet
+INTRACLASS_CORRELATION = 0.2  # in quiet
 INDIVIDUAL_NOISE_SHARE = 0.5  # of the deviation that a noise adds; the rest moves every score alike
 PRIOR_DEGREES_OF_FREEDOM = 20  # of the predicted variance, against that of the scores
 

@@ -18,7 +18,7 @@ from jaxgmm.speakers.enrolment_set import EnrolmentSet
 
 # Logistic regressions for one speaker on the ``regressors``, by ``benchmarks/speakers_linking.py``. The more
 # speech two clusters have, the higher one speaker would score, so the more it takes.
-WEIGHTS, FUSED_WEIGHTS = (3.1, -0.6, 0.067, 1.97, -9.3), (3.3, -0.9, 0.065, 2.12, -10.2)
+WEIGHTS, FUSED_WEIGHTS = (6.0, -0.2, 0.088, 1.83, -13.3), (3.3, -0.9, 0.065, 2.12, -10.2)
 DIFFERENT_NAMES = -20.0  # the most log odds for two clusters that a roster identifies as different people
 MOST_CLUSTERS = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
