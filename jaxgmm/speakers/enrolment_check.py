@@ -1,4 +1,7 @@
-"""Noticing speech that is not the named person's, before it is added: it cannot be taken out again."""
+"""Noticing speech that is not the named person's, before it is added: it cannot be taken out again.
+
+Both checks are given each new recording by ``add``, and then report by ``refusals``.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,7 +17,7 @@ OVERRIDE = "force=True"
 # Nominal false-accept rates: for all that is added at once, and for one part among many, each of which is a
 # chance to refuse wrongly. They are high, since refusing a person's own speech is the commoner fault.
 WHOLE_RATE, PART_RATE = 0.13, 0.4
-LEAST_SECONDS, LEAST_PART_SECONDS = 1.0, 2.0  # less speech says too little
+LEAST_SECONDS = 1.0  # less speech says too little
 
 
 class AdditionCheck:
@@ -77,7 +80,7 @@ def different_people(background: Background, parts: Mapping[Path, Speech]) -> tu
 
 
 def _rejects_part(alone: EnrolmentSet, part: Speech) -> bool:
-    return part.seconds >= LEAST_PART_SECONDS and alone.rejects(part, PART_RATE)
+    return part.seconds >= LEAST_SECONDS and alone.rejects(part, PART_RATE)
 
 
 def _refusal(subject: str, finding: str, remedy: str = "check the name") -> BadRecording:

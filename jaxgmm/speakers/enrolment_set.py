@@ -78,7 +78,10 @@ class EnrolmentSet:
 
     @one_blas_thread()
     def compare(self, clips: Sequence[Speech], ranker: ScorerChoice | None = None) -> Comparison:
-        """Each clip with each person, in the best band that both have. By default the scores rank them."""
+        """Each clip with each person, in the best band that both have.
+
+        ``ranker`` says who is closest. By default it is the background's scorer.
+        """
         shape = len(clips), len(self._speech)
         bands = np.reshape([shared_band(clip, person) for clip in clips for person in self._speech], shape)
         scores, ranking = np.full(shape, np.nan), np.full(shape, np.nan)

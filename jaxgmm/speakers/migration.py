@@ -36,6 +36,7 @@ CALIBRATIONS = {
         -0.008, 3.2, std=0.021, channel_std=0.022, saturation=0.02, skew=0.037, **_NOISE
     ),
 }
+PACKAGED_COMPONENTS = 128
 # Impostors score higher, and vary more, under a smaller UBM. By format, these are what a UBM of an eighth the
 # size adds to their mean and to their deviation, fitted likewise on backgrounds of 16 to 64 components.
 SMALL_UBM_EFFECTS = {1: (0.055, 0.044), 2: (0.04, 0.035)}
@@ -119,7 +120,7 @@ def _band(arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Ar
 
 def _calibration(version: int, rate: int, components: int) -> Calibration:
     packaged, (mean_effect, std_effect) = CALIBRATIONS[version, rate], SMALL_UBM_EFFECTS[version]
-    smallness = max((128 / components) ** (1 / 3) - 1, 0)
+    smallness = max((PACKAGED_COMPONENTS / components) ** (1 / 3) - 1, 0)
     return replace(
         packaged,
         baseline=packaged.baseline + smallness * mean_effect,

@@ -52,7 +52,7 @@ def test_the_default_score_is_the_product_of_compensated_supervectors(enrolled):
         )
         squares = (offsets**2).sum(-1, keepdims=True)
         offsets /= np.sqrt(1 + squares / (0.49 * squares.mean(1, keepdims=True)))
-        vector = (offsets / np.sqrt(7 * (offsets**2).sum((1, 2), keepdims=True))).ravel() - nap.mean
+        vector = (offsets / np.sqrt(6 * (offsets**2).sum((1, 2), keepdims=True))).ravel() - nap.mean
         return vector - nap.directions.values[0].T @ (nap.directions.values[0] @ vector)
 
     expected = embedding(person) @ embedding(extracted(enrolled, clip).stats["wide"])

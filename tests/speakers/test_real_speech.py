@@ -9,7 +9,7 @@ import pytest
 from speakers.synthesis import RATE, answers, encode, extracted, write_wav
 
 from jaxgmm.display import quiet
-from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_check, evaluate
+from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_check, evaluate, train_background
 from jaxgmm.speakers.audio import augmentation
 from jaxgmm.speakers.audio.corpus import files_in, find_corpus
 from jaxgmm.speakers.backend.speech import why_too_little
@@ -438,3 +438,23 @@ def test_five_minutes_of_other_sounds_are_no_speaker(speech):
 
 def test_a_recording_of_one_word_has_a_turn(speech):
     assert np.mean([len(diarize(file)) == 1 for file in files_in(speech / "words" / "test")[::4]]) >= 0.95
+
+
+def test_a_background_of_a_dozen_speakers_still_names_people(speech):
+    files, corpus = files_in(speech / "librispeech/background"), find_corpus(speech / "librispeech")
+    roster = Roster(train_background({file.name: file for file in files[:12]}, components=12))
+    roster.enroll_many({name: corpus.train[name] for name in list(corpus.train)[:10:2]})
+    named = [f.speaker == name for name in roster.names for f in roster.identify_many(corpus.test[name])]
+    strangers = [found.speaker for found in roster.identify_many(files[-40:])]
+    assert np.mean(named) >= 0.5 and np.mean(list(map(bool, strangers))) <= 0.1
+
+
+def test_most_short_clips_of_strangers_are_refused_beside_the_person_s_own(speech):
+    (everyone, owners, files, speeches), refused = prepared(speech / "librispeech"), []
+    short = [index for index, clip in enumerate(speeches) if 1 <= clip.seconds < 2][::5]
+    for index, name in zip(short, everyone.names[::-1], strict=False):
+        with suppress(BadRecordings):
+            refused.append(True)
+            everyone.select([name]).enroll(name, [*files[owners == name][:3], files[index]])
+            refused[-1] = False
+    assert len(refused) >= 10 and np.mean(refused) >= 0.5

@@ -45,7 +45,8 @@ def fit_fusion(
         ]
         return [extractor.of_chunks([samples]) for samples in (enrolment, *clips)]
 
-    speech = require_each(enrolment_and_clips, held_out, "Fitting the fusion", corpus.progress)
+    speakers = held_out if len(held_out) >= FEWEST_SPEAKERS else [*training, *held_out]
+    speech = require_each(enrolment_and_clips, speakers, "Fitting the fusion", corpus.progress)
     people, clips = [own[0] for own in speech], [clip for own in speech for clip in own[1:]]
     means, weights = {}, {}
     for name, band in background.bands.items():

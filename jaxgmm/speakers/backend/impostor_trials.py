@@ -28,8 +28,8 @@ WIDENING, FUSED_WIDENING = 1.05, 1.35
 
 # What a household's recordings have in common. Households take these in turn, and the first gives the
 # baseline. NAP was not trained on early reflections, nor on the noises at other speeds, so those stand for
-# the channels and sounds that it has not heard.
-SHARED = ("nothing", "noise", "nothing", "noise", "augmentation", "session", "reflections")
+# the channels and sounds that it has not heard. With "own sessions", enrolments are augmented as clips are.
+SHARED = ("nothing", "noise", "nothing", "noise", "own sessions", "session", "reflections")
 
 
 def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequence[int]) -> Background:
@@ -58,7 +58,7 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
     fitted = {name: _fitted(name, households).widened(widening) for name in background.bands}
     if background.wide and background.scorer == DEFAULT_SCORER and not background.fusion:
         # A cosine has one scale in both bands. The narrow one hides much of a simulated channel, but not of a
-        # shared vocabulary, so its own fit lets in half as many impostors again.
+        # shared vocabulary, so its own fit lets in more impostors who share one.
         fitted["telephone"] = fitted["wide"]
     bands: dict[str, Any] = {
         name: replace(band, calibration=fitted[name]) for name, band in background.bands.items()
@@ -91,7 +91,7 @@ def _recorder(
     shared: str, noises: Sequence[np.ndarray], random: np.random.Generator
 ) -> Callable[[np.ndarray], np.ndarray]:
     """What a household's recordings go through."""
-    if shared in ("nothing", "augmentation"):  # a session of its own for each
+    if shared in ("nothing", "own sessions"):
         return partial(augmentation.augment, random=random, noises=noises)
     if shared == "reflections":
         return partial(np.convolve, augmentation.early_reflections(random))

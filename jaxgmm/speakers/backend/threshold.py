@@ -8,9 +8,9 @@ import numpy as np
 
 FALSE_ACCEPT = 0.05
 # How one clip's scores for the people on a roster depend on each other.
-INTRACLASS_CORRELATION = 0.2  # in quiet
+INTRACLASS_CORRELATION = 0.25  # in quiet
 INDIVIDUAL_NOISE_SHARE = 0.5  # of the deviation that a noise adds; the rest moves every score alike
-PRIOR_DEGREES_OF_FREEDOM = 20  # of the predicted variance, against that of the scores
+PRIOR_DEGREES_OF_FREEDOM = 40  # of the predicted variance, against that of the scores
 
 
 class ImpostorDistribution(NamedTuple):

@@ -97,11 +97,11 @@ def train_background(
         if len(training) >= FEWEST_PLDA_SPEAKERS:
             bands = _with_plda(bands, corpus, training)
 
-    background, calibrating = Background(**bands, scorer=calibrated_scorer), held_out or training
+    background = Background(**bands, scorer=calibrated_scorer)
     if fused_embedder:
-        fusion = fit_fusion(background, fused_embedder, corpus, training, calibrating)
+        fusion = fit_fusion(background, fused_embedder, corpus, training, held_out)
         background = replace(background, fusion=fusion)
-    return calibrated(background, corpus, calibrating)
+    return calibrated(background, corpus, held_out or training)
 
 
 def _check_enough(seconds: float, components: int) -> None:
@@ -115,12 +115,12 @@ def _check_enough(seconds: float, components: int) -> None:
 def _held_out(seconds: np.ndarray) -> list[int]:
     """Every other one of the speakers with most speech, since calibration needs long enrolments."""
     speakers = int(np.count_nonzero(seconds))
-    count = min(speakers // 4, MOST_HELD_OUT) if speakers >= 16 else 0
+    count = min(speakers // 4, MOST_HELD_OUT) if speakers >= 8 else 0  # an impostor trial takes two
     return np.argsort(-seconds, stable=True)[1 : 2 * count : 2].tolist()
 
 
 def _train_ubms(corpus: TrainingCorpus, bands: list[str], trainer: jaxgmm.Trainer, k: int) -> dict[str, UBM]:
-    """On as many frames of each speaker, of which half are augmented."""
+    """On up to an equal quota of frames from each speaker, of which half are augmented."""
     quota = math.ceil(UBM_FRAMES / len(corpus.speakers))
 
     def sample(speaker: int) -> dict[str, np.ndarray]:

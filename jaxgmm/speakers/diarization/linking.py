@@ -18,7 +18,7 @@ from jaxgmm.speakers.enrolment_set import EnrolmentSet
 
 # Logistic regressions for one speaker on the ``regressors``, by ``benchmarks/speakers_linking.py``. The more
 # speech two clusters have, the higher one speaker would score, so the more it takes.
-WEIGHTS, FUSED_WEIGHTS = (6.0, -0.2, 0.088, 1.83, -13.3), (3.3, -0.9, 0.065, 2.12, -10.2)
+WEIGHTS, FUSED_WEIGHTS = (6.7, -0.4, 0.083, 1.73, -14.2), (3.3, -0.9, 0.065, 2.12, -10.2)
 DIFFERENT_NAMES = -20.0  # the most log odds for two clusters that a roster identifies as different people
 MOST_CLUSTERS = 120  # beyond it the closest are merged until half are left, which bounds the memory
 
@@ -57,7 +57,11 @@ def same_speaker_log_odds(clusters: list[Cluster], space: SpeakerSpace) -> np.nd
 
 
 def regressors(clusters: list[Cluster], space: SpeakerSpace) -> np.ndarray:
-    """(N, N, 5) for each pair: 1, whether the band is the telephone's, both scores, and the reliability."""
+    """(N, N, 5) for each pair.
+
+    They are 1, whether the band is the telephone's, PLDA's log-likelihood ratio, the calibrated z-score and
+    the reliability.
+    """
     seconds = np.array([cluster.seconds for cluster in clusters])
     band = space.best_band(sum(cluster.wide_seconds for cluster in clusters) / seconds.sum())
     means = np.stack([cluster.sums[band] for cluster in clusters]) / seconds[:, None]

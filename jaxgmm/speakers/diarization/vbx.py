@@ -8,7 +8,7 @@ the posteriors that it is scored by: in many dimensions, it would otherwise alwa
 import numpy as np
 
 ACOUSTIC_SCALE = 0.3  # the paper's Fa, since segments are not independent
-PRIOR_SCALE = 1 / 3  # of the PLDA's variances: people who are recorded together differ less than any two
+PRIOR_SCALE = 0.2  # of the PLDA's variances: people who are recorded together differ less than any two
 MOST_ITERATIONS, TOLERANCE = 20, 0.02  # of any responsibility
 LEAST_SEGMENTS = 0.05  # a speaker whose responsibilities add up to less is dropped
 

@@ -161,17 +161,50 @@ _WIDE_STREAMS = (
     # The whole band: its fine detail, its envelope, and how that moves.
     FeatureStream(64, 30, 7900, 250, cepstra=40, deltas=1),
     FeatureStream(40, 20, 7900, 1200, cepstra=32, deltas=9, root=0.1),
-    FeatureStream(40, 20, 7900, MEL_KNEE, 16, 17, 8, floor_db=45, root=0.08, mean_subtraction=0.6),
+    FeatureStream(
+        40,
+        20,
+        7900,
+        MEL_KNEE,
+        cepstra=16,
+        deltas=17,
+        delta_deltas=8,
+        floor_db=45,
+        root=0.08,
+        mean_subtraction=0.6,
+    ),
     # The first harmonics, which hold the pitch; the formants, on a linear scale; the upper formants alone.
     FeatureStream(28, 30, 1000, LINEAR_KNEE, cepstra=26, deltas=15, root=0.15, mean_subtraction=0),
     FeatureStream(40, 20, 5500, LINEAR_KNEE, cepstra=28, deltas=13, root=0.12, mean_subtraction=0.3),
     FeatureStream(40, 1500, 7900, 1500, cepstra=28, deltas=13, root=0.1),
 )
 _TELEPHONE_STREAMS = (
-    # Likewise. Most lie within what a line keeps, since a line may have taken the bass.
+    # Three start at 200 Hz or above, since a telephone channel may remove the bass.
     FeatureStream(52, 250, 3500, MEL_KNEE, cepstra=32, deltas=3, root=0.12, mean_subtraction=0.1),
-    FeatureStream(32, 260, 3550, 1200, 18, 13, 4, floor_db=42, root=0.1, mean_subtraction=0.5),
-    FeatureStream(28, 60, 3800, MEL_KNEE, 13, 14, 8, floor_db=45, root=0.08, mean_subtraction=0.6),
+    FeatureStream(
+        32,
+        260,
+        3550,
+        1200,
+        cepstra=18,
+        deltas=13,
+        delta_deltas=4,
+        floor_db=42,
+        root=0.1,
+        mean_subtraction=0.5,
+    ),
+    FeatureStream(
+        28,
+        60,
+        3800,
+        MEL_KNEE,
+        cepstra=13,
+        deltas=14,
+        delta_deltas=8,
+        floor_db=45,
+        root=0.08,
+        mean_subtraction=0.6,
+    ),
     FeatureStream(26, 30, 1000, LINEAR_KNEE, cepstra=22, deltas=13, root=0.15, mean_subtraction=0),
     FeatureStream(32, 200, 3700, LINEAR_KNEE, cepstra=22, deltas=13, root=0.12),
 )
