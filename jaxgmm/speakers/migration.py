@@ -120,7 +120,7 @@ def _band(arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Ar
 
 def _calibration(version: int, rate: int, components: int) -> Calibration:
     packaged, (mean_effect, std_effect) = CALIBRATIONS[version, rate], SMALL_UBM_EFFECTS[version]
-    smallness = max((PACKAGED_COMPONENTS / components) ** (1 / 3) - 1, 0)
+    smallness = float(np.clip((PACKAGED_COMPONENTS / components) ** (1 / 3) - 1, 0, 1))  # as far as fitted
     return replace(
         packaged,
         baseline=packaged.baseline + smallness * mean_effect,
