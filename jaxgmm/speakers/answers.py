@@ -59,7 +59,7 @@ class Verification:
 
     @classmethod
     def of(cls, name: str, found: Identification) -> "Verification":
-        reason = found.reason if found.best in (None, name) else "sounds more like someone else on the roster"
+        reason = found.reason if found.speaker in (None, name) else "sounds like someone else on the roster"
         score = found.decision_scores.get(name)
         return cls(name, found.speaker == name, score, found.threshold, found.speech_seconds, reason)
 

@@ -3,6 +3,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pytest
+import scipy
 import scipy.linalg
 import scipy.signal
 from speakers.synthesis import ENROLLED, RATE, VOICES, extracted, speak
@@ -99,8 +100,8 @@ def test_a_calibration_recovers_its_parameters_and_keeps_its_rate():
     quality = Quality(
         random.uniform(0.1, FITTED_RELIABILITY, count), *random.exponential(0.01, (3, count)), np.zeros(count)
     )
-    channel, noise = 2 * quality.channel, 3 * quality.steady_noise + quality.transients
-    means = 0.01 + channel + noise
+    channel, noise = 2 * quality.channel, 3 * quality.steady_noise
+    means = 0.01 + channel + noise + quality.transients
     # The saturation is the scores' own standard deviation, which is about this.
     stds = 0.01 + 0.03 * np.tanh(channel / 0.048) + 0.02 * quality.reliability * np.tanh(noise / 0.048)
     scores = random.normal(means, stds)
@@ -121,17 +122,17 @@ def test_a_roster_keeps_the_rate_when_scores_share_an_effect_of_the_clip(size, n
     random, std = np.random.default_rng(0), 0.02 + noise_std
     residual_std = np.sqrt(1 - INTRACLASS_CORRELATION) * (0.02 + INDIVIDUAL_NOISE_SHARE * noise_std)
     effects = random.normal(0.3, np.sqrt(std**2 - residual_std**2), (4000, 1))
-    scores = -np.sort(-random.normal(effects, residual_std, (4000, size)))
+    precisions = random.chisquare(PRIOR_DEGREES_OF_FREEDOM, (4000, 1)) / PRIOR_DEGREES_OF_FREEDOM
+    scores = -np.sort(-random.normal(effects, residual_std / np.sqrt(precisions), (4000, size)))
     # The closest person's own prediction is lower, and the others' make up for it, so that it is no floor.
     means = 0.3 + 0.2 * (1 - size * (np.arange(size) == 0))
     predicted = prediction(means, std, 0.02, noise_std)
     thresholds = [roster_threshold(predicted, own[1:], np.zeros(size), 0.05) for own in scores]
-    # The others lack the highest score, and their variance is an estimate, so a few more pass.
     assert 0.04 < np.mean(scores[:, 0] >= thresholds) < 0.07
 
 
 @pytest.mark.parametrize(("level", "std_left"), [(0.06, 0.03), (-0.02, 0.01)])
-def test_the_others_update_the_threshold_as_a_multivariate_normal_s_conditional(level, std_left):
+def test_the_others_update_the_threshold_as_the_posterior_predictive_does(level, std_left):
     """Low scores also take away the spread that came with the predicted offset."""
     others, share = np.random.default_rng(0).normal(level, 0.01, 19), 1 - INTRACLASS_CORRELATION
     covariance = 0.03**2 * (INTRACLASS_CORRELATION + share * np.eye(20))
@@ -143,8 +144,9 @@ def test_the_others_update_the_threshold_as_a_multivariate_normal_s_conditional(
     )
     predicted = prediction(np.r_[-0.38, np.full(19, 0.04)], 0.03, 0.01)
     threshold = roster_threshold(predicted, others, np.zeros(20), 0.05)
-    expected = NormalDist(mean, np.sqrt(residual_variance + effect_variance))
-    assert expected.cdf(threshold) ** 20 == pytest.approx(0.95)
+    degrees_of_freedom = PRIOR_DEGREES_OF_FREEDOM + 18
+    expected = scipy.stats.t(degrees_of_freedom, mean, np.sqrt(residual_variance + effect_variance))
+    assert threshold == pytest.approx(expected.ppf(0.95 ** (1 / 20)), abs=3e-4)  # the expansion's error
 
 
 @pytest.mark.parametrize(

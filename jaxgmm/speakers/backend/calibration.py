@@ -1,8 +1,8 @@
 """The distribution of impostors' scores, given a trial's quality measures.
 
-An impostor's score is a baseline, plus an offset for a shared channel, plus one for a shared noise. Each
-offset is linear in the quality measures. It is uncertain, so the standard deviation grows with it, up to a
-limit.
+An impostor's score is a baseline, plus offsets for a shared channel, a shared steady noise and shared
+transients. Each offset is linear in a quality measure. The first two are uncertain, so the standard deviation
+grows with them, up to a limit. That of transients is measured in the score itself, and adds none.
 """
 
 import math
@@ -44,7 +44,7 @@ class Calibration:
         baseline: their mean when the two sides share nothing.
         channel, steady_noise, transients, embedded_session: the slope on each of those measures.
         std: their standard deviation with no offset.
-        channel_std, noise_std: the most that each offset adds to it.
+        channel_std, noise_std: the most that the offsets of a channel and of a steady noise add to it.
         saturation: the offset that adds three quarters of that; the growth is a hyperbolic tangent.
         skew: of the upper tail, as ``ImpostorDistribution`` defines it.
     """
@@ -92,9 +92,9 @@ class Calibration:
         )
 
     def predict(self, quality: Quality) -> ImpostorDistribution:
-        mean = self.baseline + self._channel_offsets(quality) + self._noise_offsets(quality)
+        noise_offsets = self.steady_noise * quality.steady_noise + self.transients * quality.transients
+        mean = self.baseline + self._channel_offsets(quality) + noise_offsets
         stds = self._std_regressors(quality) * [self.std, self.channel_std, self.noise_std]
-        stds *= np.maximum(quality.reliability / FITTED_RELIABILITY, 1)[..., None]
         return ImpostorDistribution(
             mean=mean,
             std=stds.sum(-1),
@@ -107,14 +107,12 @@ class Calibration:
     def _channel_offsets(self, quality: Quality) -> np.ndarray:
         return self.channel * quality.channel + self.embedded_session * quality.embedded_session
 
-    def _noise_offsets(self, quality: Quality) -> np.ndarray:
-        return self.steady_noise * quality.steady_noise + self.transients * quality.transients
-
     def _std_regressors(self, quality: Quality) -> np.ndarray:
         channel = np.tanh(self._channel_offsets(quality) / self.saturation)
         # The channel's measure has the duration in it already, and that of a steady noise has not.
-        noise = np.tanh(self._noise_offsets(quality) / self.saturation) * quality.reliability
-        return np.stack([np.ones_like(noise), channel, noise], axis=-1)
+        noise = np.tanh(self.steady_noise * quality.steady_noise / self.saturation) * quality.reliability
+        extrapolation = np.maximum(quality.reliability / FITTED_RELIABILITY, 1)
+        return np.stack([np.ones_like(noise), channel, noise], axis=-1) * extrapolation[..., None]
 
 
 def _regression(design: np.ndarray, targets: np.ndarray) -> list[float]:

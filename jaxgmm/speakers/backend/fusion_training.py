@@ -32,7 +32,10 @@ def fit_fusion(
     training: Sequence[int],
     held_out: Sequence[int],
 ) -> Fusion:
-    """The weights come from the ``held_out`` speakers' trials, and the PLDA from the ``training`` ones."""
+    """The weights come from the ``held_out`` speakers' trials, and the PLDA from the ``training`` ones.
+
+    If too few were held out, the weights come from everyone's.
+    """
     embedder = choice.create()
     extractor = replace(Extractor.of(background), embedder=embedder, keeps_pauses=False)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from typing import Any, cast
 
@@ -23,13 +24,30 @@ HOUSEHOLD_SIZE = 8
 FEWEST_HOUSEHOLDS = 24  # and otherwise there are two for each speaker
 ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
 # Scores vary more among real sessions than among simulated ones, and an embedder's most.
-WIDENING, FUSED_WIDENING = 1.05, 1.35
+WIDENING, FUSED_WIDENING = 1.11, 1.35
 
 
-# What a household's recordings have in common. Households take these in turn, and the first gives the
-# baseline. NAP was not trained on early reflections, nor on the noises at other speeds, so those stand for
-# the channels and sounds that it has not heard. With "own sessions", enrolments are augmented as clips are.
-SHARED = ("nothing", "noise", "nothing", "noise", "own sessions", "session", "reflections")
+class Shared(Enum):
+    """What a simulated household's recordings have in common.
+
+    NAP was not trained on early reflections, nor on the noises at other speeds, so those stand for the
+    channels and sounds that it has not heard.
+    """
+
+    NOTHING = auto()  # each clip has a session of its own, and enrolments are left as they are
+    NOTHING_AUGMENTED = auto()  # each enrolment has one too
+    NOISE = auto()
+    REFLECTIONS = auto()
+    SESSION = auto()  # a room, a noise and a microphone
+
+
+# Households take these in turn. The first gives the baseline.
+HOUSEHOLDS = (
+    *[Shared.NOTHING, Shared.NOISE] * 2,
+    Shared.NOTHING_AUGMENTED,
+    Shared.SESSION,
+    Shared.REFLECTIONS,
+)
 
 
 def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequence[int]) -> Background:
@@ -44,7 +62,7 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
             voices = [augmentation.at_speed(own, random, (0.9, 1.1)) for own in voices]
         if len(speakers) == 1:
             identities = np.arange(HOUSEHOLD_SIZE)
-        recordings = _recorded(voices, SHARED[index % len(SHARED)], corpus.noises, random)
+        recordings = _recorded(voices, HOUSEHOLDS[index % len(HOUSEHOLDS)], corpus.noises, random)
         people, clips = ([extractor.of_chunks([own]) for own in part] for part in recordings)
         by_band = {
             name: _impostor_trials(background, band, people, clips, identities)
@@ -68,7 +86,7 @@ def calibrated(background: Background, corpus: TrainingCorpus, speakers: Sequenc
 
 def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
     every = [own[band] for own in households if band in own]
-    of_first_kind = households[:: len(SHARED)]
+    of_first_kind = households[:: len(HOUSEHOLDS)]
     sharing_nothing = [own[band].scores for own in of_first_kind if band in own]
     if not sharing_nothing:
         raise ValueError(
@@ -79,27 +97,27 @@ def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
 
 
 def _recorded(
-    voices: list[np.ndarray], shared: str, noises: Sequence[np.ndarray], random: np.random.Generator
+    voices: list[np.ndarray], shared: Shared, noises: Sequence[np.ndarray], random: np.random.Generator
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each member's enrolment, and a clip of theirs."""
     clips, record = [excerpt(samples, random) for samples in voices], _recorder(shared, noises, random)
-    enrolments = voices if shared == "nothing" else list(map(record, voices))
+    enrolments = voices if shared is Shared.NOTHING else list(map(record, voices))
     return enrolments, list(map(record, clips))
 
 
 def _recorder(
-    shared: str, noises: Sequence[np.ndarray], random: np.random.Generator
+    shared: Shared, noises: Sequence[np.ndarray], random: np.random.Generator
 ) -> Callable[[np.ndarray], np.ndarray]:
     """What a household's recordings go through."""
-    if shared in ("nothing", "own sessions"):
+    if shared in (Shared.NOTHING, Shared.NOTHING_AUGMENTED):
         return partial(augmentation.augment, random=random, noises=noises)
-    if shared == "reflections":
+    if shared is Shared.REFLECTIONS:
         return partial(np.convolve, augmentation.early_reflections(random))
     if len(noises):
         noise = augmentation.at_speed(noises[int(random.integers(len(noises)))], random, (0.7, 1.4))
     else:
         noise = augmentation.coloured_noise(RATE, random)
-    if shared == "session":
+    if shared is Shared.SESSION:
         return partial(Session.drawn(random, [noise]).record, random=random)
     return partial(augmentation.add_noise, noise=noise, below_db=random.uniform(5, 20), random=random)
 

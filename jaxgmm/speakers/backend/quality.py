@@ -16,10 +16,12 @@ from jaxgmm.speakers.backend.speech import Speech, seconds_in
 
 # These were chosen on the development speakers. What each measure is worth is fitted with the background.
 HALF_RELIABLE_SECONDS = 5.0  # in this much speech, the voice is half of a supervector's variance
-HALF_NOVEL_SECONDS = 12.0  # in this much, chance is half of a typical distance from the background
+HALF_NOVEL_SECONDS = 12.0  # the distance of this much speech from the background counts half
 SESSION_SLOPE = 2.0  # of the log odds that two recordings share a session
 NOVELTY_POWER = 1.5  # the farther from the background a session lies, the less of it NAP removes
 MOST_NOVELTY = 0.3  # far above a real session's; synthesisers' voices lie farther, yet share no more
+# NAP takes a familiar noise out of the pauses, but the noise still masks the speech alike on both sides.
+PAUSE_POWER, NOISE_POWER = 0.8, 1.5
 OUTLYING_COSINE = 0.3  # above the trial's mean over the components: twice what chance moves one by
 OUTLYING_BY_CHANCE = 0.002  # the part of a score that then lies beyond it in any trial
 MOST_PAIRS = 4096  # whose components are compared at once
@@ -92,7 +94,7 @@ def _shared_channel(band: Band, clips: Side, people: Side) -> np.ndarray:
 
 def _shared_steady_noise(pauses: np.ndarray, people: Side) -> np.ndarray:
     """The score of the clip's pauses. Those hold faint speech too, so it counts only for noisy enrolments."""
-    return np.maximum(pauses @ people.vectors.T, 0) * people.noise_levels
+    return np.maximum(pauses @ people.vectors.T, 0) ** PAUSE_POWER * people.noise_levels**NOISE_POWER
 
 
 def shared_transients(clips: np.ndarray, people: np.ndarray) -> np.ndarray:

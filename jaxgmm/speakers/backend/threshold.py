@@ -8,9 +8,9 @@ import numpy as np
 
 FALSE_ACCEPT = 0.05
 # How one clip's scores for the people on a roster depend on each other.
-INTRACLASS_CORRELATION = 0.25  # in quiet
+INTRACLASS_CORRELATION = 0.55  # in quiet
 INDIVIDUAL_NOISE_SHARE = 0.5  # of the deviation that a noise adds; the rest moves every score alike
-PRIOR_DEGREES_OF_FREEDOM = 40  # of the predicted variance, against that of the scores
+PRIOR_DEGREES_OF_FREEDOM = 20  # of the predicted variance, against that of the scores
 
 
 class ImpostorDistribution(NamedTuple):
@@ -19,7 +19,7 @@ class ImpostorDistribution(NamedTuple):
     Attributes:
         mean, std: as a calibration predicts them.
         base_mean, base_std: what they would be if the two sides shared no channel and no noise.
-        noise_std: the part of ``std`` that comes from a shared noise.
+        noise_std: the part of ``std`` that comes from a shared steady noise.
         skew: a quantile lies ``z + skew * z**2`` standard deviations above the mean, for a normal deviate z.
     """
 
@@ -30,9 +30,14 @@ class ImpostorDistribution(NamedTuple):
     noise_std: Any
     skew: Any
 
-    def threshold(self, false_accept: float) -> Any:
-        """The score that impostors reach at this rate, in each trial by itself."""
+    def threshold(self, false_accept: float, degrees_of_freedom: float = math.inf) -> Any:
+        """The score that impostors reach at this rate, in each trial by itself.
+
+        If ``std`` is an estimate with so many degrees of freedom, the quantile is Student's.
+        """
         deviate = -NormalDist().inv_cdf(min(max(false_accept, 1e-300), 1 - 1e-16))
+        # Fisher's expansion of Student's quantile, since SciPy's would add 0.2 s to every command.
+        deviate += (deviate**3 + deviate) / (4 * degrees_of_freedom)
         return self.mean + self.std * (deviate + self.skew * max(deviate, 0) ** 2)
 
     def select(self, index: Any) -> "ImpostorDistribution":
@@ -55,7 +60,8 @@ def roster_threshold(
         return float(closest.threshold(false_accept))
     prior = ImpostorDistribution(*(array.mean() for array in predicted))
     rate_for_each = _rate_of_any(1 / (1 + len(others)), false_accept)  # the Sidak correction
-    together = _posterior(prior, others).threshold(rate_for_each)
+    posterior, degrees_of_freedom = _posterior(prior, others)
+    together = posterior.threshold(rate_for_each, degrees_of_freedom)
 
     # The others say nothing of a channel or a noise that only the closest person has. So that person's own
     # threshold is a floor, at twice the rate in quiet. Noise raises impostors' scores most, so it takes that
@@ -66,8 +72,8 @@ def roster_threshold(
     return float(max(together, floor))
 
 
-def _posterior(prior: ImpostorDistribution, others: np.ndarray) -> ImpostorDistribution:
-    """The distribution of one more impostor score, given the same clip's ``others``.
+def _posterior(prior: ImpostorDistribution, others: np.ndarray) -> tuple[ImpostorDistribution, int]:
+    """One more impostor score's distribution, given the same clip's ``others``, and its degrees of freedom.
 
     It is T-norm with a prior, by a one-way random-effects model: a score is an effect of the clip, which is
     the same for everyone, plus a residual.
@@ -78,13 +84,15 @@ def _posterior(prior: ImpostorDistribution, others: np.ndarray) -> ImpostorDistr
     shrinkage = residual_variance / (residual_variance + len(others) * effect_variance)
     mean = shrinkage * prior.mean + (1 - shrinkage) * others.mean()
 
-    # The spread beyond the base comes with the offset, so it goes as far as the offset proves absent.
-    share_confirmed = np.clip((mean - prior.base_mean) / max(prior.mean - prior.base_mean, 1e-30), 0, 1)
-    individual_std = prior.base_std + share_confirmed * (individual_std - prior.base_std)
+    # The deviation beyond the base is caused by the offset, so it is scaled by how much of that is seen.
+    observed_offset, predicted_offset = mean - prior.base_mean, prior.mean - prior.base_mean
+    offset_ratio = np.clip(observed_offset / max(predicted_offset, 1e-30), 0, 1)
+    individual_std = prior.base_std + offset_ratio * (individual_std - prior.base_std)
     prior_squares = PRIOR_DEGREES_OF_FREEDOM * (1 - INTRACLASS_CORRELATION) * individual_std**2
     degrees_of_freedom = PRIOR_DEGREES_OF_FREEDOM + len(others) - 1
     residual_variance = (prior_squares + len(others) * others.var()) / degrees_of_freedom
-    return prior._replace(mean=mean, std=np.sqrt(residual_variance + shrinkage * effect_variance))
+    std = np.sqrt(residual_variance + shrinkage * effect_variance)
+    return prior._replace(mean=mean, std=std), degrees_of_freedom
 
 
 def _rate_of_any(trials: float, rate: float) -> float:
