@@ -8,7 +8,8 @@ import pytest
 from speakers.synthesis import RATE, speak
 
 import jaxgmm
-from jaxgmm.speakers import Background, Roster
+from jaxgmm import storage
+from jaxgmm.speakers import Background, Roster, migration
 
 FOLDER = Path(__file__).parent / "data" / "0.2.0"
 ANSWERS = json.loads((FOLDER / "answers.json").read_text(encoding="utf-8"))
@@ -42,3 +43,20 @@ def test_a_background():
     roster = Roster(Background.load(FOLDER / "background.safetensors"))
     roster.enroll_many({name: speak(name, 8) for name in ("ann", "bob")}, RATE)
     assert_answers_as_released(roster, seconds_apart=0.2)  # the VAD has been trained again
+
+
+def test_a_ubm_that_was_packaged_gets_its_trained_session_model(tmp_path, monkeypatch):
+    """The test's background stands in for the packaged one, which takes 11 MB."""
+    before = Background.load(FOLDER / "background.safetensors")
+    axes = np.ones((2, len(before.wide.sessions.mean)), np.float32)
+    arrays = {name: before.wide.arrays()[name] for name in ("weights", "supervector_mean", "occupancy_mean")}
+    arrays |= {"session_axes": axes, **before.wide.sessions.whitening.arrays("occupancy_whitening")}
+    packaged = storage.read_file(migration.SESSION_MODELS, "migration", 1)[0]
+    assert storage.with_prefix(packaged, "wide.").keys() == arrays.keys()
+
+    monkeypatch.setattr(migration, "SESSION_MODELS", tmp_path / "models")
+    storage.write_file(tmp_path / "models", "migration", 1, {f"wide.{k}": v for k, v in arrays.items()}, {})
+    after = Background.load(FOLDER / "background.safetensors")
+    np.testing.assert_array_equal(after.wide.sessions.axes, axes)
+    assert after.wide.calibration == migration.PACKAGED_CALIBRATIONS[RATE]
+    assert after.telephone.calibration == before.telephone.calibration

@@ -1,11 +1,13 @@
 """The contents of older rosters and backgrounds, as those of today's format. Nothing else knows of them.
 
 Formats 1 and 2 have UBMs and nuisance directions, but no session model and no calibration, and no audio to
-fit those on. So their session model gives only a distance, and their calibration is a fixed one.
+fit those on. For the UBMs that 0.2.0 packaged, ``scripts/train_migration.py`` has trained session models. Any
+others get one that gives only a distance. Each calibration is a fixed one.
 """
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,24 +25,30 @@ from jaxgmm.speakers.features.noise import HIGHEST_SNR_DB
 Arrays = dict[str, np.ndarray]
 Header = dict[str, Any]
 
+SESSION_MODELS = PACKAGED.with_name("format-2-sessions.safetensors")
 RENAMED = {"slopes": "deltas", "curves": "delta_deltas", "centring": "mean_subtraction"}
 FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "many": 50}}
-_NOISE = {"steady_noise": 1.2, "transients": 6.3, "noise_std": 0.04}  # today's, at these scores' wider spread
-# By format and by the band's sample rate, for the packaged UBMs. They were fitted so that rosters of the
-# development speakers accept about as many targets and impostors as in the release that saved them.
-CALIBRATIONS = {
-    (1, 8_000): Calibration(0.016, 0.98, std=0.016, channel_std=0.021, saturation=0.02, skew=0.15, **_NOISE),
-    (1, 16_000): Calibration(0.014, 1.22, std=0.045, channel_std=0.013, saturation=0.031, **_NOISE),
-    (2, 8_000): Calibration(-0.006, 2.6, std=0.019, channel_std=0.033, saturation=0.02, skew=0.046, **_NOISE),
-    (2, 16_000): Calibration(
-        -0.008, 3.2, std=0.021, channel_std=0.022, saturation=0.02, skew=0.037, **_NOISE
-    ),
+# The terms for noise are as ``impostor_trials`` fits them under such UBMs. The others were fitted so that
+# rosters of the development speakers accept as many targets, and no more impostors, as in the release that
+# saved them; ``benchmarks/speakers_releases.py`` measures that. Each is for a band's sample rate, and
+# begins with the baseline.
+_other = partial(Calibration, steady_noise=1.0, transients=6.3, noise_std=0.04)
+CALIBRATIONS = {  # by format too
+    (1, 8_000): _other(0.056, channel=0.83, std=0.0152, channel_std=0.004, saturation=0.06, skew=0.38),
+    (1, 16_000): _other(-0.0015, channel=1.6, std=0.05, channel_std=0.004, saturation=0.04, skew=0.08),
+    (2, 8_000): _other(-0.005, channel=4.1, std=0.021, channel_std=0.036, saturation=0.03, skew=0.1),
+    (2, 16_000): _other(-0.013, channel=4.2, std=0.017, channel_std=0.036, saturation=0.03, skew=0.1),
 }
-PACKAGED_COMPONENTS = 128
-# Impostors score higher, and vary more, under a smaller UBM. By format, these are what a UBM of an eighth the
-# size adds to their mean and to their deviation, fitted likewise on backgrounds of 16 to 64 components.
-SMALL_UBM_EFFECTS = {1: (0.055, 0.044), 2: (0.04, 0.035)}
-EIGENCHANNEL_SHARE = 0.85  # taken out along each of format 1's directions
+_packaged = partial(
+    Calibration, steady_noise=0.92, transients=5.6, noise_std=0.02, saturation=0.036, skew=0.1
+)
+PACKAGED_CALIBRATIONS = {
+    8_000: _packaged(-0.0122, channel=4.53, std=0.0176, channel_std=0.061),
+    16_000: _packaged(-0.006, channel=4.77, std=0.021, channel_std=0.039),
+}
+# Impostors score higher, and vary more, under a smaller UBM. These are what one of an eighth the usual size
+# adds to their mean and to their deviation.
+USUAL_COMPONENTS, SMALL_UBM_MEAN, SMALL_UBM_STD = 128, 0.045, 0.032
 
 
 def upgraded_background(arrays: Arrays, header: Header, version: int) -> tuple[Arrays, Header]:
@@ -49,7 +57,7 @@ def upgraded_background(arrays: Arrays, header: Header, version: int) -> tuple[A
     upgraded: Arrays = {}
     bands = {}
     for name, settings in header.items():
-        own, bands[name] = _band(storage.with_prefix(arrays, f"{name}."), settings, version)
+        own, bands[name] = _band(name, storage.with_prefix(arrays, f"{name}."), settings, version)
         upgraded |= _prefixed(own, f"{name}.")
     return upgraded, {"bands": bands, "calibrated_scorer": asdict(DEFAULT_SCORER)}
 
@@ -98,45 +106,46 @@ def _in_bands(arrays: Arrays, header: Header) -> tuple[Arrays, Header]:
     return named, {"bands": {band: header["background"]}, "scorer": scorer, "people": people}
 
 
-def _band(arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Arrays, Header]:
+def _band(name: str, arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Arrays, Header]:
     mixtures = jax.device_get(storage.model_from_arrays(arrays, "diag"))
-    back_end = _back_end_of_format_1 if version == 1 else _back_end_of_format_2
-    upgraded = {
-        **storage.model_to_arrays(mixtures),
-        "transforms": arrays["rotation"],
-        **back_end(arrays, mixtures),
-    }
-    upgraded["session_axes"] = np.zeros_like(upgraded["occupancy_mean"])[None]
-
     rate = settings["front_end"]["bandwidth_rate"]
+    trained = storage.with_prefix(storage.read_file(SESSION_MODELS, "migration", 1)[0], f"{name}.")
+    if np.array_equal(mixtures.weights, trained.get("weights", [])):
+        back_end = trained | Quantised.restore(arrays, "nuisances").arrays("nuisances")
+        calibration = PACKAGED_CALIBRATIONS[rate]
+    else:
+        back_end = (_back_end_of_format_1 if version == 1 else _back_end_of_format_2)(arrays, mixtures)
+        back_end["session_axes"] = np.zeros_like(back_end["occupancy_mean"])[None]
+        calibration = _calibration(version, rate, mixtures.num_components)
+
     streams = [
         {RENAMED.get(key, key): value for key, value in own.items()} for own in settings["front_end"]["views"]
     ]
-    return upgraded, {
-        "front_end": {"streams": streams, "bandwidth_rate": rate},
-        "calibration": asdict(_calibration(version, rate, mixtures.num_components)),
-    }
+    upgraded = {**back_end, **storage.model_to_arrays(mixtures), "transforms": arrays["rotation"]}
+    front_end = {"streams": streams, "bandwidth_rate": rate}
+    return upgraded, {"front_end": front_end, "calibration": asdict(calibration)}
 
 
 def _calibration(version: int, rate: int, components: int) -> Calibration:
-    packaged, (mean_effect, std_effect) = CALIBRATIONS[version, rate], SMALL_UBM_EFFECTS[version]
-    smallness = float(np.clip((PACKAGED_COMPONENTS / components) ** (1 / 3) - 1, 0, 1))  # as far as fitted
+    calibration = CALIBRATIONS[version, rate]
+    # From 0 at the usual size to 1 at an eighth of it, which is as far as the effects were fitted.
+    weight = float(np.clip((USUAL_COMPONENTS / components) ** (1 / 3) - 1, 0, 1))
     return replace(
-        packaged,
-        baseline=packaged.baseline + smallness * mean_effect,
-        std=packaged.std + smallness * std_effect,
+        calibration,
+        baseline=calibration.baseline + weight * SMALL_UBM_MEAN,
+        std=calibration.std + weight * SMALL_UBM_STD,
     )
 
 
 def _back_end_of_format_1(arrays: Arrays, mixtures: GMM) -> Arrays:
-    """Its eigenchannels are (V, K, D, rank) offsets of the means, in standard deviations."""
+    """Its eigenchannels, (V, K, D, rank) offsets of the means in standard deviations, are projected out."""
     weights, means = np.asarray(mixtures.weights), np.asarray(mixtures.means)
     directions = arrays["directions"] * weights[..., None, None] ** (1 - DAMPING)
     basis = np.linalg.qr(directions.reshape(len(weights), -1, directions.shape[-1])).Q
     size = len(occupancy_vector(Stats.of_first_order(mixtures, weights, means)))
     return {
         "supervector_mean": np.zeros(means.size, np.float32),
-        **Quantised.of(EIGENCHANNEL_SHARE**0.5 * basis.mT).arrays("nuisances"),
+        **Quantised.of(basis.mT).arrays("nuisances"),
         "occupancy_mean": np.zeros(size, np.float32),
         **Quantised.of(np.eye(size)).arrays("occupancy_whitening"),
     }

@@ -53,8 +53,8 @@ def train_background(
     """Train and calibrate a background on the speech of many people, who will not be enrolled.
 
     It uses at most 6,000 speakers and 16 hours, shared equally, and five minutes of anyone. Each recording
-    is also used in two simulated sessions. A quarter of the speakers, up to 200, are held out to calibrate
-    on.
+    is also used in two simulated sessions. A quarter of the speakers, from 2 to 200, are held out to
+    calibrate on.
 
     Args:
         speech: a folder with a sub-folder or a file for each speaker, a list of such folders, or
@@ -93,7 +93,7 @@ def train_background(
         bands: dict[str, Any] = {name: packaged_background().bands[name] for name in seconds}
     else:
         _check_enough(seconds["telephone"].sum(), components)
-        bands = _train_bands(corpus, training, _train_ubms(corpus, list(seconds), trainer, components))
+        bands = train_bands(corpus, training, _train_ubms(corpus, list(seconds), trainer, components))
         if len(training) >= FEWEST_PLDA_SPEAKERS:
             bands = _with_plda(bands, corpus, training)
 
@@ -115,7 +115,7 @@ def _check_enough(seconds: float, components: int) -> None:
 def _held_out(seconds: np.ndarray) -> list[int]:
     """Every other one of the speakers with most speech, since calibration needs long enrolments."""
     speakers = int(np.count_nonzero(seconds))
-    count = min(speakers // 4, MOST_HELD_OUT) if speakers >= 8 else 0  # an impostor trial takes two
+    count = np.clip(speakers // 4, 2, MOST_HELD_OUT) if speakers >= 4 else 0  # an impostor trial takes two
     return np.argsort(-seconds, stable=True)[1 : 2 * count : 2].tolist()
 
 
@@ -164,7 +164,9 @@ def _fit_ubm(
     return UBM(front_end, np.stack(transforms), jax.device_get(jaxgmm.stack(mixtures)))
 
 
-def _train_bands(corpus: TrainingCorpus, speakers: list[int], ubms: Mapping[str, UBM]) -> dict[str, Any]:
+def train_bands(corpus: TrainingCorpus, speakers: list[int], ubms: Mapping[str, UBM]) -> dict[str, Any]:
+    """Each UBM with NAP and a session model, fitted on these speakers. They are not yet calibrated."""
+
     def statistics(speaker: int) -> dict[str, list[Stats]]:
         """Of each of their segments, by band."""
         return {
