@@ -1,9 +1,9 @@
 """What saved rosters accept, under the release that saves them and under a later one.
 
-python benchmarks/speakers_releases.py CORPUS ROSTER [--background FILE] [--telephone]
+python benchmarks/speakers_releases.py CORPUS ROSTER [--half odd|even] [--background FILE] [--telephone]
 
-It enrols the corpus's even speakers in ROSTER, unless that exists. So run it with an old release installed,
-and then with this one. It uses only names that every release has.
+It enrols that half of the speakers in ROSTER, by the options, unless the file exists. So run it with an old
+release installed, and then with this one. It uses only names that every release has.
 """
 
 from pathlib import Path
@@ -13,6 +13,7 @@ import typer
 
 from jaxgmm.speakers import BadRecording, Roster
 
+HALVES = {"odd": slice(0, None, 2), "even": slice(1, None, 2)}
 SIZES, IMPOSTOR_CLIPS = (1, 5), 100
 
 
@@ -33,13 +34,17 @@ def accepted(everyone, clips, size):
     return 100 * np.mean(targets), 100 * np.mean(impostors)
 
 
-def main(corpus: Path, roster: Path, background: Path | None = None, telephone: bool = False) -> None:
+def main(
+    corpus: Path, roster: Path, half: str = "even", background: Path | None = None, telephone: bool = False
+) -> None:
     if not roster.exists():
+        folders = sorted((corpus / "train").iterdir())[HALVES[half]]
         new = Roster(background, telephone=telephone or None)
-        new.enroll_many({own.name: own for own in sorted((corpus / "train").iterdir())[1::2]}, skip_bad=True)
+        new.enroll_many({folder.name: folder for folder in folders}, skip_bad=True)
         new.save(roster)
     everyone = Roster.load(roster)
     clips = {name: sorted((corpus / "test" / name).iterdir()) for name in everyone.names}
+    print(f"Targets / impostors accepted among {SIZES}, of the {len(everyone)} people in {roster}")
     print(*("{:.0f} / {:.1f}".format(*accepted(everyone, clips, size)) for size in SIZES), sep=" | ")
 
 

@@ -1,8 +1,8 @@
-"""Trains the session models that the migration gives the packaged UBMs of format 2.
+"""Trains again the session models and mean supervectors that the migration gives 0.2.0's packaged UBMs.
 
 python scripts/train_migration.py BACKGROUND SPEECH... --sounds SOUNDS
 
-BACKGROUND is the file that 0.2.0 packaged.
+BACKGROUND is the file that 0.2.0 packaged. The migration knows those UBMs by their weights.
 """
 
 from pathlib import Path
@@ -16,7 +16,7 @@ from jaxgmm.speakers import Background
 from jaxgmm.speakers.backend.quantisation import Quantised
 from jaxgmm.speakers.backend.training import train_bands
 from jaxgmm.speakers.backend.training_corpus import TrainingCorpus
-from jaxgmm.speakers.migration import SESSION_MODELS
+from jaxgmm.speakers.migration import PACKAGED_CALIBRATIONS, SESSION_MODELS
 
 
 def arrays_of(band):
@@ -24,7 +24,7 @@ def arrays_of(band):
     whitening = band.sessions.whitening.values[len(band.sessions.mean) // 2 :]
     return {
         "weights": band.ubm.mixtures.weights,
-        "supervector_mean": band.nap.mean,
+        "supervector_mean": band.nap.mean,  # the file's own directions serve better than new ones
         "occupancy_mean": band.sessions.mean,
         **Quantised.of(whitening).arrays("occupancy_whitening"),
         "session_axes": band.sessions.axes,
@@ -32,9 +32,12 @@ def arrays_of(band):
 
 
 def main(background: Path, folders: list[Path], sounds: Annotated[Path, typer.Option()]) -> None:
+    old = Background.load(background)
+    if any(band.calibration not in PACKAGED_CALIBRATIONS.values() for band in old.bands.values()):
+        raise typer.BadParameter(f"{background} is not the background that 0.2.0 packaged")
     with progress_bar() as progress:
         corpus = TrainingCorpus.of(folders, sounds, None, 0, progress)
-        bands = train_bands(corpus, list(range(len(corpus.speakers))), Background.load(background).ubms)
+        bands = train_bands(corpus, list(range(len(corpus.speakers))), old.ubms)
     arrays = {}
     for name, band in bands.items():
         arrays |= {f"{name}.{key}": array for key, array in arrays_of(band).items()}

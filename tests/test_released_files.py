@@ -1,6 +1,7 @@
 """Files that 0.2.0 saved open whole, and give the answers that it gave."""
 
 import json
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,8 @@ def test_a_ubm_that_was_packaged_gets_its_trained_session_model(tmp_path, monkey
     arrays |= {"session_axes": axes, **before.wide.sessions.whitening.arrays("occupancy_whitening")}
     packaged = storage.read_file(migration.SESSION_MODELS, "migration", 1)[0]
     assert storage.with_prefix(packaged, "wide.").keys() == arrays.keys()
+    checksums = [zlib.crc32(packaged[f"{band}.weights"].tobytes()) for band in ("wide", "telephone")]
+    assert checksums == [4008308942, 3163968899]  # of the UBMs that 0.2.0 packaged
 
     monkeypatch.setattr(migration, "SESSION_MODELS", tmp_path / "models")
     storage.write_file(tmp_path / "models", "migration", 1, {f"wide.{k}": v for k, v in arrays.items()}, {})

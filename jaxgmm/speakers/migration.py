@@ -1,8 +1,8 @@
 """The contents of older rosters and backgrounds, as those of today's format. Nothing else knows of them.
 
 Formats 1 and 2 have UBMs and nuisance directions, but no session model and no calibration, and no audio to
-fit those on. For the UBMs that 0.2.0 packaged, ``scripts/train_migration.py`` has trained session models. Any
-others get one that gives only a distance. Each calibration is a fixed one.
+fit those on. For the UBMs that 0.2.0 packaged, ``scripts/train_migration.py`` has trained session models and
+mean supervectors. Any others get a session model that gives only a distance. Each calibration is a fixed one.
 """
 
 from collections.abc import Mapping
@@ -28,10 +28,10 @@ Header = dict[str, Any]
 SESSION_MODELS = PACKAGED.with_name("format-2-sessions.safetensors")
 RENAMED = {"slopes": "deltas", "curves": "delta_deltas", "centring": "mean_subtraction"}
 FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "many": 50}}
-# The terms for noise are as ``impostor_trials`` fits them under such UBMs. The others were fitted so that
-# rosters of the development speakers accept as many targets, and no more impostors, as in the release that
-# saved them; ``benchmarks/speakers_releases.py`` measures that. Each is for a band's sample rate, and
-# begins with the baseline.
+# The terms for noise are as ``impostor_trials`` fits them under such UBMs. The others are from a numerical
+# search, for rosters of the development speakers to accept as many targets as in the release that saved them,
+# and no more impostors: see ``benchmarks/speakers_releases.py --half odd``. Each is for a band's sample rate,
+# and begins with the baseline.
 _other = partial(Calibration, steady_noise=1.0, transients=6.3, noise_std=0.04)
 CALIBRATIONS = {  # by format too
     (1, 8_000): _other(0.056, channel=0.83, std=0.0152, channel_std=0.004, saturation=0.06, skew=0.38),

@@ -1,4 +1,4 @@
-"""Enrolled people, and who among them is speaking."""
+"""Enrolled people, and who among them is speaking. ``docs/architecture.md`` follows a clip to its answer."""
 
 import os
 import threading

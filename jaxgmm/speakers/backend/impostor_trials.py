@@ -38,7 +38,7 @@ class Shared(Enum):
     NOTHING_AUGMENTED = auto()  # each enrolment has one too
     NOISE = auto()
     REFLECTIONS = auto()
-    SESSION = auto()  # a room, a noise and a microphone
+    SESSION = auto()  # a microphone, and mostly a room and a noise
 
 
 # Households take these in turn. The first gives the baseline.

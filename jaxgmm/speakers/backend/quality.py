@@ -20,7 +20,8 @@ HALF_NOVEL_SECONDS = 12.0  # the distance of this much speech from the backgroun
 SESSION_SLOPE = 2.0  # of the log odds that two recordings share a session
 NOVELTY_POWER = 1.5  # the farther from the background a session lies, the less of it NAP removes
 MOST_NOVELTY = 0.3  # far above a real session's; synthesisers' voices lie farther, yet share no more
-# NAP takes a familiar noise out of the pauses, but the noise still masks the speech alike on both sides.
+# NAP takes a familiar noise out of the pauses, but it still masks the speech alike on both sides. So a low
+# score of the pauses counts for more than its size, and a faint noise for less.
 PAUSE_POWER, NOISE_POWER = 0.8, 1.5
 OUTLYING_COSINE = 0.3  # above the trial's mean over the components: twice what chance moves one by
 OUTLYING_BY_CHANCE = 0.002  # the part of a score that then lies beyond it in any trial
@@ -93,7 +94,10 @@ def _shared_channel(band: Band, clips: Side, people: Side) -> np.ndarray:
 
 
 def _shared_steady_noise(pauses: np.ndarray, people: Side) -> np.ndarray:
-    """The score of the clip's pauses. Those hold faint speech too, so it counts only for noisy enrolments."""
+    """It grows with the score of the clip's pauses, and with the enrolment's noise.
+
+    Pauses hold faint speech too, so their score alone would be high for a target in quiet.
+    """
     return np.maximum(pauses @ people.vectors.T, 0) ** PAUSE_POWER * people.noise_levels**NOISE_POWER
 
 

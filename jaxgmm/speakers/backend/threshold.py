@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 FALSE_ACCEPT = 0.05
-# How one clip's scores for the people on a roster depend on each other.
+# How one clip's scores for the people on a roster depend on each other. These are not estimates: they were
+# tuned so that rosters of real speakers keep the rate.
 INTRACLASS_CORRELATION = 0.55  # in quiet
 INDIVIDUAL_NOISE_SHARE = 0.5  # of the deviation that a noise adds; the rest moves every score alike
 PRIOR_DEGREES_OF_FREEDOM = 20  # of the predicted variance, against that of the scores
@@ -20,7 +21,7 @@ class ImpostorDistribution(NamedTuple):
         mean, std: as a calibration predicts them.
         base_mean, base_std: what they would be if the two sides shared no channel and no noise.
         noise_std: the part of ``std`` that comes from a shared steady noise.
-        skew: a quantile lies ``z + skew * z**2`` standard deviations above the mean, for a normal deviate z.
+        skew: a quantile lies ``z + skew * z**2`` standard deviations above the mean, for a deviate z > 0.
     """
 
     mean: Any
@@ -33,7 +34,7 @@ class ImpostorDistribution(NamedTuple):
     def threshold(self, false_accept: float, degrees_of_freedom: float = math.inf) -> Any:
         """The score that impostors reach at this rate, in each trial by itself.
 
-        If ``std`` is an estimate with so many degrees of freedom, the quantile is Student's.
+        If ``std`` is an estimate with so many degrees of freedom, the quantile is about Student's.
         """
         deviate = -NormalDist().inv_cdf(min(max(false_accept, 1e-300), 1 - 1e-16))
         # Fisher's expansion of Student's quantile, since SciPy's would add 0.2 s to every command.

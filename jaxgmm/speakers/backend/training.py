@@ -53,8 +53,8 @@ def train_background(
     """Train and calibrate a background on the speech of many people, who will not be enrolled.
 
     It uses at most 6,000 speakers and 16 hours, shared equally, and five minutes of anyone. Each recording
-    is also used in two simulated sessions. A quarter of the speakers, from 2 to 200, are held out to
-    calibrate on.
+    is also used in two simulated sessions. A quarter of the speakers, from 2 to 200, are held out of NAP, the
+    session model and PLDA, to calibrate on. With fewer than four, nobody is, and few clips get a name.
 
     Args:
         speech: a folder with a sub-folder or a file for each speaker, a list of such folders, or
@@ -87,7 +87,7 @@ def train_background(
 
     corpus = TrainingCorpus.of(speech, noise, rate, seed, progress)
     seconds = corpus.speech_seconds()
-    held_out = _held_out(seconds["telephone"])
+    held_out = _held_out(seconds.get("wide", seconds["telephone"]))  # they must have every band
     training = [index for index in np.flatnonzero(seconds["telephone"]).tolist() if index not in held_out]
     if keeps_mixtures:
         bands: dict[str, Any] = {name: packaged_background().bands[name] for name in seconds}
