@@ -29,6 +29,7 @@ from jaxgmm.speakers.backend.background import is_part_of
 from jaxgmm.speakers.backend.choices import not_installed
 from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 from jaxgmm.speakers.enrolment_check import OVERRIDE
+from jaxgmm.speakers.enrolment_set import NO_BAND
 from jaxgmm.speakers.roster import SHORTEST_SEGMENT
 
 ENOUGH_SECONDS = 20  # of a person's speech
@@ -93,8 +94,10 @@ def _check_unchanged(
     own = roster.background
     if embedder and jaxgmm.speakers.embedder(embedder) != (own.fusion and own.fusion.embedder.create()):
         raise UsageError(f"{path} was made without that embedder, which cannot change; make a new roster")
-    if (background and not is_part_of(own, Background.load(background))) or (telephone and own.wide):
-        raise UsageError(f"{path} has another background or band, which cannot change; make a new roster")
+    if background and not is_part_of(own, Background.load(background)):
+        raise UsageError(f"{path} has another background, which cannot change; make a new roster")
+    if telephone and own.wide:
+        raise UsageError(f"{path} was made without --telephone, which cannot change; make a new roster")
 
 
 @contextmanager
@@ -243,7 +246,8 @@ def _verdict(found: Identification) -> str:
         return f"unknown ({found.reason})"
     figures = f"score {found.score:.3f}, threshold {found.threshold:.3f}"
     if found.speaker is None:
-        return f"unknown (closest {found.best}, {figures})"
+        caveat = f"; it {NO_BAND}" if found.reason == NO_BAND else ""
+        return f"unknown (closest {found.best}, {figures}{caveat})"
     name = f'"{found.speaker}"' if found.speaker.casefold().startswith("unknown") else found.speaker
     return f"{name} ({figures})"
 

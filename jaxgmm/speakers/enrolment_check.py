@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxgmm.speakers.audio import BadRecording, Source, name_of
 from jaxgmm.speakers.backend.background import Background
-from jaxgmm.speakers.backend.speech import Speech
+from jaxgmm.speakers.backend.speech import Speech, shared_band
 from jaxgmm.speakers.backend.threshold import FALSE_ACCEPT
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 
@@ -18,6 +18,7 @@ OVERRIDE = "force=True"
 # chance to refuse wrongly. They are high, since refusing a person's own speech is the commoner fault.
 WHOLE_RATE, PART_RATE = 0.13, 0.4
 LEAST_SECONDS = 1.0  # less speech says too little
+NO_SHARED_BAND = "the new speech is narrowband, and there is no model of theirs in that band to check it by"
 
 
 class AdditionCheck:
@@ -32,6 +33,8 @@ class AdditionCheck:
 
     def refusals(self, enrolled: EnrolmentSet, added: Speech) -> list[BadRecording]:
         """Why all that was ``added`` should not be enrolled."""
+        if not shared_band(added, self._alone.people[self._name]):
+            return [_refusal(self._name, NO_SHARED_BAND, "enrol some wideband speech first")]
         if added.seconds >= LEAST_SECONDS:
             if other := self._other_speaker(enrolled, added):
                 return [_refusal(self._name, f"the new speech sounds like {other}")]

@@ -20,7 +20,8 @@ from jaxgmm.speakers.work import one_blas_thread
 SAME_VOICE_RATE = 1e-4  # the false-accept rate at which two names are taken to share a voice
 MOST_COMPARED = 200  # among more people, a second name for one of them changes nothing
 NO_BAND = (
-    "has nothing above 4000 Hz, and some people here have no model of such speech; enrol more of their speech"
+    "has nothing above 4000 Hz, and some people here have no model of such speech; "
+    "enrol more of their speech, or replace it with the same recordings"
 )
 
 

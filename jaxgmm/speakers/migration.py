@@ -48,7 +48,13 @@ PACKAGED_CALIBRATIONS = {
 }
 # Impostors score higher, and vary more, under a smaller UBM. These are what one of an eighth the usual size
 # adds to their mean and to their deviation.
-USUAL_COMPONENTS, SMALL_UBM_MEAN, SMALL_UBM_STD = 128, 0.045, 0.032
+USUAL_COMPONENTS = 128
+SMALL_UBM_EFFECTS = {
+    (1, 8_000): (0.015, 0.025),
+    (1, 16_000): (0.03, 0.045),
+    (2, 8_000): (0.03, 0.03),
+    (2, 16_000): (0.045, 0.04),
+}
 
 
 def upgraded_background(arrays: Arrays, header: Header, version: int) -> tuple[Arrays, Header]:
@@ -127,13 +133,13 @@ def _band(name: str, arrays: Arrays, settings: Mapping[str, Any], version: int) 
 
 
 def _calibration(version: int, rate: int, components: int) -> Calibration:
-    calibration = CALIBRATIONS[version, rate]
+    calibration, (mean_effect, std_effect) = CALIBRATIONS[version, rate], SMALL_UBM_EFFECTS[version, rate]
     # From 0 at the usual size to 1 at an eighth of it, which is as far as the effects were fitted.
     weight = float(np.clip((USUAL_COMPONENTS / components) ** (1 / 3) - 1, 0, 1))
     return replace(
         calibration,
-        baseline=calibration.baseline + weight * SMALL_UBM_MEAN,
-        std=calibration.std + weight * SMALL_UBM_STD,
+        baseline=calibration.baseline + weight * mean_effect,
+        std=calibration.std + weight * std_effect,
     )
 
 

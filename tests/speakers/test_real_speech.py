@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.signal
 from speakers.synthesis import RATE, answers, encode, extracted, write_wav
 
 from jaxgmm.display import quiet
@@ -13,6 +14,7 @@ from jaxgmm.speakers import BadRecordings, Roster, audio, diarize, enrolment_che
 from jaxgmm.speakers.audio import augmentation
 from jaxgmm.speakers.audio.corpus import files_in, find_corpus
 from jaxgmm.speakers.backend.speech import why_too_little
+from jaxgmm.speakers.backend.supervectors import unit
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 from jaxgmm.speakers.evaluation.classic import load_frames
 from jaxgmm.speakers.extraction import Extractor
@@ -458,3 +460,13 @@ def test_most_short_clips_of_strangers_are_refused_beside_the_person_s_own(speec
             everyone.select([name]).enroll(name, [*files[owners == name][:3], files[index]])
             refused[-1] = False
     assert len(refused) >= 10 and np.mean(refused) >= 0.5
+
+
+def test_a_word_is_taken_for_a_copy_only_if_it_is_one(speech):
+    """The corpus holds some recordings twice. Their waveforms tell which."""
+    words = dict(list(find_corpus(speech / "words").train.items())[:12])
+    for report in Roster().enroll_many(words):
+        waves = {str(file): unit(audio.read(file, RATE)) for file in words[report.name]}
+        for name in report.repeated:
+            peaks = sorted(scipy.signal.correlate(waves[name], other).max() for other in waves.values())
+            assert peaks[-2] > 0.95, name

@@ -16,7 +16,7 @@ from speakers.synthesis import ENROLLED, RATE, speak, write_wav
 
 import jaxgmm
 from jaxgmm import storage
-from jaxgmm.speakers import Roster, roster_file
+from jaxgmm.speakers import BadRecordings, Roster, roster_file
 from jaxgmm.speakers.backend.background import packaged_background
 
 CLIP = speak("ann", 3, 10)
@@ -62,6 +62,8 @@ def test_a_roster_of_format_1_keeps_everyone_and_takes_new_people(tmp_path):
 def test_people_of_format_1_gain_the_telephone_band_with_more_speech():
     roster, call = Roster.load(FORMAT_1), (scipy.signal.resample_poly(CLIP, 1, 2), 8000)
     assert "enrol more of their speech" in roster.identify(call, false_accept=1e-9).reason
+    with pytest.raises(BadRecordings, match="no model of theirs in that band"):
+        roster.enroll("bob", call)
     roster.enroll("ann", speak("ann", 8, 5), RATE)
     assert roster.identify(call).speaker == "ann" and list(roster.identify(call).scores) == ["ann"]
 
