@@ -32,7 +32,7 @@ FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "ma
 # search, for rosters of the development speakers to accept as many targets as in the release that saved them,
 # and no more impostors: see ``benchmarks/speakers_releases.py --half odd``. Each is for a band's sample rate,
 # and begins with the baseline.
-_other = partial(Calibration, steady_noise=1.0, transients=6.3, noise_std=0.04)
+_other = partial(Calibration, steady_noise=1.0, transients=4.5, noise_std=0.04)
 CALIBRATIONS = {  # by format too
     (1, 8_000): _other(0.056, channel=0.83, std=0.0152, channel_std=0.004, saturation=0.06, skew=0.38),
     (1, 16_000): _other(-0.0015, channel=1.6, std=0.05, channel_std=0.004, saturation=0.04, skew=0.08),
@@ -40,7 +40,7 @@ CALIBRATIONS = {  # by format too
     (2, 16_000): _other(-0.013, channel=4.2, std=0.017, channel_std=0.036, saturation=0.03, skew=0.1),
 }
 _packaged = partial(
-    Calibration, steady_noise=0.92, transients=5.6, noise_std=0.02, saturation=0.036, skew=0.1
+    Calibration, steady_noise=0.92, transients=4.2, noise_std=0.02, saturation=0.036, skew=0.1
 )
 PACKAGED_CALIBRATIONS = {
     8_000: _packaged(-0.0122, channel=4.53, std=0.0176, channel_std=0.061),

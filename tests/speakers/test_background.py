@@ -90,7 +90,7 @@ def test_a_match_in_few_components_is_a_transient_and_one_in_all_is_not():
     person, other = np.random.default_rng(0).normal(size=(2, 200, 40)) / np.sqrt(200 * 40)
     ticking = np.where(np.arange(200)[:, None] < 20, person, other)
     clips = np.stack([ticking, 0.1 * person + other, person, other])
-    of_tick, *others = shared_transients(clips, np.stack([person] * 2000))[:, -1]
+    of_tick, *others = shared_transients(clips, np.stack([person] * 2000), np.ones((4, 2000)))[:, -1]
     # A tenth of the components have a cosine of 1, which is 0.6 beyond the mean and the allowance.
     assert of_tick == pytest.approx(0.1 * 0.6, rel=0.15) and max(others) < 0.002
 

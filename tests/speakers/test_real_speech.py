@@ -470,3 +470,18 @@ def test_a_word_is_taken_for_a_copy_only_if_it_is_one(speech):
         for name in report.repeated:
             peaks = sorted(scipy.signal.correlate(waves[name], other).max() for other in waves.values())
             assert peaks[-2] > 0.95, name
+
+
+def test_single_words_beside_a_ticking_clock_let_in_few_impostors(speech):
+    corpus, random = find_corpus(speech / "words"), np.random.default_rng(0)
+    clock, names = (
+        audio.read(files_in(speech / "sounds/train/clock-tick")[0], RATE),
+        list(corpus.train)[:28:2],
+    )
+
+    def beside_it(files):
+        return [augmentation.add_noise(audio.read(file, RATE), clock, 10, random) for file in files]
+
+    (roster := Roster()).enroll_many({name: beside_it(corpus.train[name]) for name in names}, RATE)
+    speeches = np.array([extracted(roster, clip) for name in names for clip in beside_it(corpus.test[name])])
+    assert impostors_accepted(roster, np.repeat(names, 12), speeches, 1) <= 0.08

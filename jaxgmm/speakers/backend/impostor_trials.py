@@ -24,7 +24,8 @@ HOUSEHOLD_SIZE = 8
 FEWEST_HOUSEHOLDS = 24  # and otherwise there are two for each speaker
 ENROLMENT_SECONDS, CLIP_SECONDS = 25, (0.7, 8)
 # Scores vary more among real sessions than among simulated ones, and an embedder's most.
-WIDENING, FUSED_WIDENING = 1.11, 1.35
+WIDENING, FUSED_WIDENING = 1.08, 1.35
+DISATTENUATION = 1.5  # the measure of transients is noisy, so least squares understates its slope
 
 
 class Shared(Enum):
@@ -93,7 +94,8 @@ def _fitted(band: str, households: list[dict[str, Trials]]) -> Calibration:
             "too little speech was found to calibrate on; give more speakers, or longer recordings"
         )
     scores, quality = jax.tree.map(lambda *parts: np.concatenate(parts), *every)
-    return Calibration.fit(scores, quality, baseline=float(np.concatenate(sharing_nothing).mean()))
+    fitted = Calibration.fit(scores, quality, baseline=float(np.concatenate(sharing_nothing).mean()))
+    return replace(fitted, transients=DISATTENUATION * fitted.transients)
 
 
 def _recorded(

@@ -24,7 +24,7 @@ MOST_NOVELTY = 0.3  # far above a real session's; synthesisers' voices lie farth
 # score of the pauses counts for more than its size, and a faint noise for less.
 PAUSE_POWER, NOISE_POWER = 0.8, 1.5
 OUTLYING_COSINE = 0.3  # above the trial's mean over the components: twice what chance moves one by
-OUTLYING_BY_CHANCE = 0.002  # the part of a score that then lies beyond it in any trial
+OUTLYING_BY_CHANCE = 0.0015  # the part of a score that then lies beyond it, with unlimited speech
 MOST_PAIRS = 4096  # whose components are compared at once
 
 
@@ -71,7 +71,7 @@ def quality_of(band: Band, clips: Side, pauses: np.ndarray, people: Side) -> Qua
         reliability=reliabilities,
         channel=reliabilities * _shared_channel(band, clips, people),
         steady_noise=_shared_steady_noise(pauses, people),
-        transients=reliabilities * shared_transients(clips.supervectors, people.supervectors),
+        transients=shared_transients(clips.supervectors, people.supervectors, reliabilities),
         embedded_session=np.zeros_like(reliabilities),
     )
 
@@ -101,14 +101,15 @@ def _shared_steady_noise(pauses: np.ndarray, people: Side) -> np.ndarray:
     return np.maximum(pauses @ people.vectors.T, 0) ** PAUSE_POWER * people.noise_levels**NOISE_POWER
 
 
-def shared_transients(clips: np.ndarray, people: np.ndarray) -> np.ndarray:
-    """The part of the score that comes from outlying components.
+def shared_transients(clips: np.ndarray, people: np.ndarray, reliabilities: np.ndarray) -> np.ndarray:
+    """The part of the score that comes from outlying components, beyond what chance gives.
 
-    A voice moves every component. A tick or a bark falls in a few, and makes those match closely.
+    A voice moves every component. A tick or a bark falls in a few, and makes those match closely, however
+    little speech there is.
     """
     batches = np.array_split(people, min(len(people), 1 + len(clips) * len(people) // MOST_PAIRS))
     parts = np.hstack([_outlying_part(clips, batch) for batch in batches])
-    return np.maximum(parts - OUTLYING_BY_CHANCE, 0)
+    return np.maximum(parts - OUTLYING_BY_CHANCE / reliabilities, 0)
 
 
 def _outlying_part(clips: np.ndarray, people: np.ndarray) -> np.ndarray:

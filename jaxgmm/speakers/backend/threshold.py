@@ -9,8 +9,8 @@ import numpy as np
 FALSE_ACCEPT = 0.05
 # How one clip's scores for the people on a roster depend on each other. These are not estimates: they were
 # tuned so that rosters of real speakers keep the rate.
-INTRACLASS_CORRELATION = 0.55  # in quiet
-INDIVIDUAL_NOISE_SHARE = 0.5  # of the deviation that a noise adds; the rest moves every score alike
+INTRACLASS_CORRELATION = 0.54  # in quiet
+INDIVIDUAL_NOISE_SHARE = 0.3  # of the deviation that a noise adds; the rest moves every score alike
 PRIOR_DEGREES_OF_FREEDOM = 20  # of the predicted variance, against that of the scores
 
 
