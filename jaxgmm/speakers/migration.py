@@ -43,7 +43,7 @@ _packaged = partial(
     Calibration, steady_noise=0.92, transients=4.2, noise_std=0.02, saturation=0.036, skew=0.1
 )
 PACKAGED_CALIBRATIONS = {
-    8_000: _packaged(-0.0122, channel=4.53, std=0.0176, channel_std=0.061),
+    8_000: _packaged(-0.0087, channel=3.65, std=0.02, channel_std=0.062),
     16_000: _packaged(-0.006, channel=4.77, std=0.021, channel_std=0.039),
 }
 # Impostors score higher, and vary more, under a smaller UBM. These are what one of an eighth the usual size
