@@ -16,7 +16,7 @@ from jaxgmm.speakers.enrolment_set import EnrolmentSet
 OVERRIDE = "force=True"
 # Nominal false-accept rates: for all that is added at once, and for one part among many, each of which is a
 # chance to refuse wrongly. They are high, since refusing a person's own speech is the commoner fault.
-WHOLE_RATE, PART_RATE = 0.13, 0.4
+WHOLE_RATE, PART_RATE = 0.15, 0.4
 LEAST_SECONDS = 1.0  # less speech says too little
 NO_SHARED_BAND = "the new speech is narrowband, and there is no model of theirs in that band to check it by"
 
