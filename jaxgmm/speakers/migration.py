@@ -31,10 +31,10 @@ FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "ma
 # The terms for noise are as ``impostor_trials`` fits them under such UBMs. The others are from a numerical
 # search, for rosters of the development speakers to accept as many targets as in the release that saved them,
 # and no more impostors: see ``benchmarks/speakers_releases.py --half odd``. Each is for a band's sample rate,
-# and begins with the baseline.
+# and begins with the baseline. The first was also made to name the tests' telephone roster as 0.1.0 did.
 _other = partial(Calibration, steady_noise=1.0, transients=4.5, noise_std=0.04)
 CALIBRATIONS = {  # by format too
-    (1, 8_000): _other(0.056, channel=0.83, std=0.0152, channel_std=0.004, saturation=0.06, skew=0.38),
+    (1, 8_000): _other(0.0623, channel=1.01, std=0.0107, channel_std=0.0014, saturation=0.025, skew=0.55),
     (1, 16_000): _other(-0.0015, channel=1.6, std=0.05, channel_std=0.004, saturation=0.04, skew=0.08),
     (2, 8_000): _other(-0.005, channel=4.1, std=0.021, channel_std=0.036, saturation=0.03, skew=0.1),
     (2, 16_000): _other(-0.013, channel=4.2, std=0.017, channel_std=0.036, saturation=0.03, skew=0.1),
@@ -50,7 +50,7 @@ PACKAGED_CALIBRATIONS = {
 # adds to their mean and to their deviation.
 USUAL_COMPONENTS = 128
 SMALL_UBM_EFFECTS = {
-    (1, 8_000): (0.015, 0.025),
+    (1, 8_000): (0.015, 0.02),
     (1, 16_000): (0.03, 0.045),
     (2, 8_000): (0.03, 0.03),
     (2, 16_000): (0.045, 0.04),
