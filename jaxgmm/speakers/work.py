@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MOST_THREADS = 4  # more only queue for the interpreter
-ROUND_LENGTH = 16  # jobs for each thread, enough that waiting for a round's last one costs little
+ROUND_LENGTH = 32  # jobs for each thread, enough that waiting for a round's last one costs little
 
 _thread_pools, _blas_owner = cache(ThreadpoolController), Lock()
 

@@ -113,11 +113,14 @@ def shared_transients(clips: np.ndarray, people: np.ndarray, reliabilities: np.n
 
 
 def _outlying_part(clips: np.ndarray, people: np.ndarray) -> np.ndarray:
-    # Each of these is (components, clips, people).
+    clip_lengths, people_lengths = _lengths(clips), _lengths(people)
+    # These two are (components, clips, people). They are changed in place, which is a third quicker.
     products = clips.transpose(1, 0, 2) @ people.transpose(1, 2, 0)
-    lengths = _lengths(clips).T[:, :, None] * _lengths(people).T[:, None, :]
-    mean_cosines = products.sum(0) / (lengths.sum(0) + 1e-30)
-    return np.maximum(products - (mean_cosines + OUTLYING_COSINE) * lengths, 0).sum(0)
+    allowances = np.einsum("ck,pk->kcp", clip_lengths, people_lengths, order="C")
+    mean_cosines = products.sum(0) / (clip_lengths @ people_lengths.T + 1e-30)
+    allowances *= mean_cosines + OUTLYING_COSINE
+    products -= allowances
+    return np.maximum(products, 0, out=products).sum(0)
 
 
 def _lengths(vectors: np.ndarray) -> np.ndarray:
