@@ -83,11 +83,11 @@ class Fingerprinter:
             return False
         known = unit(fingerprints.excerpts.astype(np.float32))
         # Any two syllables rise and fall alike, so an excerpt with little speech must match more closely.
-        speech_shares = np.minimum(fingerprints.extents[:, 2] * FRAME_RATE / SPAN, 1)
-        least_matches = 1 - (1 - SAME_TIMING) * speech_shares**2
+        speech_fractions = np.minimum(fingerprints.extents[:, 2] * FRAME_RATE / SPAN, 1)
+        least_correlations = 1 - (1 - SAME_TIMING) * speech_fractions**2
         for begin in range(0, len(self._windows), BATCH):
-            matches = unit(self._excerpts(slice(begin, begin + BATCH))) @ known.T
-            frames, which = np.nonzero(matches >= least_matches)
+            correlations = unit(self._excerpts(slice(begin, begin + BATCH))) @ known.T
+            frames, which = np.nonzero(correlations >= least_correlations)
             moments, lengths, seconds = fingerprints.extents[which].T
             starts = begin + frames - moments
             overlaps = np.minimum(starts + lengths, self.frames) - np.maximum(starts, 0)

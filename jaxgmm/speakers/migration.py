@@ -28,23 +28,24 @@ Header = dict[str, Any]
 SESSION_MODELS = PACKAGED.with_name("format-2-sessions.safetensors")
 RENAMED = {"slopes": "deltas", "curves": "delta_deltas", "centring": "mean_subtraction"}
 FORMAT_1_DEFAULT_SCORER = {"name": "cohort", "options": {"top": 1, "few": 3, "many": 50}}
-# The terms for noise are as ``impostor_trials`` fits them under such UBMs. The others are from a numerical
-# search, for rosters of the development speakers to accept as many targets as in the release that saved them,
-# and no more impostors: see ``benchmarks/speakers_releases.py --half odd``. Each is for a band's sample rate,
-# and begins with the baseline. The first was also made to name the tests' telephone roster as 0.1.0 did.
-_other = partial(Calibration, steady_noise=1.0, transients=4.5, noise_std=0.04)
+# Each calibration is for a band's sample rate, and begins with the baseline. The terms for noise are about
+# what ``impostor_trials`` fits under such UBMs. The others are from a numerical search, for rosters of the
+# development speakers to accept as many targets as in the release that saved them, and no more impostors: see
+# ``benchmarks/speakers_releases.py --half odd``. The first was also made to name the tests' telephone roster
+# as 0.1.0 did.
+_any_ubm = partial(Calibration, steady_noise=1.0, transients=4.5, noise_std=0.04)
 CALIBRATIONS = {  # by format too
-    (1, 8_000): _other(0.0623, channel=1.01, std=0.0107, channel_std=0.0014, saturation=0.025, skew=0.55),
-    (1, 16_000): _other(-0.0015, channel=1.6, std=0.05, channel_std=0.004, saturation=0.04, skew=0.08),
-    (2, 8_000): _other(-0.005, channel=4.1, std=0.021, channel_std=0.036, saturation=0.03, skew=0.1),
-    (2, 16_000): _other(-0.013, channel=4.2, std=0.017, channel_std=0.036, saturation=0.03, skew=0.1),
+    (1, 8_000): _any_ubm(0.0623, channel=1.01, std=0.0107, channel_std=0.0014, saturation=0.025, skew=0.55),
+    (1, 16_000): _any_ubm(-0.0015, channel=1.6, std=0.05, channel_std=0.004, saturation=0.04, skew=0.08),
+    (2, 8_000): _any_ubm(-0.005, channel=4.1, std=0.021, channel_std=0.036, saturation=0.03, skew=0.1),
+    (2, 16_000): _any_ubm(-0.013, channel=4.2, std=0.017, channel_std=0.036, saturation=0.03, skew=0.1),
 }
-_packaged = partial(
+_packaged_ubm = partial(
     Calibration, steady_noise=0.92, transients=4.2, noise_std=0.02, saturation=0.036, skew=0.1
 )
 PACKAGED_CALIBRATIONS = {
-    8_000: _packaged(-0.0087, channel=3.65, std=0.02, channel_std=0.062),
-    16_000: _packaged(-0.006, channel=4.77, std=0.021, channel_std=0.039),
+    8_000: _packaged_ubm(-0.0087, channel=3.65, std=0.02, channel_std=0.062),
+    16_000: _packaged_ubm(-0.006, channel=4.77, std=0.021, channel_std=0.039),
 }
 # Impostors score higher, and vary more, under a smaller UBM. These are what one of an eighth the usual size
 # adds to their mean and to their deviation.
@@ -62,8 +63,10 @@ def upgraded_background(arrays: Arrays, header: Header, version: int) -> tuple[A
         return arrays, header
     upgraded: Arrays = {}
     bands = {}
+    session_models = storage.read_file(SESSION_MODELS, "migration", 1)[0]
     for name, settings in header.items():
-        own, bands[name] = _band(name, storage.with_prefix(arrays, f"{name}."), settings, version)
+        saved, session_model = (storage.with_prefix(own, f"{name}.") for own in (arrays, session_models))
+        own, bands[name] = _band(saved, settings, version, session_model)
         upgraded |= _prefixed(own, f"{name}.")
     return upgraded, {"bands": bands, "calibrated_scorer": asdict(DEFAULT_SCORER)}
 
@@ -112,12 +115,14 @@ def _in_bands(arrays: Arrays, header: Header) -> tuple[Arrays, Header]:
     return named, {"bands": {band: header["background"]}, "scorer": scorer, "people": people}
 
 
-def _band(name: str, arrays: Arrays, settings: Mapping[str, Any], version: int) -> tuple[Arrays, Header]:
+def _band(
+    arrays: Arrays, settings: Mapping[str, Any], version: int, session_model: Arrays
+) -> tuple[Arrays, Header]:
+    """The packaged ``session_model`` is used if it was trained under this UBM, as its weights tell."""
     mixtures = jax.device_get(storage.model_from_arrays(arrays, "diag"))
     rate = settings["front_end"]["bandwidth_rate"]
-    trained = storage.with_prefix(storage.read_file(SESSION_MODELS, "migration", 1)[0], f"{name}.")
-    if np.array_equal(mixtures.weights, trained.get("weights", [])):
-        back_end = trained | Quantised.restore(arrays, "nuisances").arrays("nuisances")
+    if np.array_equal(mixtures.weights, session_model.get("weights", [])):
+        back_end = session_model | Quantised.restore(arrays, "nuisances").arrays("nuisances")
         calibration = PACKAGED_CALIBRATIONS[rate]
     else:
         back_end = (_back_end_of_format_1 if version == 1 else _back_end_of_format_2)(arrays, mixtures)

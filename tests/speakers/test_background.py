@@ -3,9 +3,9 @@ from statistics import NormalDist
 
 import numpy as np
 import pytest
-import scipy
 import scipy.linalg
 import scipy.signal
+import scipy.stats
 from speakers.synthesis import ENROLLED, RATE, VOICES, extracted, speak
 
 import jaxgmm
@@ -147,6 +147,9 @@ def test_the_others_update_the_threshold_as_the_posterior_predictive_does(level,
     degrees_of_freedom = PRIOR_DEGREES_OF_FREEDOM + 18
     expected = scipy.stats.t(degrees_of_freedom, mean, np.sqrt(residual_variance + effect_variance))
     assert threshold == pytest.approx(expected.ppf(0.95 ** (1 / 20)), abs=3e-4)  # the expansion's error
+    deviate = NormalDist().inv_cdf(0.95 ** (1 / 20))
+    expansion = deviate + (deviate**3 + deviate) / (4 * degrees_of_freedom)
+    assert threshold == pytest.approx(mean + np.sqrt(residual_variance + effect_variance) * expansion)
 
 
 @pytest.mark.parametrize(

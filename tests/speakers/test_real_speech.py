@@ -316,18 +316,25 @@ def test_speech_is_found_in_single_words(speech):
     assert np.mean([word.is_wideband for word in words if word.seconds]) >= 0.97
 
 
-def test_a_roster_of_one_beside_a_ticking_clock_accepts_few_impostors(speech):
-    corpus, random = find_corpus(speech / "librispeech"), np.random.default_rng(0)
-    clock, names = audio.read(files_in(speech / "sounds/test/clock-tick")[0], RATE), list(corpus.train)[1::2]
+@pytest.mark.parametrize(
+    ("folder", "speakers", "clips", "sounds_part"),
+    [("librispeech", slice(1, None, 2), 4, "test"), ("words", slice(0, 28, 2), 12, "train")],
+)
+def test_a_roster_of_one_beside_a_ticking_clock_accepts_few_impostors(
+    speech, folder, speakers, clips, sounds_part
+):
+    corpus, random = find_corpus(speech / folder), np.random.default_rng(0)
+    clock = audio.read(files_in(speech / "sounds" / sounds_part / "clock-tick")[0], RATE)
+    names = list(corpus.train)[speakers]
 
     def beside_it(files):
         return [augmentation.add_noise(audio.read(file, RATE), clock, 10, random) for file in files]
 
     (roster := Roster()).enroll_many({name: beside_it(corpus.train[name]) for name in names}, RATE)
     speeches = np.array(
-        [extracted(roster, clip) for name in names for clip in beside_it(corpus.test[name][:4])]
+        [extracted(roster, clip) for name in names for clip in beside_it(corpus.test[name][:clips])]
     )
-    assert impostors_accepted(roster, np.repeat(names, 4), speeches, 1) <= 0.08
+    assert impostors_accepted(roster, np.repeat(names, clips), speeches, 1) <= 0.08
 
 
 @pytest.mark.parametrize(("kind", "least_named"), [("", (0.51, 0.56)), ("helicopter", (0.67, 0.75))])
@@ -470,18 +477,3 @@ def test_a_word_is_taken_for_a_copy_only_if_it_is_one(speech):
         for name in report.repeated:
             peaks = sorted(scipy.signal.correlate(waves[name], other).max() for other in waves.values())
             assert peaks[-2] > 0.95, name
-
-
-def test_single_words_beside_a_ticking_clock_let_in_few_impostors(speech):
-    corpus, random = find_corpus(speech / "words"), np.random.default_rng(0)
-    clock, names = (
-        audio.read(files_in(speech / "sounds/train/clock-tick")[0], RATE),
-        list(corpus.train)[:28:2],
-    )
-
-    def beside_it(files):
-        return [augmentation.add_noise(audio.read(file, RATE), clock, 10, random) for file in files]
-
-    (roster := Roster()).enroll_many({name: beside_it(corpus.train[name]) for name in names}, RATE)
-    speeches = np.array([extracted(roster, clip) for name in names for clip in beside_it(corpus.test[name])])
-    assert impostors_accepted(roster, np.repeat(names, 12), speeches, 1) <= 0.08

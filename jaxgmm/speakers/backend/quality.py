@@ -14,7 +14,7 @@ from jaxgmm.speakers.backend.calibration import Quality
 from jaxgmm.speakers.backend.sessions import occupancy_vector
 from jaxgmm.speakers.backend.speech import Speech, seconds_in
 
-# These were chosen on the development speakers. What each measure is worth is fitted with the background.
+# These were tuned on real speakers. What each measure is worth is fitted with the background.
 HALF_RELIABLE_SECONDS = 5.0  # in this much speech, the voice is half of a supervector's variance
 HALF_NOVEL_SECONDS = 12.0  # the distance of this much speech from the background counts half
 SESSION_SLOPE = 2.0  # of the log odds that two recordings share a session
@@ -116,10 +116,10 @@ def _outlying_part(clips: np.ndarray, people: np.ndarray) -> np.ndarray:
     clip_lengths, people_lengths = _lengths(clips), _lengths(people)
     # These two are (components, clips, people). They are changed in place, which is a third quicker.
     products = clips.transpose(1, 0, 2) @ people.transpose(1, 2, 0)
-    allowances = np.einsum("ck,pk->kcp", clip_lengths, people_lengths, order="C")
+    outlier_bounds = np.einsum("ck,pk->kcp", clip_lengths, people_lengths, order="C")
     mean_cosines = products.sum(0) / (clip_lengths @ people_lengths.T + 1e-30)
-    allowances *= mean_cosines + OUTLYING_COSINE
-    products -= allowances
+    outlier_bounds *= mean_cosines + OUTLYING_COSINE
+    products -= outlier_bounds
     return np.maximum(products, 0, out=products).sum(0)
 
 

@@ -16,9 +16,8 @@ from jaxgmm.speakers.diarization.clusters import Cluster
 from jaxgmm.speakers.diarization.space import SpeakerSpace
 from jaxgmm.speakers.enrolment_set import EnrolmentSet
 
-# Logistic regressions for one speaker on the ``regressors``, from ``benchmarks/speakers_linking.py``; fits
-# vary with the conversations drawn. The more speech two clusters have, the higher one speaker would score, so
-# the more it takes.
+# Logistic regressions for one speaker on the ``regressors``, near what ``benchmarks/speakers_linking.py``
+# fits. The more speech two clusters have, the higher one speaker would score, so the more it takes.
 WEIGHTS, FUSED_WEIGHTS = (6.7, -0.4, 0.083, 1.73, -14.2), (4.6, -0.33, 0.047, 1.88, -12.1)
 DIFFERENT_NAMES = -20.0  # the most log odds for two clusters that a roster identifies as different people
 MOST_CLUSTERS = 120  # beyond it the closest are merged until half are left, which bounds the memory
